@@ -1,0 +1,53 @@
+"""What the text layer hands to the rest of the package for one request."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ..results import Message, ToolCall, ToolCallFragment
+from ..steering import Guide, StopWatcher
+
+
+@dataclass(slots=True)
+class Piece:
+    """What some tokens added to a sample's output."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    fragments: list[ToolCallFragment] = field(default_factory=list)
+
+
+class OutputReader(Protocol):
+    """Turns one sample's tokens into text, reasoning and calls. The pieces join to the result.
+
+    It withholds what may become a stop string or a marker, and cuts the text at the stop string.
+    """
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """How many of the tokens so far were reasoning."""
+
+    def feed(self, token_ids: Sequence[int]) -> Piece:
+        """Read more tokens. The token that ended the sample goes to `finish` instead."""
+
+    def finish(self, end_token: int | None) -> Piece:
+        """Release what was withheld. `end_token` is None after a stop string or a length limit."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A request's ids, and the means to steer and read each of its samples."""
+
+    token_ids: list[int]
+    new_reader: Callable[[], OutputReader]
+    new_guide: Callable[[], Guide] | None = None
+    new_stop_watcher: Callable[[], StopWatcher] | None = None
+    end_token_ids: frozenset[int] = frozenset()
+    """The model's end tokens and its output format's, which `ignore_eos` turns off."""
+    parse: Callable[[str], Any] | None = None
+    """Makes `.parsed` from a finished answer, or None if that is not valid. Never raises."""
+    conversation: Callable[[Message], list[Message]] | None = None
+    """The caller's messages, copied, with the given reply added. None outside chat."""

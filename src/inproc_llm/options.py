@@ -1,0 +1,244 @@
+"""The options of a call: their names and types, and their checked, resolved form."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
+
+from . import checks, limits
+from .errors import InvalidRequestError, unknown_name
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+LogitsProcessor: TypeAlias = "Callable[[Sequence[int], Tensor], Tensor]"
+
+
+class GenerateOptions(TypedDict, total=False):
+    """Options, where None means unset. Unset sampling options come from the model's defaults.
+
+    max_tokens: Most tokens to generate. Default: until the end token or the context limit.
+    max_completion_tokens: Another name for `max_tokens`.
+    min_tokens: End tokens and stops have no effect until this many tokens are generated.
+    temperature: 0 is greedy.
+    top_p: Keep the likeliest tokens that together hold this share of the probability.
+    top_k: Keep this many tokens. 0 or -1 keeps all.
+    min_p: Keep tokens at least this share as likely as the likeliest.
+    seed: Makes sampling repeatable.
+    n: Number of samples. They share the prompt's computation.
+    presence_penalty: Subtracted from the logit of each token already generated.
+    frequency_penalty: The same, times its count.
+    repetition_penalty: Scales down the logit of each token in the prompt or output.
+    logit_bias: Token id to a number added to its logit. `-inf` bans the token.
+    stop: A string, or several, that end the text.
+    stop_token_ids: Tokens that end the reply, besides the model's own.
+    ignore_eos: Do not stop at the model's end tokens.
+    skip_special_tokens: Leave special tokens out of the text. Default: True.
+    include_stop: Keep the matched stop in the text.
+    timeout: Seconds until the call is aborted with `TimeoutError`.
+    logprobs: Report each token's logprob, from the raw logits, and this many alternatives.
+    top_logprobs: The number of alternatives, with `logprobs=True`.
+    prompt_logprobs: As `logprobs`, for the prompt's tokens.
+    hidden_states: Layers whose hidden states to return, numbered as in transformers.
+    logits_processors: Functions `f(output_ids, logits) -> logits`, applied before sampling.
+    response_format: A JSON schema, a Pydantic class, or one of OpenAI's dict forms.
+    regex: A regular expression that the answer must match.
+    grammar: A GBNF or Lark grammar that the answer must match.
+    one_of: Strings, one of which is the answer.
+    """
+
+    max_tokens: int | None
+    max_completion_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    n: int | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    skip_special_tokens: bool | None
+    include_stop: bool | None
+    timeout: float | None
+    logprobs: int | bool | None
+    top_logprobs: int | None
+    prompt_logprobs: int | bool | None
+    hidden_states: Sequence[int] | None
+    logits_processors: Sequence[LogitsProcessor] | None
+    response_format: Mapping[str, Any] | type | None
+    regex: str | None
+    grammar: str | None
+    one_of: Sequence[str] | None
+
+
+class ChatOptions(GenerateOptions, total=False):
+    """Chat options. Stop strings and constraints bind the answer, not the reasoning.
+
+    tools: OpenAI tool dicts, wrapped or bare, or Python functions.
+    tool_choice: "auto", "none", "required", or a named function.
+    parallel_tool_calls: False allows one call at most.
+    thinking: Turn the model's reasoning on or off.
+    reasoning_effort: "low", "medium" or "high", for models that take one.
+    max_thinking_tokens: Close the reasoning after this many tokens.
+    documents: Documents for the template, or else for the system message.
+    chat_template: Jinja text or a file, for this call.
+    chat_template_kwargs: Further variables for the template.
+    continue_final_message: Continue the last message instead of starting a new turn.
+    """
+
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    thinking: bool | None
+    reasoning_effort: str | None
+    max_thinking_tokens: int | None
+    documents: Sequence[Mapping[str, Any] | str] | None
+    chat_template: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to sample one request: checked, and with the model's defaults filled in."""
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    n: int = 1
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    include_stop: bool = False
+    timeout: float | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    hidden_states: tuple[int, ...] = ()
+    logits_processors: tuple[LogitsProcessor, ...] = ()
+
+
+def given_options(options: Mapping[str, Any], *, chat: bool) -> dict[str, Any]:
+    """The options that are set, after checking every name."""
+    known = (ChatOptions if chat else GenerateOptions).__optional_keys__
+    for name in options:
+        if name in known:
+            continue
+        if name in ChatOptions.__optional_keys__:
+            raise InvalidRequestError(f"{name!r} is an option of chat only: call `chat` instead.")
+        raise unknown_name("option", name, known)
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def resolve_sampling(
+    given: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: int
+) -> Sampling:
+    """Check the sampling options in `given`, and fill in the model's `defaults`."""
+    values = {**defaults, **_without_aliases(given)}
+    rules = _rules(vocab_size)
+    checked = {name: rules[name](name, value) for name, value in values.items() if name in rules}
+    if "temperature" not in checked:
+        asks_to_sample = checked.get("n", 1) > 1 or given.keys() & {"top_p", "top_k", "min_p"}
+        checked["temperature"] = 1.0 if asks_to_sample else 0.0
+    sampling = Sampling(**checked)
+    if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
+        raise InvalidRequestError(
+            f"min_tokens ({sampling.min_tokens}) is above max_tokens ({sampling.max_tokens})."
+        )
+    return sampling
+
+
+def _without_aliases(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Fold OpenAI's spellings into ours."""
+    values = dict(given)
+    if "max_completion_tokens" in values:
+        alias = values.pop("max_completion_tokens")
+        if values.setdefault("max_tokens", alias) is not alias and values["max_tokens"] != alias:
+            raise InvalidRequestError("max_tokens and max_completion_tokens differ: give one.")
+    if "top_logprobs" in values:
+        if values.get("logprobs", True) is not True:
+            raise InvalidRequestError("top_logprobs goes with logprobs=True; or give logprobs=k.")
+        top = values.pop("top_logprobs")
+        values["logprobs"] = checks.integer("top_logprobs", top, 0, limits.MAX_TOP_LOGPROBS)
+    return values
+
+
+def _rules(vocab_size: int) -> dict[str, Callable[[str, Any], Any]]:
+    def alternatives(name: str, value: Any) -> int | None:
+        if isinstance(value, bool):
+            return 0 if value else None
+        return checks.integer(name, value, 0, min(limits.MAX_TOP_LOGPROBS, vocab_size))
+
+    return {
+        "max_tokens": checks.integer,
+        "min_tokens": checks.integer,
+        "temperature": lambda name, value: checks.number(name, value, 0, 10**9),
+        "top_p": lambda name, value: checks.positive(name, value, 1),
+        "top_k": lambda name, value: min(max(checks.integer(name, value, -1), 0), vocab_size),
+        "min_p": lambda name, value: checks.number(name, value, 0, 1),
+        "seed": lambda name, value: checks.integer(name, value, -math.inf),
+        "n": lambda name, value: checks.integer(name, value, 1, limits.MAX_SAMPLES),
+        "presence_penalty": lambda name, value: checks.number(name, value, -(10**9), 10**9),
+        "frequency_penalty": lambda name, value: checks.number(name, value, -(10**9), 10**9),
+        "repetition_penalty": lambda name, value: checks.positive(name, value, 10**9),
+        "logit_bias": lambda name, value: _logit_bias(name, value, vocab_size),
+        "stop": _stop_strings,
+        "stop_token_ids": lambda name, value: tuple(
+            checks.token_ids(name, value, vocab_size, vocab_size)
+        ),
+        "ignore_eos": checks.flag,
+        "skip_special_tokens": checks.flag,
+        "include_stop": checks.flag,
+        "timeout": lambda name, value: checks.positive(name, value, 10**9),
+        "logprobs": alternatives,
+        "prompt_logprobs": alternatives,
+        "hidden_states": lambda name, value: tuple(
+            checks.integer(name, layer, -math.inf) for layer in checks.items(name, value, 4096)
+        ),
+        "logits_processors": _processors,
+    }
+
+
+def _logit_bias(name: str, value: Any, vocab_size: int) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise checks.invalid(name, "a dict from token id to number", value)
+    # JSON, and so OpenAI's form, has only strings for keys.
+    keys = (int(key) if isinstance(key, str) and key.isdecimal() else key for key in value)
+    tokens = checks.token_ids(name, keys, vocab_size, vocab_size)
+    return {
+        token: -math.inf if bias == -math.inf else checks.number(f"{name}[{token}]", bias)
+        for token, bias in zip(tokens, value.values(), strict=True)
+    }
+
+
+def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
+    stops = checks.items(name, [value] if isinstance(value, str) else value, limits.MAX_STOP_STRINGS)
+    for stop in stops:
+        if not isinstance(stop, str) or not 0 < len(stop) <= limits.MAX_STOP_LENGTH:
+            wanted = f"a string of 1 to {limits.MAX_STOP_LENGTH:,} characters"
+            raise checks.invalid(f"Each {name}", wanted, stop)
+    return tuple(stops)
+
+
+def _processors(name: str, value: Any) -> tuple[LogitsProcessor, ...]:
+    processors = checks.items(name, value, limits.MAX_LOGITS_PROCESSORS)
+    for processor in processors:
+        if not callable(processor):
+            raise checks.invalid(f"Each of {name}", "a function f(output_ids, logits)", processor)
+    return tuple(processors)

@@ -1,0 +1,196 @@
+"""What calls return: frozen, picklable values that hold no reference to the engine."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from .openai_format import to_openai
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
+Message: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token with its log probability, and in `top` the likeliest tokens at its position."""
+
+    token_id: int
+    token: str
+    logprob: float
+    top: list[Logprob] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A complete call to a function."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallFragment:
+    """A preview of call number `index`, which may yet turn out broken.
+
+    `name` is set in a call's first fragment. The `arguments` of its fragments join to JSON text.
+    """
+
+    index: int
+    name: str | None
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Token counts of one request, summed over its samples. The prompt counts once."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """Seconds from submission to the first token, and to the last."""
+
+    first_token: float
+    total: float
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """One sample of a reply. `token_ids` includes the end token."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    matched_stop: str | int | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    parsed: Any = None
+    logprobs: list[Logprob] | None = None
+    hidden_states: dict[int, Tensor] | None = None
+
+    @property
+    def message(self) -> Message:
+        """This choice as an OpenAI-style assistant message."""
+        message: Message = {"role": "assistant", "content": self.text}
+        if self.reasoning is not None:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {
+                        "name": call.name,
+                        "arguments": json.dumps(call.arguments, ensure_ascii=False),
+                    },
+                }
+                for call in self.tool_calls
+            ]
+        return message
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """The result of `chat` or `generate`. The first choice's fields are on the reply too."""
+
+    choices: list[Choice]
+    usage: Usage
+    prompt_token_ids: list[int]
+    timing: Timing
+    model: str
+    prompt_logprobs: list[Logprob | None] | None = None
+    messages: list[Message] | None = None
+    """The conversation with this reply appended; None after `generate`."""
+
+    def __str__(self) -> str:
+        return self.text
+
+    def to_openai(self) -> dict[str, Any]:
+        """A dict in the shape of OpenAI's `ChatCompletion`, or `Completion` after `generate`."""
+        return to_openai(self)
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+    @property
+    def reasoning(self) -> str | None:
+        return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.choices[0].tool_calls
+
+    @property
+    def parsed(self) -> Any:
+        return self.choices[0].parsed
+
+    @property
+    def message(self) -> Message:
+        return self.choices[0].message
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.choices[0].token_ids
+
+    @property
+    def logprobs(self) -> list[Logprob] | None:
+        return self.choices[0].logprobs
+
+    @property
+    def hidden_states(self) -> dict[int, Tensor] | None:
+        return self.choices[0].hidden_states
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        return self.choices[0].finish_reason
+
+    @property
+    def matched_stop(self) -> str | int | None:
+        return self.choices[0].matched_stop
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """What is new in choice `index`. A choice's deltas join to its final value."""
+
+    index: int
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    tool_call_fragments: list[ToolCallFragment] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] | None = None
+    finish_reason: FinishReason | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """The engine's state now, and its totals since it was loaded."""
+
+    running: int
+    waiting: int
+    kv_tokens_used: int
+    kv_tokens_capacity: int
+    backend: str
+    steps: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    preemptions: int = 0
+    transferred_tokens: int = 0
+    transfer_fallbacks: int = 0
