@@ -1,0 +1,113 @@
+"""Text to token ids, keeping the control tokens that users type as plain text.
+
+Users' strings are *escaped* before a template sees them: a lone surrogate, which they cannot hold
+themselves, breaks up each control token. Encoding takes the breaks out again.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from .once import Once
+from .vocabulary import Vocabulary
+
+_BREAK = "\udfff"
+# Stands for the control token before a stretch of text: some tokenizers pad the start of a text.
+_ANCHOR = "\ufdd0anchor\ufdd1"
+
+
+class Encoder:
+    """Encodes text in which every added token counts as that token."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self.private = Once(lambda: _rebuilt(vocabulary, without=frozenset()))
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        if self.vocabulary.backend is None:
+            tokenizer = self.vocabulary.tokenizer
+            return list(tokenizer.encode(text, add_special_tokens=add_special_tokens))
+        # The batch call releases the GIL; the single one does not.
+        batch = self.private().encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(batch[0].ids)
+
+
+class PromptEncoder:
+    """Escapes users' strings for one template, and encodes what the template renders."""
+
+    def __init__(self, encoder: Encoder, template: str, markers: Iterable[str]) -> None:
+        vocabulary = encoder.vocabulary
+        written = template + "\0".join(markers)
+        # Qwen's <think> and <tool_call> are control tokens without being flagged special.
+        controls = {
+            text: id_
+            for text, id_ in vocabulary.added.items()
+            if len(text.strip()) > 1 and (id_ in vocabulary.special_ids or text in written)
+        }
+        self._encoder = encoder
+        self._control_ids = frozenset(controls.values())
+        self._pattern = re.compile("|".join(map(re.escape, controls)) or "(?!)")
+        self._plain = Once(lambda: _rebuilt(vocabulary, without=frozenset(controls)))
+
+    def escape(self, value: Any) -> Any:
+        """A copy of JSON-like data in which no string, key or value, holds a control token."""
+        if isinstance(value, str):
+            return self._pattern.sub(lambda found: _BREAK.join(found[0]) + _BREAK, value)
+        if isinstance(value, list):
+            return [self.escape(member) for member in value]
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(member) for key, member in value.items()}
+        return value
+
+    def encode(self, rendered: str) -> list[int]:
+        if _BREAK not in rendered:
+            return self._encoder.encode(rendered)
+        if self._encoder.vocabulary.backend is None:
+            return self._encode_broken(rendered)
+        [encoding] = self._encoder.private().encode_batch(
+            [rendered.replace(_BREAK, "\ufffd")], add_special_tokens=False
+        )
+        # Keep the template's control tokens, and redo each stretch between them that has a break.
+        ids: list[int] = []
+        stretch: list[int] = []
+        start = 0
+        for token_id, (begin, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token_id in self._control_ids:
+                ids += self._redo(rendered[start:begin], stretch, first=not ids)
+                ids.append(token_id)
+                stretch, start = [], end
+            else:
+                stretch.append(token_id)
+        return ids + self._redo(rendered[start:], stretch, first=not ids)
+
+    def _redo(self, text: str, ids: list[int], *, first: bool) -> list[int]:
+        if _BREAK not in text:
+            return ids
+        whole = ("" if first else _ANCHOR) + text.replace(_BREAK, "")
+        [encoding] = self._plain().encode_batch([whole], add_special_tokens=False)
+        added = self._encoder.vocabulary.added
+        pairs = zip(encoding.tokens, encoding.ids, strict=True)
+        ids = [added.get(token, id_) for token, id_ in pairs][0 if first else 1 :]
+        # Some vocabularies reach a control token from its characters.
+        return ids if self._control_ids.isdisjoint(ids) else self._encode_broken(text)
+
+    def _encode_broken(self, text: str) -> list[int]:
+        return [id_ for part in text.split(_BREAK) for id_ in self._encoder.encode(part)]
+
+
+def _rebuilt(vocabulary: Vocabulary, *, without: frozenset[str]) -> Any:
+    """A tokenizer that shares the user's tables, but not the truncation that their calls set."""
+    from tokenizers import AddedToken, Tokenizer
+
+    source = vocabulary.backend
+    tokenizer = Tokenizer(source.model)
+    for part in ("normalizer", "pre_tokenizer", "post_processor"):
+        if getattr(source, part) is not None:
+            setattr(tokenizer, part, getattr(source, part))
+    added = [token for _, token in sorted(source.get_added_tokens_decoder().items())]
+    tokenizer.add_tokens([token for token in added if token.content not in without])
+    if without:
+        tokenizer.add_tokens([AddedToken(_ANCHOR, normalized=False)])
+    return tokenizer

@@ -1,0 +1,60 @@
+"""Finding strings in text that arrives in pieces."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterable
+
+
+class Needles:
+    """Strings to look for."""
+
+    def __init__(self, strings: Iterable[str]) -> None:
+        self._strings = sorted(set(strings))
+        self._initials = {string[0] for string in self._strings}
+        self._longest = max(map(len, self._strings), default=0)
+
+    def find(self, text: str, start: int = 0, seen: int = 0) -> tuple[int, str] | None:
+        """The first match from `start` on that ends after `seen`; the shortest, of several."""
+        first = None
+        for string in self._strings:
+            place = text.find(string, max(start, seen - len(string) + 1))
+            if place >= 0 and (first is None or place < first[0]):
+                first = place, string
+        return first
+
+    def undecided_from(self, text: str, start: int = 0) -> int:
+        """Where the end of `text` that more text could turn into a match begins."""
+        for place in range(max(start, len(text) - self._longest + 1), len(text)):
+            if text[place] in self._initials:
+                tail = text[place:]
+                # The longer strings that begin with `tail` sort right after it.
+                index = bisect_left(self._strings, tail + "\0")
+                if index < len(self._strings) and self._strings[index].startswith(tail):
+                    return place
+        return len(text)
+
+
+class StopCutter:
+    """Passes text on up to the first stop string, withholding what may become one."""
+
+    def __init__(self, stops: Needles, *, include_stop: bool) -> None:
+        self._stops = stops
+        self._include_stop = include_stop
+        self._held = ""
+        self.matched: str | None = None
+
+    def feed(self, new: str, *, armed: bool) -> str:
+        """A stop string that is completed while not `armed` is ordinary text."""
+        text = self._held + new
+        if armed and (found := self._stops.find(text, seen=len(self._held))):
+            place, self.matched = found
+            self._held = ""
+            return text[:place] + (self.matched if self._include_stop else "")
+        place = self._stops.undecided_from(text)
+        self._held = text[place:]
+        return text[:place]
+
+    def release(self) -> str:
+        held, self._held = self._held, ""
+        return held
