@@ -1,0 +1,221 @@
+"""The engine as other threads see it: an inbox in front of one thread that owns everything."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from typing import Any, Literal, TypeVar
+
+import torch
+
+from ..drafts import Drafter
+from ..errors import (
+    ContextLengthError,
+    EngineAsleepError,
+    EngineClosedError,
+    InvalidRequestError,
+    QueueFullError,
+)
+from ..results import Stats
+from ..settings import Settings
+from .channel import Channel, wake
+from .gate import Gate
+from .geometry import PAGE_SIZE
+from .job import Job
+from .loop import Loop
+from .models.model import Model
+from .sizing import Sizes
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# A user's function may hold the thread for ever; closing must not.
+_JOIN_SECONDS = 30
+
+
+class Engine:
+    """Every method may be called from any thread."""
+
+    def __init__(self, model: Model, sizes: Sizes, settings: Settings, drafter: Drafter | None):
+        self.sizes = sizes
+        self.backend = model.ops.name
+        self.vocab_size = model.vocab_size
+        self.layer_count = model.layer_count
+        self.hidden_size = model.hidden_size
+        self.asleep = False
+        """While set, new requests are refused."""
+        self.busy_since: float | None = None
+        """When the step or call that is now running began, by `time.monotonic`."""
+        self._max_waiting = settings.max_waiting
+        self._inbox: queue.SimpleQueue[Callable[[Gate], None]] = queue.SimpleQueue()
+        self._open: dict[Channel, int] = {}  # Each request's unfinished samples.
+        self._open_samples = 0
+        self._calls: set[Future[Any]] = set()
+        # Re-entrant, since the garbage collector may close the engine at any point.
+        self._lock = threading.RLock()
+        self._closed_because: str | None = None
+        self._pid = os.getpid()
+        self._loop: Loop | None = Loop(model, sizes, settings, drafter, self._forget)
+        self._last_stats = Stats(0, 0, 0, 0, self.backend)
+        self._thread = threading.Thread(target=self._serve, name="inproc-llm", daemon=True)
+        self._thread.start()
+
+    @property
+    def closed(self) -> bool:
+        return self._closed_because is not None
+
+    def check_open(self) -> None:
+        if os.getpid() != self._pid:
+            raise EngineClosedError(
+                "This LLM was loaded before the process forked, and its thread stayed behind. "
+                "Load one in this process, or use threads."
+            )
+        if self._closed_because is not None:
+            raise EngineClosedError(self._closed_because)
+
+    def submit(self, job: Job, *, paced: bool = False) -> Channel:
+        """Queue a request. A `paced` caller bounds its own number, and is never refused for it."""
+        self.check_open()
+        self._check_fits(job)
+        channel = Channel(job.sampling.timeout, self._abort)
+        with self._lock:
+            self.check_open()
+            if self.asleep:
+                raise EngineAsleepError("The engine is asleep: call `wake()` first.")
+            waiting = self._open_samples - self.sizes.step.sequences
+            if waiting >= self._max_waiting and not paced:
+                raise QueueFullError(
+                    f"{waiting:,} requests are waiting, and max_waiting={self._max_waiting:,}. "
+                    "Try again later, raise max_waiting, or use the batch calls."
+                )
+            self._open[channel] = job.sampling.n
+            self._open_samples += job.sampling.n
+            self._inbox.put(lambda gate: gate.add(job, channel))
+        return channel
+
+    def call(
+        self, function: Callable[[Loop], T], after: Literal["running", "accepted"] | None = None
+    ) -> Future[T]:
+        """Run `function` on the engine thread, between steps.
+
+        With `after`, it first waits for the requests that have started, or for all that were
+        accepted, and the others wait for it.
+        """
+        future: Future[T] = Future()
+        self.check_open()
+        with self._lock:
+            self.check_open()
+            self._calls.add(future)
+            future.add_done_callback(self._calls.discard)
+            self._inbox.put(lambda gate: gate.call(function, future, after))
+        return future
+
+    def stats(self) -> Stats:
+        loop = self._loop
+        if loop is None:
+            return self._last_stats
+        running = len(loop.scheduler.running)
+        return Stats(
+            running=running,
+            waiting=max(self._open_samples - running, 0),
+            kv_tokens_used=loop.pool.used * PAGE_SIZE,
+            kv_tokens_capacity=loop.pool.ceiling * PAGE_SIZE,
+            backend=self.backend,
+            preemptions=loop.scheduler.preemptions,
+            **dict(loop.totals),
+        )
+
+    def close(self) -> None:
+        """Fail what is open, and wait for the thread to free the memory."""
+        if os.getpid() != self._pid:
+            return
+        self._shut("The LLM is closed.")
+        if threading.current_thread() is not self._thread:
+            self._thread.join(_JOIN_SECONDS)
+
+    def _check_fits(self, job: Job) -> None:
+        length, sampling, sizes = len(job.prompt), job.sampling, self.sizes
+        if length == 0:
+            raise InvalidRequestError("The prompt is empty: give at least one token.")
+        needed = length + (sampling.max_tokens != 0)
+        if needed > sizes.step.context:
+            limit = (
+                f"the context is {sizes.max_context:,} tokens. Shorten the prompt."
+                if needed > sizes.max_context
+                else f"the KV cache holds {sizes.step.context:,} tokens. Shorten the prompt, or "
+                "raise kv_cache_tokens."
+            )
+            raise ContextLengthError(
+                f"The prompt has {length:,} tokens and leaves no room for a reply: {limit}"
+            )
+        for layer in sampling.hidden_states:
+            if not -self.layer_count - 1 <= layer <= self.layer_count:
+                raise InvalidRequestError(
+                    f"hidden_states has layer {layer}, but this model's run from 0 (the "
+                    f"embeddings) to {self.layer_count}, or back from -1."
+                )
+
+    def _abort(self, channel: Channel) -> None:
+        self._inbox.put(lambda gate: gate.loop.drop(channel))
+
+    def _forget(self, channel: Channel) -> None:
+        with self._lock:
+            self._open_samples -= 1
+            self._open[channel] -= 1
+            if not self._open[channel]:
+                del self._open[channel]
+
+    def _shut(self, reason: str) -> None:
+        with self._lock:
+            if self._closed_because is not None:
+                return
+            self._closed_because = reason
+            channels, calls = list(self._open), list(self._calls)
+        self._inbox.put(lambda gate: None)
+        for channel in channels:
+            channel.end(EngineClosedError(reason))
+        wake(channels)
+        for future in calls:
+            with contextlib.suppress(InvalidStateError):
+                future.set_exception(EngineClosedError(reason))
+
+    def _serve(self) -> None:
+        assert self._loop is not None
+        device = self._loop.model.ops.device
+        try:
+            with torch.no_grad():
+                self._work(Gate(self._loop))
+        except BaseException as error:
+            logger.error("The engine has failed.", exc_info=error)
+            self._shut(f"The engine has failed, and must be loaded again: {error!r}")
+        self._last_stats = dataclasses.replace(self.stats(), running=0, waiting=0, kv_tokens_used=0)
+        for channel in list(self._loop.requests):
+            self._loop.drop(channel)
+        self._loop = None
+        while not self._inbox.empty():
+            self._inbox.get()
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _work(self, gate: Gate) -> None:
+        loop, inbox = gate.loop, self._inbox
+        while not self.closed:
+            if not loop.has_work:
+                self.busy_since = None
+                inbox.get()(gate)
+            self.busy_since = time.monotonic()
+            # Only what is there now, so that a flood of requests cannot hold off the step.
+            for _ in range(inbox.qsize()):
+                inbox.get()(gate)
+            gate.open_if_drained()
+            if loop.has_work and not self.closed:
+                loop.step()
+                gate.open_if_drained()
+            loop.wake_callers()

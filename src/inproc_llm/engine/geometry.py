@@ -1,0 +1,27 @@
+"""Sizes that the scheduler and the runner must agree on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+PAGE_SIZE = 16
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    """The most that one step may hold."""
+
+    tokens: int
+    sequences: int
+    outputs: int
+    """Rows that are projected to the vocabulary and sampled."""
+    context: int
+    """Tokens in one sequence."""
+
+    def __post_init__(self) -> None:
+        # Every running sequence must be able to decode in every step.
+        assert 0 < self.sequences <= self.outputs <= self.tokens

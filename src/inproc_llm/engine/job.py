@@ -1,0 +1,65 @@
+"""What callers send to the engine, and what comes back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from ..options import Sampling
+from ..steering import Guide, StopWatcher
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Job:
+    """One request, with checked ids and options. The engine makes `sampling.n` samples of it."""
+
+    prompt: list[int]
+    sampling: Sampling
+    end_token_ids: frozenset[int] = frozenset()
+    new_guide: Callable[[], Guide] | None = None
+    new_stop_watcher: Callable[[], StopWatcher] | None = None
+    stream: bool = False
+    """Report tokens as they come, not only when a sample ends."""
+    row: int = 0
+    """The request's place in its batch, which is hashed into the seed."""
+    inspect_from: int = 0
+    """The first position whose hidden states, and whose prediction of the prompt, are wanted.
+
+    What lies before it may come from the prefix cache.
+    """
+
+
+class RawLogprob(NamedTuple):
+    """A token first, then the likeliest tokens at its position."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """How a sample ended. Times are from `time.monotonic`."""
+
+    reason: Literal["stop", "length"]
+    matched_stop: str | int | None
+    cached_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
+    first_token_at: float
+    finished_at: float
+    prompt_logprobs: list[RawLogprob] | None
+    """In sample 0 only, for the prompt's tokens from `inspect_from + 1` on."""
+    hidden_states: dict[int, Tensor] | None
+
+
+class Update(NamedTuple):
+    """New tokens of one sample. Its last update has the outcome."""
+
+    sample: int
+    token_ids: list[int]
+    logprobs: list[RawLogprob] | None
+    outcome: Outcome | None

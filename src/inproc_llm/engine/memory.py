@@ -1,0 +1,59 @@
+"""How much memory a device has left, and host memory that costs nothing until it is touched."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+# Each cgroup version's limit, use, and the line of memory.stat that counts file cache.
+_CGROUPS = (
+    ("/sys/fs/cgroup", "memory.max", "memory.current", "file"),
+    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache"),
+)
+
+
+def available_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        held_unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return int(torch.cuda.mem_get_info(device)[0] + held_unused)
+    return min([int(psutil.virtual_memory().available), *_container_room()])
+
+
+def _container_room() -> list[int]:
+    """What a container's limit leaves, which the machine's own figures do not show."""
+    rooms = []
+    for folder, limit, used, cache in _CGROUPS:
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            stats = dict(map(str.split, Path(folder, "memory.stat").read_text().splitlines()))
+            in_use = int(Path(folder, used).read_text()) - int(stats[cache])
+            rooms.append(int(Path(folder, limit).read_text()) - in_use)
+    return rooms
+
+
+def map_zeros(size: int, *, huge_pages: bool = False) -> mmap.mmap:
+    """Zeroed host memory that goes straight back to the system when it is dropped."""
+    try:
+        block = mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(f"Cannot reserve {format_bytes(size)}: {error}") from error
+    # Huge pages speed up streaming reads, and waste memory that is touched sparsely.
+    advice = getattr(mmap, "MADV_HUGEPAGE" if huge_pages else "MADV_NOHUGEPAGE", None)
+    if advice is not None:
+        with contextlib.suppress(OSError):
+            block.madvise(advice)
+    return block
+
+
+def reserve(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    block = map_zeros(math.prod(shape) * dtype.itemsize)
+    return torch.frombuffer(block, dtype=dtype).view(shape)
+
+
+def format_bytes(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

@@ -1,0 +1,62 @@
+"""Facts about a loaded model that the layers above the engine need."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_ALWAYS_APPLIED = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+_APPLIED_WHEN_SAMPLING = ("temperature", "top_p", "top_k", "min_p")
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    folder: Path | None
+    config: Any
+    """The transformers config."""
+    context: int
+    end_token_ids: frozenset[int]
+    sampling_defaults: Mapping[str, Any]
+    """The options that `generation_config.json` sets."""
+
+
+def describe(
+    name: str, folder: Path | None, config: Any, generation: Mapping[str, Any], tokenizer: Any
+) -> ModelInfo:
+    text_config = config.get_text_config()
+    # Each of the three sources omits an end token in some published model.
+    ends = [
+        generation.get("eos_token_id"),
+        getattr(text_config, "eos_token_id", None),
+        tokenizer.eos_token_id,
+    ]
+    listed = [token for end in ends for token in (end if isinstance(end, list) else [end])]
+    return ModelInfo(
+        name=name,
+        folder=folder,
+        config=config,
+        context=_context(text_config),
+        end_token_ids=frozenset(
+            token for token in listed if token is not None and 0 <= token < text_config.vocab_size
+        ),
+        sampling_defaults=_sampling_defaults(generation),
+    )
+
+
+def _context(config: Any) -> int:
+    context = int(config.max_position_embeddings)
+    rotary = getattr(config, "rope_parameters", None) or {}
+    # Users switch YaRN on by adding it to a config, and leave the stated context as it was.
+    if rotary.get("rope_type") == "yarn" and rotary.get("factor"):
+        context = max(context, int(rotary["original_max_position_embeddings"] * rotary["factor"]))
+    return context
+
+
+def _sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
+    samples = bool(generation.get("do_sample"))
+    names = _ALWAYS_APPLIED + (_APPLIED_WHEN_SAMPLING if samples else ())
+    given = {name: generation[name] for name in names if generation.get(name) is not None}
+    return {"temperature": 1.0, **given} if samples else given

@@ -1,0 +1,55 @@
+"""Recording the parts of a step once, and replaying them without running their Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """A part of a step in which every operation has the same number of rows.
+
+    `run(rows)` may depend on nothing but that number and the contents of tensors that never move,
+    and may not read a tensor on the host.
+    """
+
+    run: Callable[[int], tuple[Tensor, ...]]
+    max_rows: int
+
+
+class Replayer(Protocol):
+    def padded(self, stage: Stage, rows: int) -> int:
+        """How many rows will really run. The caller stages padding up to that number."""
+
+    def prepare(self, stage: Stage) -> None:
+        """Make now the recordings that `run` would make on first need. Padding is staged."""
+
+    def run(self, stages: Sequence[tuple[Stage, int]]) -> tuple[Tensor, ...]:
+        """Run stages in order, each on its padded rows, and return the last one's results.
+
+        They may have further rows, and are valid until the next call.
+        """
+
+    def clear(self) -> None:
+        """Forget the recordings, because tensors have moved."""
+
+
+class Eager:
+    """Records nothing, and runs the stages' Python every time."""
+
+    def padded(self, stage: Stage, rows: int) -> int:
+        return rows
+
+    def prepare(self, stage: Stage) -> None:
+        pass
+
+    def run(self, stages: Sequence[tuple[Stage, int]]) -> tuple[Tensor, ...]:
+        results = [stage.run(rows) for stage, rows in stages]
+        return results[-1]
+
+    def clear(self) -> None:
+        pass

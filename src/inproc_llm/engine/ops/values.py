@@ -1,0 +1,85 @@
+"""The arguments that operations share."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+
+from torch import Tensor
+
+SAMPLE_ROW = struct.Struct("=fffiQi4x")
+"""A row of `Ops.sample`'s settings: temperature, top_p, min_p, top_k, seed, position."""
+SAMPLE_ROW_WORDS = SAMPLE_ROW.size // 4
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The layout of a step, in int32 tensors. Sequences lie end to end, a row a token.
+
+    Unused sequence entries have no rows. Rows past the last sequence are padding: they have
+    position 0 and write to page 0, which no sequence owns.
+    """
+
+    token_ids: Tensor
+    positions: Tensor
+    slots: Tensor
+    """Where each row's keys and values go: `page * PAGE_SIZE + offset`."""
+    row_starts: Tensor
+    """Sequence `s` has the rows from `row_starts[s]` to `row_starts[s + 1]`."""
+    lengths: Tensor
+    """Tokens in each sequence, this step's included."""
+    state_slots: Tensor
+    """Each sequence's place in the caches of recurrent layers. Slot 0 is for padding."""
+    page_starts: Tensor
+    """Where each sequence's pages begin in `pages`."""
+    pages: Tensor
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The weights of a linear layer. Only the back end that made it knows the layout of `data`."""
+
+    data: Tensor
+    bias: Tensor | None
+    outputs: int
+    inputs: int
+
+
+@dataclass(frozen=True)
+class Heads:
+    """One attention layer's shape and scoring."""
+
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int = 0
+    """Each token sees this many tokens, itself included. 0: all."""
+    soft_cap: float = 0.0
+    sinks: Tensor | None = None
+    """A logit for each query head, which joins the softmax and has no value."""
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm: `x / rms(x) * (weight + offset)`."""
+
+    weight: Tensor
+    eps: float
+    offset: float = 0.0
+
+
+@dataclass(frozen=True)
+class LogitEdits:
+    """Sparse changes to rows of logits. Row `r` has the entries `starts[r]` to `starts[r + 1]`.
+
+    An entry's logit is divided by its penalty (multiplied, if negative), and then its shift is
+    added. A token has one entry a row at most.
+    """
+
+    starts: Tensor
+    tokens: Tensor
+    penalties: Tensor
+    shifts: Tensor
+    masks: Tensor | None
+    """A row of int32 words for each row, with a bit set for each allowed token."""

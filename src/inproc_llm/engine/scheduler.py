@@ -1,0 +1,207 @@
+"""Decides what each step runs. There are no phases: a sequence owes tokens, and gets some."""
+
+from __future__ import annotations
+
+import heapq
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from .geometry import PAGE_SIZE, StepLimits, pages_for
+from .pages import PUBLIC_ROOT, PagePool, page_digest
+from .sequence import Sequence
+
+
+class Chunk(NamedTuple):
+    """A sequence's rows in a step. The last `outputs` are sampled; all but one check a draft."""
+
+    sequence: Sequence
+    start: int
+    token_ids: list[int]
+    outputs: int
+
+    @property
+    def valid_end(self) -> int:
+        """Where the rows end that were right, once the accepted tokens are appended."""
+        if self.outputs:
+            return len(self.sequence.tokens) - 1
+        return self.start + len(self.token_ids)
+
+
+class Scheduler:
+    """`grow_slots(count)` asks for state behind that many slots and returns how many have it."""
+
+    def __init__(
+        self, pool: PagePool, limits: StepLimits, grow_slots: Callable[[int], int]
+    ) -> None:
+        self.pool = pool
+        self.limits = limits
+        self.running: dict[Sequence, None] = {}  # Oldest first.
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.preemptions = 0
+        self._grow_slots = grow_slots
+        self._free_slots = list(range(1, limits.sequences + 1))
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            self._stop_running(sequence)
+        else:
+            self.waiting.pop(sequence, None)
+
+    def decoding(self) -> list[Sequence]:
+        """The running sequences that owe one token, and so may be given a draft."""
+        return [seq for seq in self.running if seq.computed == len(seq.tokens) - 1]
+
+    def prompt_rows(self) -> int:
+        """About how many prompt tokens want to share the next step."""
+        admissible = islice(self.waiting, min(self.limits.sequences - len(self.running), 1))
+        owed = (len(seq.tokens) - seq.computed for seq in (*self.running, *admissible))
+        return sum(count for count in owed if count > 1)
+
+    def schedule(self) -> list[Chunk]:
+        """One token for each decoding sequence, then drafts, then prompts, oldest first.
+
+        An empty plan with sequences waiting means that the first cannot get its memory.
+        """
+        preempted = self._give_pages_to_running()
+        decoding = self.decoding()
+        budget = self.limits.tokens - len(decoding)
+        prefilling = len(self.running) - len(decoding)
+        may_admit = min(len(self.waiting), self.limits.sequences - len(self.running))
+        # Drafts leave prompts half of the budget, and an output row each.
+        draft_room = min(
+            budget // 2 if prefilling or may_admit else budget,
+            self.limits.outputs - len(self.running) - may_admit,
+        )
+        plan = []
+        for seq in decoding:
+            token_ids = seq.tokens[-1:]
+            if seq.draft:
+                draft = self._fit_draft(seq, 0 if preempted else draft_room)
+                token_ids += draft
+                draft_room -= len(draft)
+                budget -= len(draft)
+            outputs = len(token_ids) if len(seq.tokens) < seq.max_length else 0
+            plan.append(Chunk(seq, seq.computed, token_ids, outputs))
+        # After a preemption, a newcomer would only take the pages that were just freed.
+        for seq in self._prefilling(admit=not (preempted and self.running)) if budget else ():
+            end = min(len(seq.tokens), seq.computed + budget)
+            outputs = int(end == len(seq.tokens) < seq.max_length)
+            plan.append(Chunk(seq, seq.computed, seq.tokens[seq.computed : end], outputs))
+            # Later sequences may read these pages in this very step: writes come before reads.
+            self._publish(seq, end)
+            budget -= end - seq.computed
+            if not budget:
+                break
+        return plan
+
+    def commit(self, chunk: Chunk) -> None:
+        """Account for a chunk that has run, once its accepted tokens are appended."""
+        seq = chunk.sequence
+        seq.computed = chunk.valid_end
+        if seq.computed // PAGE_SIZE > seq.published_pages:
+            self._publish(seq, seq.computed)
+        if chunk.outputs > 1 and len(seq.pages) > (needed := pages_for(len(seq.tokens))):
+            self.pool.release(seq.pages[needed:])
+            del seq.pages[needed:]
+
+    def undo_step(self) -> None:
+        """After a step that failed midway, trust nothing in the cache and start everyone again."""
+        self.pool.forget_prefixes()
+        while self.running:
+            self._preempt_newest()
+
+    def _give_pages_to_running(self) -> bool:
+        """Find a page for each token that needs one, and say whether that took a preemption."""
+        before = self.preemptions
+        for seq in [seq for seq in self.running if len(seq.pages) * PAGE_SIZE < len(seq.tokens)]:
+            while seq in self.running and not self._extend(seq, len(seq.tokens)):
+                self._preempt_newest()
+        return self.preemptions > before
+
+    def _extend(self, seq: Sequence, tokens: int) -> bool:
+        missing = pages_for(tokens) - len(seq.pages)
+        pages = self.pool.take(missing) if missing > 0 else []
+        if pages is None:
+            return False
+        seq.pages.extend(pages)
+        return True
+
+    def _fit_draft(self, seq: Sequence, room: int) -> list[int]:
+        length = len(seq.tokens)
+        # Checking a draft gives one token more, which must fit too.
+        draft, seq.draft = seq.draft[: max(min(room, seq.max_length - length - 1), 0)], []
+        if not self._extend(seq, length + len(draft)):
+            del draft[len(seq.pages) * PAGE_SIZE - length :]
+        return draft
+
+    def _prefilling(self, admit: bool) -> Iterator[Sequence]:
+        """Sequences with a prompt to run. Each newcomer is admitted only when it is asked for."""
+        yield from [seq for seq in self.running if seq.computed < len(seq.tokens) - 1]
+        while admit and self.waiting and self._free_slots:
+            seq = next(iter(self.waiting))
+            if not self._admit(seq):
+                return
+            yield seq
+
+    def _admit(self, seq: Sequence) -> bool:
+        """Give a sequence pages for all its tokens at once, so that its prefill never stalls."""
+        if self._grow_slots(self._free_slots[0]) < self._free_slots[0]:
+            return False
+        hits = self.pool.lookup(self._digests(seq, seq.reusable_tokens // PAGE_SIZE))
+        self.pool.share(hits)
+        fresh = self.pool.take(pages_for(len(seq.tokens)) - len(hits))
+        if fresh is None:
+            self.pool.release(hits)
+            return False
+        seq.pages.extend(hits + fresh)
+        seq.published_pages = len(hits)
+        seq.computed = len(hits) * PAGE_SIZE
+        seq.state_slot = heapq.heappop(self._free_slots)
+        if not seq.begun:
+            seq.cached_tokens = seq.computed
+            seq.begin()
+        del self.waiting[seq]
+        self.running[seq] = None
+        return True
+
+    def _digests(self, seq: Sequence, pages: int) -> list[bytes]:
+        """The digests of a sequence's first pages; none if it may not use the cache."""
+        root = seq.request.cache_root
+        if root is None:
+            return []
+        digests = seq.digests
+        for start in range(len(digests) * PAGE_SIZE, pages * PAGE_SIZE, PAGE_SIZE):
+            parent = digests[-1] if digests else root
+            digests.append(page_digest(parent, seq.tokens[start : start + PAGE_SIZE]))
+        return digests if pages == len(digests) else digests[:pages]
+
+    def _publish(self, seq: Sequence, tokens: int) -> None:
+        digests = self._digests(seq, tokens // PAGE_SIZE)
+        listeners = self.pool.listeners if seq.request.cache_root == PUBLIC_ROOT else ()
+        for index in range(seq.published_pages, len(digests)):
+            if self.pool.publish(seq.pages[index], digests[index]):
+                for listener in listeners:
+                    parent = digests[index - 1] if index else PUBLIC_ROOT
+                    page_tokens = seq.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]
+                    listener.stored(digests[index], parent, page_tokens)
+        seq.published_pages = tokens // PAGE_SIZE
+
+    def _preempt_newest(self) -> None:
+        seq = next(reversed(self.running))
+        self._stop_running(seq)
+        self.waiting[seq] = None
+        self.waiting.move_to_end(seq, last=False)
+        self.preemptions += 1
+
+    def _stop_running(self, seq: Sequence) -> None:
+        del self.running[seq]
+        self.pool.release(seq.pages)
+        del seq.pages[:]
+        heapq.heappush(self._free_slots, seq.state_slot)
+        seq.computed = seq.state_slot = 0
+        seq.draft = []

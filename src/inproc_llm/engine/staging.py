@@ -1,0 +1,105 @@
+"""Writes a step's inputs into one fixed buffer, with no torch call for each sequence."""
+
+from __future__ import annotations
+
+import itertools
+from array import array
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .geometry import PAGE_SIZE, StepLimits, pages_for
+from .memory import map_zeros
+from .ops.values import SAMPLE_ROW, SAMPLE_ROW_WORDS, Batch
+from .scheduler import Chunk
+from .sequence import Sequence as Sample
+
+
+def sample_row(seq: Sample, position: int) -> bytes:
+    """The settings with which `seq` samples the token that will stand at `position`."""
+    sampling = seq.sampling
+    return SAMPLE_ROW.pack(
+        seq.temperature, sampling.top_p, sampling.min_p, sampling.top_k, seq.seed, position
+    )
+
+
+class Staging:
+    """The int32 inputs of a step, as views of one tensor on the model's device."""
+
+    def __init__(self, limits: StepLimits, device: torch.device) -> None:
+        sizes = {
+            "settings": limits.outputs * SAMPLE_ROW_WORDS,
+            "output_rows": limits.outputs,
+            **dict.fromkeys(("token_ids", "positions", "slots"), limits.tokens),
+            "row_starts": limits.sequences + 1,
+            **dict.fromkeys(("lengths", "state_slots", "page_starts"), limits.sequences),
+            # Last, so that an upload can leave out the unused part.
+            "pages": limits.sequences * pages_for(limits.context),
+        }
+        self._sequences = limits.sequences
+        starts = itertools.accumulate(sizes.values(), initial=0)
+        self._start = dict(zip(sizes, starts, strict=False))
+        block = map_zeros(4 * sum(sizes.values()))
+        # Unlike torch and NumPy, a memoryview keeps the GIL while it copies.
+        self._words = memoryview(block).cast("i")
+        self._host = torch.frombuffer(block, dtype=torch.int32)
+        self._device = self._host.to(device)
+        self._views = dict(zip(sizes, self._device.split(list(sizes.values())), strict=True))
+
+    def batch(self, rows: int) -> Batch:
+        views = self._views
+        return Batch(
+            *(views[name][:rows] for name in ("token_ids", "positions", "slots")),
+            *(views[name] for name in ("row_starts", "lengths", "state_slots", "page_starts")),
+            views["pages"],
+        )
+
+    def outputs(self, rows: int) -> tuple[Tensor, Tensor]:
+        """Which rows to sample, and their settings."""
+        settings = self._views["settings"].view(-1, SAMPLE_ROW_WORDS)
+        return self._views["output_rows"][:rows], settings[:rows]
+
+    def stage(self, plan: Sequence[Chunk], padded_rows: int, padded_outputs: int) -> None:
+        token_ids: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        output_rows: list[int] = []
+        settings: list[bytes] = []
+        row_starts, lengths, state_slots, page_starts = [0], [], [], []
+        pages = array("i")
+        for seq, start, tokens, outputs in plan:
+            own_pages = seq.pages
+            end = start + len(tokens)
+            token_ids += tokens
+            for position in range(start, end):
+                if position >= end - outputs:
+                    output_rows.append(len(positions))
+                    settings.append(sample_row(seq, position + 1))
+                positions.append(position)
+                slots.append(own_pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
+            row_starts.append(len(positions))
+            lengths.append(end)
+            state_slots.append(seq.state_slot)
+            page_starts.append(len(pages))
+            pages += own_pages
+
+        # Stale values in padding rows would overwrite live pages.
+        self._write("token_ids", array("i", token_ids), padded_rows)
+        self._write("positions", array("i", positions), padded_rows)
+        self._write("slots", array("i", slots), padded_rows)
+        self._write("row_starts", array("i", row_starts), self._sequences + 1, len(positions))
+        self._write("lengths", array("i", lengths), self._sequences)
+        self._write("state_slots", array("i", state_slots), self._sequences)
+        self._write("page_starts", array("i", page_starts), self._sequences)
+        self._write("output_rows", array("i", output_rows), padded_outputs)
+        self._write("settings", array("i", b"".join(settings)), padded_outputs * SAMPLE_ROW_WORDS)
+        self._write("pages", pages, len(pages))
+        if self._device is not self._host:
+            used = self._start["pages"] + len(pages)
+            self._device[:used].copy_(self._host[:used])
+
+    def _write(self, name: str, values: array[int], size: int, padding: int = 0) -> None:
+        values += array("i", [padding]) * (size - len(values))
+        start = self._start[name]
+        self._words[start : start + size] = values

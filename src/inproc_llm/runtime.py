@@ -1,0 +1,116 @@
+"""Joins the text layer to the engine: what `LLM` and its servers share."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .chat.codec import Codec
+from .chat.prompt import Prompt
+from .engine.engine import Engine
+from .engine.job import Job
+from .engine.models.loader import load_model
+from .engine.sizing import choose_sizes
+from .errors import InvalidRequestError, ModelLoadError
+from .exchange import Exchange
+from .options import Sampling, given_options, resolve_sampling
+from .settings import Settings
+from .spec import make_drafter
+
+# Up to this many characters, encoding takes less time than the trip to a thread.
+_QUICK_CHARACTERS = 8192
+_GRAMMAR_OPTIONS = frozenset(
+    {"tools", "response_format", "regex", "grammar", "one_of", "documents"}
+)
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A call's input, with its option names and sampling checked, not yet encoded."""
+
+    content: Any
+    given: Mapping[str, Any]
+    sampling: Sampling
+    chat: bool
+
+
+class Runtime:
+    """A loaded model with its engine. It holds no reference to the `LLM`, whose end closes it."""
+
+    def __init__(self, source: Any, settings: Settings) -> None:
+        loaded = load_model(source, settings)
+        model = loaded.model
+        self.settings = settings
+        self.info = loaded.info
+        self.tokenizer = loaded.tokenizer
+        self.device, self.dtype = model.ops.device, model.ops.dtype
+        try:
+            resolve_sampling({}, self.info.sampling_defaults, model.vocab_size)
+        except InvalidRequestError as error:
+            raise ModelLoadError(f"In generation_config.json: {error}") from error
+        self.codec = Codec(
+            self.tokenizer,
+            model_type=self.info.config.model_type,
+            logits_width=model.vocab_size,
+            end_token_ids=self.info.end_token_ids,
+            chat_template=settings.chat_template,
+            chat_format=settings.chat_format,
+        )
+        sizes = choose_sizes(model, self.info.context, settings)
+        self.engine = Engine(model, sizes, settings, make_drafter(loaded, sizes, settings))
+        self.on_close: list[Callable[[], object]] = []
+        """Called first on closing, latest first: servers stop here."""
+
+    def ask(self, content: Any, options: Mapping[str, Any], *, chat: bool) -> Ask:
+        given = given_options(options, chat=chat)
+        sampling = resolve_sampling(given, self.info.sampling_defaults, self.engine.vocab_size)
+        # A stream is encoded on first use, and by then the caller may have appended to the list.
+        return Ask(list(content) if isinstance(content, list) else content, given, sampling, chat)
+
+    def encode(self, ask: Ask) -> Prompt:
+        encode = self.codec.encode_chat if ask.chat else self.codec.encode_text
+        return encode(ask.content, ask.given, ask.sampling)
+
+    async def encode_off_loop(self, ask: Ask) -> Prompt:
+        """As `encode`, but a long prompt or a grammar does not hold up the event loop."""
+        self.engine.check_open()
+        if _GRAMMAR_OPTIONS.isdisjoint(ask.given) and _size(ask.content) <= _QUICK_CHARACTERS:
+            return self.encode(ask)
+        return await asyncio.to_thread(self.encode, ask)
+
+    def submit(
+        self, prompt: Prompt, sampling: Sampling, *, stream: bool, row: int = 0, paced: bool = False
+    ) -> Exchange:
+        job = make_job(prompt, sampling, stream=stream, row=row)
+        channel = self.engine.submit(job, paced=paced)
+        return Exchange(channel, prompt, sampling, self.codec.token_text, self.info.name)
+
+    def close(self) -> None:
+        try:
+            while self.on_close:
+                self.on_close.pop()()
+        finally:
+            self.engine.close()
+
+
+def make_job(prompt: Prompt, sampling: Sampling, **details: Any) -> Job:
+    return Job(
+        prompt.token_ids,
+        sampling,
+        prompt.end_token_ids,
+        prompt.new_guide,
+        prompt.new_stop_watcher,
+        **details,
+    )
+
+
+def _size(content: Any) -> float:
+    """A cheap estimate of a prompt's characters; infinite for shapes that take longer to tell."""
+    if isinstance(content, str):
+        return len(content)
+    if not isinstance(content, list) or len(content) > _QUICK_CHARACTERS:
+        return float("inf")
+    texts = (item.get("content") or "" if isinstance(item, dict) else "" for item in content)
+    return sum(len(text) + 1 if isinstance(text, str) else float("inf") for text in texts)

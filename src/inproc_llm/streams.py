@@ -1,0 +1,128 @@
+"""Iterators over a request's deltas, for async and for blocking callers."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING, Self
+
+from .errors import LLMError
+from .results import Delta, Reply
+
+if TYPE_CHECKING:
+    from .exchange import Exchange
+    from .runtime import Ask, Runtime
+
+
+class _BaseStream:
+    """The request starts on first use. `owner` is the `LLM`, kept alive while this is."""
+
+    def __init__(self, runtime: Runtime, ask: Ask, owner: object) -> None:
+        self._runtime = runtime
+        self._ask = ask
+        self._owner = owner
+        self._exchange: Exchange | None = None
+        self._pending: deque[Delta] = deque()
+        self._closed = False
+        self._reply: Reply | None = None
+
+    @property
+    def reply(self) -> Reply:
+        """The whole reply, once the stream has ended."""
+        if self._exchange is None:
+            raise LLMError("There is no reply yet: iterate over the stream first.")
+        if self._reply is None:
+            self._reply = self._exchange.reply()
+        return self._reply
+
+    def close(self) -> None:
+        """Abort the request if it is still running. Leaving a loop over the stream does this."""
+        self._closed = True
+        self._owner = None
+        self._pending.clear()
+        if self._exchange is not None:
+            self._exchange.abort()
+
+
+class Stream(_BaseStream):
+    """An async iterator of `Delta`. Afterwards `.reply` is the `Reply`. Leaving early aborts."""
+
+    def __aiter__(self) -> _AsyncPass:
+        return _AsyncPass(self)
+
+    async def __anext__(self) -> Delta:
+        if self._exchange is None and not self._closed:
+            prompt = await self._runtime.encode_off_loop(self._ask)
+            if not self._closed:
+                self._exchange = self._runtime.submit(prompt, self._ask.sampling, stream=True)
+        if self._exchange is not None and not self._pending and not self._closed:
+            self._pending += await self._exchange.deltas()
+        if not self._pending:
+            self.close()
+            raise StopAsyncIteration
+        return self._pending.popleft()
+
+    async def aclose(self) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+
+class SyncStream(_BaseStream):
+    """An iterator of `Delta`. Afterwards `.reply` is the `Reply`. Leaving early aborts."""
+
+    def __iter__(self) -> _Pass:
+        return _Pass(self)
+
+    def __next__(self) -> Delta:
+        if self._exchange is None and not self._closed:
+            prompt = self._runtime.encode(self._ask)
+            self._exchange = self._runtime.submit(prompt, self._ask.sampling, stream=True)
+        if self._exchange is not None and not self._pending and not self._closed:
+            self._pending += self._exchange.deltas_blocking()
+        if not self._pending:
+            self.close()
+            raise StopIteration
+        return self._pending.popleft()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+# Only the loop refers to its iterator, so `break` or an exception drops it at once, even when the
+# stream itself is kept in a variable. An async generator would wait for the event loop to notice.
+
+
+class _AsyncPass:
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __anext__(self) -> Awaitable[Delta]:
+        return self._stream.__anext__()
+
+    def __del__(self) -> None:
+        self._stream.close()
+
+
+class _Pass:
+    def __init__(self, stream: SyncStream) -> None:
+        self._stream = stream
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Delta:
+        return next(self._stream)
+
+    def __del__(self) -> None:
+        self._stream.close()
