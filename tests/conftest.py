@@ -1,0 +1,78 @@
+import time
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.002)
+
+
+def assert_idle(llm):
+    """Nothing runs or waits, and no page is held, once pending aborts have been seen."""
+
+    def idle():
+        stats = llm.stats()
+        return (stats.running, stats.waiting, stats.kv_tokens_used) == (0, 0, 0)
+
+    wait_until(idle)
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A random fp32 Llama over bytes; `tiny_oracle` is the same model in transformers."""
+    from tests.tiny import save_tiny
+
+    folder = tmp_path_factory.mktemp("tiny")
+    save_tiny(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_oracle():
+    from tests.tiny import random_model
+
+    return random_model()
+
+
+@pytest.fixture
+def make_llm(tiny_folder):
+    """Makes `LLM`s, by default of the tiny model, and checks afterwards that they hold nothing."""
+    from inproc_llm import LLM
+
+    made = []
+
+    def make(model=tiny_folder, **settings):
+        made.append(LLM(model, **settings))
+        return made[-1]
+
+    yield make
+    try:
+        for llm in made:
+            assert_idle(llm)
+    finally:
+        for llm in made:
+            llm.close()
+
+
+@pytest.fixture
+def tiny_llm(make_llm):
+    return make_llm()
+
+
+@pytest.fixture(scope="session")
+def smol_llm():
+    """The real SmolLM2-135M-Instruct in fp32, shared by all tests."""
+    from inproc_llm import LLM
+    from tests.tiny import SMOL
+
+    with LLM(SMOL, dtype="float32") as llm:
+        yield llm
