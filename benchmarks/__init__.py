@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m benchmarks --help` lists the main ones; docs/performance.md, the rest."""
