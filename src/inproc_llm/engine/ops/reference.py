@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..geometry import PAGE_SIZE, pages_for
-from . import reference_sampling
+from . import quantization, reference_delta, reference_experts, reference_sampling
 from .replay import Eager, Replayer
-from .values import Batch, Heads, LogitEdits, Matrix, Norm
+from .values import Batch, DeltaHeads, Experts, Format, Heads, LogitEdits, Matrix, Norm
 
 
 class Ops:
@@ -36,9 +36,19 @@ class Ops:
         data = torch.empty(outputs, inputs, dtype=self.dtype, device=self.device)
         return Matrix(data, self.new_vector(outputs) if bias else None, outputs, inputs)
 
+    def new_quantized_matrix(self, outputs: int, inputs: int, bias: bool, format: Format) -> Matrix:
+        """Here, codes and scales have a row for each output, as `quantization` describes."""
+        data, scales = quantization.empty(outputs, inputs, format, self.device)
+        vector = self.new_vector(outputs) if bias else None
+        return Matrix(data, vector, outputs, inputs, format, scales)
+
     def write_matrix(self, matrix: Matrix, first_output: int, values: Tensor) -> None:
-        """Set some outputs' weights, in place, so that recordings stay valid."""
+        """Set some outputs' weights, or their codes, in place, so that recordings stay valid."""
         matrix.data[first_output : first_output + len(values)].copy_(values)
+
+    def write_scales(self, matrix: Matrix, first_output: int, scales: Tensor) -> None:
+        assert matrix.scales is not None
+        matrix.scales[first_output : first_output + len(scales)].copy_(scales)
 
     def new_vector(self, size: int) -> Tensor:
         return torch.zeros(size, dtype=self.activation_dtype, device=self.device)
@@ -60,10 +70,12 @@ class Ops:
     # The model
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
-        return F.embedding(token_ids, table.data)
+        return quantization.read(table, token_ids, self.dtype)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return F.linear(x, matrix.data, matrix.bias)
+        if matrix.format == "dense":
+            return F.linear(x, matrix.data, matrix.bias)
+        return quantization.linear(x, matrix, 0, matrix.outputs)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual`, and that sum."""
@@ -74,6 +86,43 @@ class Ops:
         """SiLU of each row's first half, times its second half."""
         gate, up = gate_up.chunk(2, dim=-1)
         return F.silu(gate) * up
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor, addend: Tensor | None = None) -> Tensor:
+        """`x * sigmoid(gate) + addend`. `gate` has the shape of `x`, or one column."""
+        gated = x.float() * gate.float().sigmoid()
+        return (gated if addend is None else gated + addend).to(x.dtype)
+
+    def gated_rms_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
+        """The norm of each head of a row, times SiLU of `gate`. A head is as wide as the weight."""
+        normed = _rms_norm(x.unflatten(1, (-1, len(norm.weight))), norm).flatten(1)
+        return (normed * F.silu(gate.float())).to(x.dtype)
+
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        """Each row through the experts with its largest logits, weighted by their softmax.
+
+        Of equal logits, the lower expert wins. Any logits, even NaN, choose experts that exist.
+        """
+        return reference_experts.mix(x, router_logits, experts)
+
+    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:
+        """SiLU of each column's convolution along its sequence, with `[taps, columns]` weights.
+
+        The last tap is the row's own. `state` is `[slots, taps - 1, columns]`: each sequence's
+        latest inputs, oldest first, read as zero at position 0. Padding rows come out zero.
+        """
+        return reference_delta.causal_conv(x, weight, state, batch)
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, heads: DeltaHeads, state: Tensor, batch: Batch
+    ) -> Tensor:
+        """The gated delta rule along each sequence. A row of the result holds the value heads.
+
+        A row of `qkv` is the query heads, the key heads and the value heads; a row of `gates` is
+        each value head's write strength and then each one's step, before their activations.
+        `state` is `[slots, value_heads, key_dim, value_dim]` in float32, read as zero at position
+        0. Padding rows come out zero.
+        """
+        return reference_delta.delta_rule(qkv, gates, heads, state, batch)
 
     def rotary_angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         """For each position, its cosines and then its sines, in float32."""

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import struct
 from dataclasses import dataclass
+from typing import Literal
 
 from torch import Tensor
 
 SAMPLE_ROW = struct.Struct("=fffiQi4x")
 """A row of `Ops.sample`'s settings: temperature, top_p, min_p, top_k, seed, position."""
 SAMPLE_ROW_WORDS = SAMPLE_ROW.size // 4
+
+Format = Literal["dense", "int8", "mxfp4"]
+"""How a matrix keeps its weights. A quantised weight is its code times its group's scale."""
+GROUP_SIZES = {"int8": 128, "mxfp4": 32}
+"""Consecutive inputs of one output that share a scale. The last int8 group may be shorter."""
+EXPERT_ALIGNMENT = 32
+"""Each expert's outputs begin at a multiple of this in the matrix that stacks them."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,50 @@ class Matrix:
     bias: Tensor | None
     outputs: int
     inputs: int
+    format: Format = "dense"
+    scales: Tensor | None = None
+    """Of a quantised matrix, whose `data` holds the codes."""
+
+
+@dataclass(frozen=True)
+class Experts:
+    """The gated MLPs of a mixture, stacked along the outputs of two matrices."""
+
+    count: int
+    active: int
+    """How many experts each row goes to."""
+    renormalize: bool
+    """Whether the router's softmax is over the chosen experts, and not over all."""
+    gate_up: Matrix
+    """Expert `e` has `down.inputs` gate outputs from `e * gate_up_stride`, then as many up."""
+    down: Matrix
+    """Expert `e` has `gate_up.inputs` outputs from `e * down_stride`."""
+    limit: float = 0.0
+    """0: `silu(gate) * up`. Otherwise gate is capped at it and up clamped to plus or minus it,
+    and the activation is `gate * sigmoid(alpha * gate) * (up + 1)`."""
+    alpha: float = 1.0
+
+    @property
+    def gate_up_stride(self) -> int:
+        return self.gate_up.outputs // self.count
+
+    @property
+    def down_stride(self) -> int:
+        return self.down.outputs // self.count
+
+
+@dataclass(frozen=True)
+class DeltaHeads:
+    """One Gated DeltaNet layer's shape. Neighbouring value heads share a query and key head."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    log_rates: Tensor
+    """For each value head, in float32, the logarithm of the rate at which its state decays."""
+    step_bias: Tensor
+    """For each value head, in float32."""
 
 
 @dataclass(frozen=True)
