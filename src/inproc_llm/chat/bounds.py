@@ -19,17 +19,21 @@ MAX_TEMPLATE_CHARACTERS = 1_000_000
 MAX_CHOICES = 50_000
 MAX_NESTING = 100
 
-SURROGATE = re.compile("[\ud800-\udfff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 # What a value costs besides its text, so that millions of empty ones are refused too.
 _CHARACTERS_PER_VALUE = 8
+
+
+def check_length(name: str, text: str, most: int) -> None:
+    if len(text) > most:
+        raise _too_large(name, most)
 
 
 def checked_text(name: str, value: Any, most: int) -> str:
     if not isinstance(value, str):
         raise checks.invalid(name, "a string", value)
-    if len(value) > most:
-        raise _too_large(name, most)
-    if not value.isascii() and (found := SURROGATE.search(value)):
+    check_length(name, value, most)
+    if not value.isascii() and (found := _SURROGATE.search(value)):
         raise InvalidRequestError(
             f"{name} is not valid Unicode: it has the lone surrogate {found[0]!a} at position "
             f"{found.start():,}. Check how the text was decoded."

@@ -7,7 +7,7 @@ themselves, breaks up each control token. Encoding takes the breaks out again.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 from .once import Once
@@ -19,13 +19,22 @@ _ANCHOR = "\ufdd0anchor\ufdd1"
 
 
 class Encoder:
-    """Encodes text in which every added token counts as that token."""
+    """A private view of the tokenizer, which any thread may use."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self.private = Once(lambda: _rebuilt(vocabulary, without=frozenset()))
+        self.unspellable_ids = vocabulary.special_ids | {
+            id_ for text, id_ in vocabulary.added.items() if len(text.strip()) > 1
+        }
+        self._speller = Speller(self, self.unspellable_ids)
+
+    def spell(self, text: str) -> list[int]:
+        """Text from the middle of an output, in ordinary tokens only."""
+        return self._speller.spell(text, first=False)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        """Text in which every added token counts as that token."""
         if self.vocabulary.backend is None:
             tokenizer = self.vocabulary.tokenizer
             return list(tokenizer.encode(text, add_special_tokens=add_special_tokens))
@@ -34,10 +43,35 @@ class Encoder:
         return list(batch[0].ids)
 
 
+class Speller:
+    """Encodes text as if some added tokens did not exist."""
+
+    def __init__(self, encoder: Encoder, without: frozenset[int]) -> None:
+        self._encoder = encoder
+        self._without = without
+        self._plain = Once(lambda: _rebuilt(encoder.vocabulary, without=without, anchor=True))
+
+    def spell(self, text: str, *, first: bool) -> list[int]:
+        """`first`: nothing comes before the text."""
+        vocabulary = self._encoder.vocabulary
+        if vocabulary.backend is None:
+            ids = self._encoder.encode(text)
+        else:
+            whole = text if first else _ANCHOR + text
+            encoding = self._plain().encode(whole, add_special_tokens=False)
+            pairs = zip(encoding.tokens, encoding.ids, strict=True)
+            ids = [vocabulary.added.get(token, id_) for token, id_ in pairs][0 if first else 1 :]
+        if len(text) < 2 or self._without.isdisjoint(ids):
+            return ids
+        # This vocabulary reaches a control token from its characters, so take them apart.
+        half = len(text) // 2
+        return self.spell(text[:half], first=first) + self.spell(text[half:], first=False)
+
+
 class PromptEncoder:
     """Escapes users' strings for one template, and encodes what the template renders."""
 
-    def __init__(self, encoder: Encoder, template: str, markers: Iterable[str]) -> None:
+    def __init__(self, encoder: Encoder, template: str, markers: Collection[str]) -> None:
         vocabulary = encoder.vocabulary
         written = template + "\0".join(markers)
         # Qwen's <think> and <tool_call> are control tokens without being flagged special.
@@ -48,8 +82,10 @@ class PromptEncoder:
         }
         self._encoder = encoder
         self._control_ids = frozenset(controls.values())
-        self._pattern = re.compile("|".join(map(re.escape, controls)) or "(?!)")
-        self._plain = Once(lambda: _rebuilt(vocabulary, without=frozenset(controls)))
+        # Templates cut messages at markers such as </think>, even where those are not tokens.
+        guarded = [*controls, *(marker for marker in markers if marker in template)]
+        self._pattern = re.compile("|".join(map(re.escape, guarded)) or "(?!)")
+        self._speller = Speller(encoder, self._control_ids)
 
     def escape(self, value: Any) -> Any:
         """A copy of JSON-like data in which no string, key or value, holds a control token."""
@@ -65,7 +101,7 @@ class PromptEncoder:
         if _BREAK not in rendered:
             return self._encoder.encode(rendered)
         if self._encoder.vocabulary.backend is None:
-            return self._encode_broken(rendered)
+            return [id_ for part in rendered.split(_BREAK) for id_ in self._encoder.encode(part)]
         [encoding] = self._encoder.private().encode_batch(
             [rendered.replace(_BREAK, "\ufffd")], add_special_tokens=False
         )
@@ -85,19 +121,10 @@ class PromptEncoder:
     def _redo(self, text: str, ids: list[int], *, first: bool) -> list[int]:
         if _BREAK not in text:
             return ids
-        whole = ("" if first else _ANCHOR) + text.replace(_BREAK, "")
-        [encoding] = self._plain().encode_batch([whole], add_special_tokens=False)
-        added = self._encoder.vocabulary.added
-        pairs = zip(encoding.tokens, encoding.ids, strict=True)
-        ids = [added.get(token, id_) for token, id_ in pairs][0 if first else 1 :]
-        # Some vocabularies reach a control token from its characters.
-        return ids if self._control_ids.isdisjoint(ids) else self._encode_broken(text)
-
-    def _encode_broken(self, text: str) -> list[int]:
-        return [id_ for part in text.split(_BREAK) for id_ in self._encoder.encode(part)]
+        return self._speller.spell(text.replace(_BREAK, ""), first=first)
 
 
-def _rebuilt(vocabulary: Vocabulary, *, without: frozenset[str]) -> Any:
+def _rebuilt(vocabulary: Vocabulary, *, without: frozenset[int], anchor: bool = False) -> Any:
     """A tokenizer that shares the user's tables, but not the truncation that their calls set."""
     from tokenizers import AddedToken, Tokenizer
 
@@ -106,8 +133,8 @@ def _rebuilt(vocabulary: Vocabulary, *, without: frozenset[str]) -> Any:
     for part in ("normalizer", "pre_tokenizer", "post_processor"):
         if getattr(source, part) is not None:
             setattr(tokenizer, part, getattr(source, part))
-    added = [token for _, token in sorted(source.get_added_tokens_decoder().items())]
-    tokenizer.add_tokens([token for token in added if token.content not in without])
-    if without:
+    added = sorted(source.get_added_tokens_decoder().items())
+    tokenizer.add_tokens([token for id_, token in added if id_ not in without])
+    if anchor:
         tokenizer.add_tokens([AddedToken(_ANCHOR, normalized=False)])
     return tokenizer

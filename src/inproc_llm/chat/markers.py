@@ -11,6 +11,7 @@ import codecs
 import re
 from collections.abc import Iterable
 
+from .stops import Needles
 from .vocabulary import Vocabulary
 
 
@@ -25,9 +26,19 @@ class Markers:
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self.char_of = {ids[text]: char for text, char in self._chars.items()}
         self.id_of = {char: id_ for id_, char in self.char_of.items()}
+        self._folded: dict[str, str] = {}
+        self._needles: dict[tuple[str, ...], Needles] = {}
 
     def fold(self, text: str) -> str:
-        return self._pattern.sub(lambda found: self._chars[found[0]], text)
+        """A format's own literal, as it appears in decoded output."""
+        if text not in self._folded:
+            self._folded[text] = self._pattern.sub(lambda found: self._chars[found[0]], text)
+        return self._folded[text]
+
+    def needles(self, texts: tuple[str, ...]) -> Needles:
+        if texts not in self._needles:
+            self._needles[texts] = Needles(map(self.fold, texts))
+        return self._needles[texts]
 
     def unfold(self, text: str) -> str:
         return text if text.isascii() else text.translate(self._texts)

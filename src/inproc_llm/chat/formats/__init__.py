@@ -1,0 +1,135 @@
+"""The output formats, and how to tell which one a model has."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..vocabulary import Vocabulary
+from . import harmony
+from .base import Format, Thinking
+from .envelopes import BareEnvelopes, ListedEnvelopes, TaggedEnvelopes
+from .gemma import GemmaCalls
+from .key_values import KeyValues
+from .named_json import NamedJson
+
+THINK = Thinking("<think>", "</think>")
+_DEEPSEEK_SECTION = ("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>")
+
+HARMONY = Format(
+    "harmony",
+    harmony.HarmonyCalls(),
+    Thinking(harmony.ANALYSIS, harmony.END),
+    ends=(harmony.RETURN, harmony.CALL),
+    channels=True,
+)
+# For templates with no tools, or with calls that we cannot read: we write the tool prompt.
+PLAIN = Format("plain", TaggedEnvelopes(bare=True), THINK)
+
+# The first whose signs are all in a template is its format.
+_DETECTED = (
+    replace(HARMONY, name="harmony-template", signs=(harmony.CHANNEL, harmony.START, harmony.CALL)),
+    Format(
+        "gemma4",
+        GemmaCalls(),
+        Thinking("<|channel>", "<channel|>", label="thought"),
+        ends=("<turn|>", "<|tool_response>"),
+        signs=("<|tool_call>",),
+    ),
+    Format(
+        "kimi",
+        NamedJson(
+            head=("<|tool_call_begin|>", "functions."),
+            middle=("<|tool_call_argument_begin|>",),
+            tail=("<|tool_call_end|>",),
+            section=("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+            numbered=True,
+        ),
+        THINK,
+        ends=("<|im_end|>",),
+        signs=("<|tool_calls_section_begin|>",),
+    ),
+    Format(
+        "deepseek-r1",
+        NamedJson(
+            head=("<｜tool▁call▁begin｜>", "function", "<｜tool▁sep｜>"),
+            middle=("\n", "```json", "\n"),
+            tail=("\n", "```", "<｜tool▁call▁end｜>"),
+            section=_DEEPSEEK_SECTION,
+        ),
+        THINK,
+        signs=(_DEEPSEEK_SECTION[0], "```json"),
+    ),
+    Format(
+        "deepseek",
+        NamedJson(
+            head=("<｜tool▁call▁begin｜>",),
+            middle=("<｜tool▁sep｜>",),
+            tail=("<｜tool▁call▁end｜>",),
+            section=_DEEPSEEK_SECTION,
+        ),
+        THINK,
+        signs=(_DEEPSEEK_SECTION[0],),
+    ),
+    Format(
+        "mistral",
+        NamedJson(head=("[TOOL_CALLS]",), middle=("[ARGS]",)),
+        Thinking("[THINK]", "[/THINK]"),
+        signs=("[TOOL_CALLS]", "[ARGS]"),
+    ),
+    Format("mistral-nemo", ListedEnvelopes(), None, signs=("[TOOL_CALLS]",)),
+    Format(
+        "glm",
+        KeyValues(
+            head=("<tool_call>",),
+            after_name=("\n",),
+            key=("<arg_key>", "</arg_key>"),
+            before_value=("\n", "<arg_value>"),
+            after_value="</arg_value>",
+            tail=("</tool_call>",),
+        ),
+        THINK,
+        ends=("<|user|>", "<|observation|>"),
+        signs=("<tool_call>", "<arg_key>"),
+    ),
+    Format(
+        "qwen-xml",
+        KeyValues(
+            head=("<tool_call>", "\n", "<function="),
+            after_name=(">", "\n"),
+            key=("<parameter=", ">"),
+            before_value=(),
+            after_value="</parameter>",
+            tail=("</function>", "\n", "</tool_call>"),
+            padding="\n",
+        ),
+        THINK,
+        ends=("<|im_end|>",),
+        signs=("<tool_call>", "<function=", "<parameter="),
+    ),
+    Format(
+        "hermes",
+        TaggedEnvelopes(),
+        THINK,
+        ends=("<|im_end|>",),
+        signs=("<tool_call>", "arguments"),
+    ),
+    Format(
+        "llama3",
+        BareEnvelopes(),
+        THINK,
+        ends=("<|eot_id|>", "<|eom_id|>"),
+        signs=("<|start_header_id|>", "ipython"),
+    ),
+)
+FORMATS = {format_.name: format_ for format_ in (HARMONY, *_DETECTED, PLAIN)}
+
+
+def detect(template: str, vocabulary: Vocabulary) -> Format:
+    """The format that a template writes. It has reasoning only if the template knows of it."""
+    found = next((f for f in _DETECTED if all(sign in template for sign in f.signs)), PLAIN)
+    # R1's distillations have its template, but were not taught its calls and lack their tokens.
+    if "<｜Assistant｜>" in vocabulary.added and found.calls.opener not in vocabulary.added:
+        found = PLAIN
+    if found.thinking is None or found.thinking.close in template:
+        return found
+    return replace(found, thinking=found.thinking if found.thinking.open in template else None)

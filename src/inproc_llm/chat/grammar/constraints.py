@@ -1,0 +1,114 @@
+"""The options that bind the answer: `response_format`, `regex`, `grammar` and `one_of`."""
+
+from __future__ import annotations
+
+import functools
+import json
+import logging
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ... import checks
+from ...errors import InvalidRequestError
+from .. import bounds
+from ..schemas import Schema
+from .lark import either, json_value, quoted, regex
+
+logger = logging.getLogger(__name__)
+
+_OPTIONS = ("response_format", "regex", "grammar", "one_of")
+_SHAPES = (
+    "a JSON schema, a Pydantic class, {'type': 'json_object'} or "
+    "{'type': 'json_schema', 'json_schema': {'schema': ...}}"
+)
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """`source` is a grammar for the whole answer; `option` is what to blame if it is refused."""
+
+    option: str
+    source: str
+    parse: Callable[[str], Any] | None = None
+
+
+def read_constraint(given: Mapping[str, Any]) -> Constraint | None:
+    chosen = [name for name in _OPTIONS if name in given]
+    if chosen[:1] == ["response_format"] and _is_plain_text(given["response_format"]):
+        del chosen[0]
+    if not chosen:
+        return None
+    if len(chosen) > 1:
+        raise InvalidRequestError(f"Give one constraint at a time, not {' and '.join(chosen)}.")
+    [name] = chosen
+    value = given[name]
+    if name == "response_format":
+        schema, load = _schema_and_loader(value)
+        source = f"start: {json_value(schema, fixed_layout=True)}"
+        return Constraint(name, source, functools.partial(_parse, load))
+    if name == "one_of":
+        return Constraint(name, f"start: CHOICE\nCHOICE: {_choices(value)}")
+    text = bounds.checked_text(name, value, bounds.MAX_CONSTRAINT_CHARACTERS)
+    if not text:
+        raise InvalidRequestError(f"{name} is empty. Leave it out for free text.")
+    return Constraint(name, f"start: {regex(text)}" if name == "regex" else _lark(text))
+
+
+def _is_plain_text(response_format: Any) -> bool:
+    return isinstance(response_format, Mapping) and dict(response_format) == {"type": "text"}
+
+
+def _schema_and_loader(value: Any) -> tuple[Schema, Callable[[str], Any]]:
+    load: Callable[[str], Any] = json.loads
+    is_class = isinstance(value, type) or hasattr(value, "__origin__")
+    if is_class:
+        import pydantic
+
+        try:
+            adapter = pydantic.TypeAdapter(value)
+            value, load = adapter.json_schema(), adapter.validate_json
+        except pydantic.PydanticUserError as error:
+            raise InvalidRequestError(f"response_format has no JSON schema: {error}") from error
+    if not isinstance(value, Mapping):
+        raise checks.invalid("response_format", _SHAPES, value)
+    schema = bounds.plain_copy("response_format", value, bounds.MAX_CONSTRAINT_CHARACTERS)
+    if schema.get("type") == "json_object":
+        schema = schema.get("schema", {"type": "object"})
+    elif schema.get("type") == "json_schema":
+        wrapper = schema.get("json_schema", schema)
+        schema = wrapper.get("schema") if isinstance(wrapper, dict) else None
+    elif "schema" in schema or "json_schema" in schema:
+        # As a schema this would admit anything, which cannot be what was meant.
+        schema = None
+    if not isinstance(schema, dict):
+        raise checks.invalid("response_format", _SHAPES, value)
+    return schema, load
+
+
+def _parse(load: Callable[[str], Any], text: str) -> Any:
+    try:
+        return load(text)
+    except Exception as error:  # A class's own validators may raise anything.
+        logger.info("The answer could not be parsed: %s", error)
+        return None
+
+
+def _choices(value: Any) -> str:
+    listed = checks.items("one_of", value, bounds.MAX_CHOICES)
+    choices = bounds.plain_copy("one_of", listed, bounds.MAX_CONSTRAINT_CHARACTERS)
+    if not choices or not all(isinstance(choice, str) for choice in choices):
+        raise checks.invalid("one_of", "a list of at least one string", value)
+    return either(map(quoted, dict.fromkeys(choices)))
+
+
+def _lark(grammar: str) -> str:
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    if not re.search(r"^[ \t]*[\w-]+\s*::=", grammar, re.M):
+        return grammar
+    try:
+        return gbnf_to_lark(grammar)
+    except Exception as error:  # Its parser raises plain Exception.
+        raise InvalidRequestError(f"grammar is not valid GBNF: {str(error)[:500]}") from error

@@ -1,0 +1,202 @@
+"""A chat request to ids, through openai-harmony."""
+
+from __future__ import annotations
+
+import base64
+import datetime
+import hashlib
+import json
+import os
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ... import checks
+from ...errors import InvalidRequestError, unknown_name
+from ...results import Message
+from ..formats import HARMONY, harmony
+from ..once import Once
+from ..schemas import simplified
+from ..vocabulary import Vocabulary
+from .request import ChatRequest, documents_text, with_option
+
+_ORDINARY_TOKENS = 199_998
+_VOCABULARY_SHA256 = "446a9538cb6c348e3516120d7c08b09f57c36495e2acfffe59a5bf8b0cfb1a2d"
+_FOLDER_VARIABLE = "TIKTOKEN_ENCODINGS_BASE"
+# The environment belongs to the process, so the lock on it does too.
+_ENVIRONMENT_LOCK = threading.Lock()
+_EFFORTS = ("low", "medium", "high")
+_VARIABLES = ("reasoning_effort", "model_identity", "current_date")
+
+
+def has_harmony_tokens(vocabulary: Vocabulary) -> bool:
+    """Whether the tokenizer numbers Harmony's markers as the library does."""
+    return [vocabulary.marker_id(marker) for marker in harmony.MARKERS] == [
+        *(200_006, 200_005, 200_003, 200_008, 200_007, 200_012, 200_002)
+    ]
+
+
+class HarmonyRenderer:
+    """The library keeps control-token text in a message as text, so nothing is escaped."""
+
+    format = HARMONY
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._encoding = Once(lambda: _load_encoding(vocabulary))
+
+    def render(self, request: ChatRequest) -> list[int]:
+        import openai_harmony as library
+
+        messages = request.messages
+        channel, begun = harmony.ANALYSIS, request.open_reasoning
+        if request.continues:
+            *messages, last = messages
+            channel, begun = harmony.FINAL, last["content"]
+            if last["role"] != "assistant":
+                raise InvalidRequestError("Harmony can continue only an assistant's message.")
+            messages.append({**last, "content": "", "unfinished": True})
+        leading = next(
+            (n for n, m in enumerate(messages) if m["role"] not in ("system", "developer")),
+            len(messages),
+        )
+        instructions = [message["content"] for message in messages[:leading]]
+        if request.documents:
+            instructions.append(documents_text(request.documents))
+        conversation = [
+            _system(request),
+            *_developer(instructions, request.tools),
+            *_turns(messages[leading:]),
+        ]
+        encoding = self._encoding()
+        try:
+            ids: list[int] = encoding.render_conversation_for_completion(
+                library.Conversation.from_messages(conversation),
+                library.Role.ASSISTANT,
+                library.RenderConversationConfig(auto_drop_analysis=False),
+            )
+        except (library.HarmonyError, ValueError) as error:
+            raise InvalidRequestError(f"Harmony cannot render this request: {error}") from error
+        if begun is not None:
+            ids += encoding.encode(channel, allowed_special="all")
+            ids += encoding.encode(begun, disallowed_special=())
+        return ids
+
+
+def _system(request: ChatRequest) -> Any:
+    from openai_harmony import Message, ReasoningEffort, Role, SystemContent
+
+    variables = request.variables
+    for name, value in variables.items():
+        if name not in _VARIABLES:
+            raise unknown_name("Harmony setting in chat_template_kwargs", name, _VARIABLES)
+        if not isinstance(value, str):
+            raise checks.invalid(f"chat_template_kwargs[{name!r}]", "a string", value)
+    if (effort := request.reasoning_effort) is not None:
+        variables = with_option(variables, "reasoning_effort", effort, "reasoning_effort")
+    effort = variables.get("reasoning_effort", "medium")
+    if effort not in _EFFORTS:
+        raise unknown_name("reasoning_effort", effort, _EFFORTS)
+    content = SystemContent.new().with_reasoning_effort(ReasoningEffort(effort.capitalize()))
+    today = datetime.date.today().isoformat()
+    content = content.with_conversation_start_date(variables.get("current_date", today))
+    if "model_identity" in variables:
+        content = content.with_model_identity(variables["model_identity"])
+    return Message.from_role_and_content(Role.SYSTEM, content)
+
+
+def _developer(instructions: list[str], tools: list[dict[str, Any]]) -> Iterator[Any]:
+    from openai_harmony import DeveloperContent, Message, Role, ToolDescription
+
+    content = DeveloperContent.new()
+    if any(instructions):
+        content = content.with_instructions("\n\n".join(instructions))
+    described = []
+    for function in (tool["function"] for tool in tools):
+        parameters = {"type": "object", **simplified(function["parameters"])}
+        shown = None if parameters == {"type": "object", "properties": {}} else parameters
+        described.append(ToolDescription.new(function["name"], function["description"], shown))
+    if described:
+        content = content.with_function_tools(described)
+    if described or any(instructions):
+        yield Message.from_role_and_content(Role.DEVELOPER, content)
+
+
+def _turns(messages: list[Message]) -> Iterator[Any]:
+    from openai_harmony import Author, Role
+    from openai_harmony import Message as Turn
+
+    # Reasoning stays only while the answer that it leads to is still to come.
+    answers = [
+        place
+        for place, message in enumerate(messages)
+        if message["role"] == "assistant" and not message.keys() & {"tool_calls", "unfinished"}
+    ]
+    names: dict[str, str] = {}
+    for place, message in enumerate(messages):
+        role, content = message["role"], message["content"]
+        if role == "assistant":
+            keeps_reasoning = not answers or place > answers[-1]
+            yield from _assistant(message, keeps_reasoning=keeps_reasoning)
+            names |= {c["id"]: c["function"]["name"] for c in message.get("tool_calls", ())}
+        elif role == "tool":
+            name = names.get(message.get("tool_call_id", ""), message.get("name"))
+            if name is None:
+                raise InvalidRequestError("A tool result matches no call: check its tool_call_id.")
+            result = Turn.from_author_and_content(
+                Author.new(Role.TOOL, f"functions.{name}"), content
+            )
+            yield result.with_channel("commentary").with_recipient("assistant")
+        elif role == "user":
+            name = str(message["name"]) if "name" in message else None
+            yield Turn.from_author_and_content(Author(role=Role.USER, name=name), content)
+        elif role in ("system", "developer"):
+            yield from _developer([content], [])
+        else:
+            raise unknown_name("role", role, ("system", "developer", "user", "assistant", "tool"))
+
+
+def _assistant(message: Message, *, keeps_reasoning: bool) -> Iterator[Any]:
+    from openai_harmony import Message as Turn
+    from openai_harmony import Role
+
+    def said(channel: str, text: str) -> Any:
+        return Turn.from_role_and_content(Role.ASSISTANT, text).with_channel(channel)
+
+    if keeps_reasoning and message.get("reasoning_content"):
+        yield said("analysis", message["reasoning_content"])
+    if not message.keys() & {"tool_calls", "unfinished"}:
+        yield said("final", message["content"])
+    elif message["content"]:
+        yield said("commentary", message["content"])
+    for function in (call["function"] for call in message.get("tool_calls", ())):
+        call = said("commentary", json.dumps(function["arguments"], ensure_ascii=False))
+        call = call.with_recipient(f"functions.{function['name']}")
+        yield call.with_content_type(f"{harmony.CONSTRAIN}json")
+
+
+def _load_encoding(vocabulary: Vocabulary) -> Any:
+    """The library downloads its vocabulary unless it finds the file, so we write the file."""
+    from openai_harmony import HarmonyEncodingName, load_harmony_encoding
+
+    lines = b"".join(
+        b"%b %d\n" % (base64.b64encode(vocabulary.token_bytes(id_)), id_)
+        for id_ in range(_ORDINARY_TOKENS)
+    )
+    if hashlib.sha256(lines).hexdigest() != _VOCABULARY_SHA256:
+        raise InvalidRequestError(
+            "This model's vocabulary is not the one that Harmony renders with. "
+            "Load it with chat_format='template' to use its own chat template."
+        )
+    with tempfile.TemporaryDirectory() as folder, _ENVIRONMENT_LOCK:
+        Path(folder, "o200k_base.tiktoken").write_bytes(lines)
+        before = os.environ.get(_FOLDER_VARIABLE)
+        os.environ[_FOLDER_VARIABLE] = folder
+        try:
+            return load_harmony_encoding(HarmonyEncodingName.HARMONY_GPT_OSS)
+        finally:
+            if before is None:
+                del os.environ[_FOLDER_VARIABLE]
+            else:
+                os.environ[_FOLDER_VARIABLE] = before

@@ -1,0 +1,174 @@
+"""Reshaping a conversation so that a template shows all of it.
+
+The messages are escaped copies, so these functions may change them, and a marker that they write
+becomes a real token.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ...errors import InvalidRequestError
+from ...results import Message
+from ..formats import PLAIN
+from ..formats.base import CallSyntax, Format
+from .jinja import Template
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def tool_prompt(tools: list[dict[str, Any]], syntax: CallSyntax) -> str:
+    """Instructions for a model whose template has none."""
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    example = syntax.write([("function_name", {"parameter_name": "value"})])
+    return (
+        f"You can call these functions:\n<tools>\n{listed}\n</tools>\n\n"
+        f"To call a function, reply with only this:\n{example}\n\n"
+        "You will then be given its result. Use the result to answer the user in plain words."
+    )
+
+
+def add_to_system(messages: list[Message], text: str) -> list[Message]:
+    if messages[0]["role"] not in ("system", "developer"):
+        return [{"role": "system", "content": text}, *messages]
+    return [{**messages[0], "content": _joined(messages[0]["content"], text)}, *messages[1:]]
+
+
+def fit(
+    messages: list[Message], template: Template, format_: Format, warn: Callable[[str], None]
+) -> list[Message]:
+    for role in {message["role"] for message in messages}.difference(_ROLES):
+        if not template.shows_role(role):
+            raise InvalidRequestError(
+                f"This model's template has no role {role[:100]!a}. Use one of {', '.join(_ROLES)}."
+            )
+    if any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+        messages = _fit_calls(messages, template, format_, warn)
+    for message in messages:
+        if reasoning := message.get("reasoning_content"):
+            # gpt-oss's template reads this name, and refuses it beside both text and calls.
+            beside_both = message["content"] and "tool_calls" in message
+            message["thinking"] = "" if beside_both else reasoning
+    return _fit_systems(messages, template)
+
+
+def _fit_calls(
+    messages: list[Message], template: Template, format_: Format, warn: Callable[[str], None]
+) -> list[Message]:
+    native = format_.name != PLAIN.name and template.shows_calls
+    if native:
+        _rename_ids(messages, format_.name)
+    fitted: list[Message] = []
+    for message, results in _turns(messages):
+        if "tool_calls" in message and native:
+            fitted += _native_turn(message, results, template, warn)
+            continue
+        if calls := message.pop("tool_calls", None):
+            pairs = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+            message["content"] = _joined(message["content"], format_.calls.write(pairs))
+        if message["role"] == "user" and fitted and fitted[-1].get("holds_results"):
+            # Some templates insist that user and assistant take turns.
+            message["content"] = _joined(fitted.pop()["content"], message["content"])
+        if message["role"] == "tool":
+            results = [message, *results]
+        else:
+            fitted.append(message)
+        if results:
+            wrapped = (f"<tool_response>\n{r['content']}\n</tool_response>" for r in results)
+            before = fitted.pop()["content"] if fitted and fitted[-1]["role"] == "user" else ""
+            text = _joined(before, "\n".join(wrapped))
+            fitted.append({"role": "user", "content": text, "holds_results": True})
+    return [{key: m[key] for key in m if key != "holds_results"} for m in fitted]
+
+
+def _turns(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:
+    """Each message with the tool results that follow it."""
+    head, results = messages[0], list[Message]()
+    for message in messages[1:]:
+        if message["role"] == "tool":
+            results.append(message)
+        else:
+            yield head, results
+            head, results = message, []
+    yield head, results
+
+
+def _native_turn(
+    message: Message, results: list[Message], template: Template, warn: Callable[[str], None]
+) -> list[Message]:
+    calls = message["tool_calls"]
+    if template.wants_argument_text:
+        for call in calls:
+            function = call["function"]
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    # Most templates print no ids, so a result is known by its place.
+    places = {call["id"]: place for place, call in enumerate(calls)}
+    results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(calls)))
+    turn = []
+    if message["content"] and not template.shows_text_beside_calls:
+        if template.shows_two_answers_in_a_row:
+            turn.append({"role": "assistant", "content": message["content"]})
+        else:
+            warn("This model's template has no place for an assistant's text beside its calls.")
+        message["content"] = ""
+    if len(calls) == 1 or template.shows_parallel_calls:
+        return [*turn, message, *results]
+    for call in calls:
+        turn.append({**message, "tool_calls": [call]})
+        message = {"role": "assistant", "content": ""}
+        if results and results[0].get("tool_call_id") == call["id"]:
+            turn.append(results.pop(0))
+    return turn + results
+
+
+def _rename_ids(messages: list[Message], format_name: str) -> None:
+    """Mistral's templates demand nine letters or digits. Kimi's print the id as the name."""
+    renamed: dict[str, str] = {}
+    count = 0
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            new_id = call["id"]
+            if format_name == "kimi":
+                new_id = f"functions.{call['function']['name']}:{count}"
+            elif format_name.startswith("mistral"):
+                new_id = _nine_characters(new_id)
+            renamed[call["id"]] = new_id
+            call["id"] = new_id
+            count += 1
+        if message.get("tool_call_id") in renamed:
+            message["tool_call_id"] = renamed[message["tool_call_id"]]
+
+
+def _nine_characters(call_id: str) -> str:
+    if re.fullmatch("[a-zA-Z0-9]{9}", call_id):
+        return call_id
+    return hashlib.blake2b(ascii(call_id).encode()).hexdigest()[:9]
+
+
+def _fit_systems(messages: list[Message], template: Template) -> list[Message]:
+    for place, message in enumerate(messages):
+        if message["role"] == "developer" and (place or not template.knows_developer):
+            message["role"] = "system"
+    if any(m["role"] == "system" for m in messages[1:]) and not template.shows_later_systems:
+        later = [m["content"] for m in messages[1:] if m["role"] == "system"]
+        others = [messages[0], *(m for m in messages[1:] if m["role"] != "system")]
+        messages = add_to_system(others, _joined(*later))
+    users = [message for message in messages if message["role"] == "user"]
+    if messages[0]["role"] != "system" or not users:
+        return messages
+    if not template.shows_system:
+        host = users[0]
+    elif messages[-1]["role"] != "user" and not template.shows_system_whoever_is_last:
+        host = users[-1]
+    else:
+        return messages
+    host["content"] = _joined(messages[0]["content"], host["content"])
+    return messages[1:]
+
+
+def _joined(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))

@@ -1,0 +1,128 @@
+"""Everything in a chat request that shapes its prompt, checked."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ... import checks
+from ...errors import InvalidRequestError
+from ...results import Message
+from .. import bounds
+from ..formats.base import Thinking
+from ..messages import normalize
+
+# What the renderer sets itself, and the option to use instead.
+_RESERVED = {
+    "messages": "the first argument",
+    "conversation": "the first argument",
+    "add_generation_prompt": "continue_final_message",
+    **{name: name for name in ("tools", "documents", "continue_final_message", "chat_template")},
+}
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    """Its data are copies: nothing here is the caller's own."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    documents: list[dict[str, Any]]
+    variables: dict[str, Any]
+    thinking: bool | None
+    reasoning_effort: str | None
+    continues: bool
+    """The reply goes on with the last of `messages`."""
+    open_reasoning: str | None
+    """Reasoning that the reply goes on with. Its message is not among `messages`."""
+
+
+def read_request(
+    messages: list[Message],
+    tools: list[dict[str, Any]],
+    given: Mapping[str, Any],
+    markers: Thinking | None,
+) -> ChatRequest:
+    normal = normalize(messages)
+    continues = checks.flag("continue_final_message", given.get("continue_final_message", False))
+    closed = [_split_reasoning(message, markers) for message in normal][-1]
+    last, open_reasoning = normal[-1], None
+    if continues and (last["role"] == "tool" or "tool_calls" in last):
+        raise InvalidRequestError(
+            "continue_final_message needs text to continue, but the last message is a tool call "
+            "or its result."
+        )
+    if continues and last["role"] == "assistant" and not last["content"] and not closed:
+        if len(normal) == 1:
+            raise InvalidRequestError("messages holds no text to reply to.")
+        continues = False
+        open_reasoning = normal.pop().get("reasoning_content")
+    thinking = given.get("thinking")
+    effort = given.get("reasoning_effort")
+    return ChatRequest(
+        normal,
+        tools,
+        _documents(given.get("documents", ())),
+        _variables(given.get("chat_template_kwargs", {})),
+        None if thinking is None else checks.flag("thinking", thinking),
+        None if effort is None else bounds.checked_text("reasoning_effort", effort, 100),
+        continues,
+        open_reasoning,
+    )
+
+
+def with_option(variables: dict[str, Any], name: str, value: Any, option: str) -> dict[str, Any]:
+    """The variables with one that an option sets."""
+    if variables.get(name, value) != value:
+        raise InvalidRequestError(f"{option} and chat_template_kwargs[{name!r}] differ: give one.")
+    return {**variables, name: value}
+
+
+def documents_text(documents: list[dict[str, Any]]) -> str:
+    """Documents for a system message, with every field that they have."""
+    written = ["Use these documents where they help you answer."]
+    for number, document in enumerate(documents, 1):
+        fields = (
+            f"{key}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+            for key, value in document.items()
+        )
+        written.append("\n".join([f"Document {number}", *fields]))
+    return "\n\n".join(written)
+
+
+def _split_reasoning(message: Message, markers: Thinking | None) -> bool:
+    """Move a reasoning block that starts an assistant's text to its field. True if it is closed."""
+    if markers is None or message["role"] != "assistant" or "reasoning_content" in message:
+        return False
+    content = message["content"].lstrip()
+    if not content.startswith(markers.open):
+        return False
+    inside = content.removeprefix(markers.open).removeprefix(markers.label)
+    reasoning, close, answer = inside.partition(markers.close)
+    message["reasoning_content"] = reasoning.strip() if close else reasoning.lstrip()
+    message["content"] = answer.lstrip("\n")
+    return bool(close)
+
+
+def _documents(value: Any) -> list[dict[str, Any]]:
+    listed = checks.items("documents", value, bounds.MAX_MESSAGES)
+    documents = bounds.plain_copy("documents", listed, bounds.MAX_PROMPT_CHARACTERS)
+    for document in documents:
+        if not isinstance(document, str | dict):
+            raise checks.invalid("Each document", "a string or a dict", document)
+    return [{"text": item} if isinstance(item, str) else item for item in documents]
+
+
+def _variables(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
+        raise checks.invalid("chat_template_kwargs", "a dict with strings as keys", value)
+    for name in value.keys() & _RESERVED.keys():
+        raise InvalidRequestError(
+            f"chat_template_kwargs cannot set {name!r}: use {_RESERVED[name]} instead."
+        )
+    variables: dict[str, Any] = bounds.plain_copy(
+        "chat_template_kwargs", value, bounds.MAX_PROMPT_CHARACTERS
+    )
+    return variables

@@ -1,0 +1,101 @@
+"""The tools of a request, and what `tool_choice` lets the model do with them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .. import checks
+from ..errors import InvalidRequestError, unknown_name
+from . import bounds
+from .functions import Function
+from .schemas import Schema
+
+NAME_CHARACTER = r"[\w./-]"
+_SHAPE = "a Python function or {'type': 'function', 'function': {'name': ..., 'parameters': ...}}"
+
+
+@dataclass(frozen=True)
+class ToolOffer:
+    """`shown` goes into the prompt; `callable` maps what may be called to its parameters."""
+
+    shown: list[dict[str, Any]] = field(default_factory=list)
+    callable: dict[str, Schema] = field(default_factory=dict)
+    forced: bool = False
+    parallel: bool = True
+
+
+def read_tools(given: Mapping[str, Any]) -> ToolOffer:
+    listed = checks.items("tools", given.get("tools", ()), bounds.MAX_TOOLS)
+    specs = [_spec_of(Function(tool)) if callable(tool) else tool for tool in listed]
+    copies = bounds.plain_copy("tools", specs, bounds.MAX_CONSTRAINT_CHARACTERS)
+    functions = [_function(f"tools[{place}]", tool) for place, tool in enumerate(copies)]
+    schemas = {function["name"]: function["parameters"] for function in functions}
+    if len(schemas) < len(functions):
+        names = [function["name"] for function in functions]
+        twice = next(name for name in names if names.count(name) > 1)
+        raise InvalidRequestError(f"Two tools are named {twice!r}. Give each its own name.")
+    shown = [{"type": "function", "function": function} for function in functions]
+    parallel = checks.flag("parallel_tool_calls", given.get("parallel_tool_calls", True))
+
+    choice = bounds.plain_copy("tool_choice", given.get("tool_choice", "auto"), 10_000)
+    if choice == "none":
+        return ToolOffer()
+    if choice == "auto":
+        return ToolOffer(shown, schemas, parallel=parallel)
+    if not schemas:
+        raise InvalidRequestError(f"tool_choice={choice!r} needs tools, and none were given.")
+    if choice == "required":
+        return ToolOffer(shown, schemas, forced=True, parallel=parallel)
+    name = _chosen_name(choice)
+    if name not in schemas:
+        keywords = ["auto", "none", "required"] if isinstance(choice, str) else []
+        raise unknown_name("tool_choice", name, [*keywords, *schemas])
+    return ToolOffer(shown, {name: schemas[name]}, forced=True, parallel=False)
+
+
+def _spec_of(function: Function) -> dict[str, Any]:
+    return {
+        "name": function.name,
+        "description": function.description,
+        "parameters": function.schema,
+    }
+
+
+def _function(where: str, tool: Any) -> dict[str, Any]:
+    if not isinstance(tool, dict) or tool.get("type", "function") != "function":
+        raise checks.invalid(where, _SHAPE, tool)
+    function = tool.get("function", {key: tool[key] for key in tool if key != "type"})
+    if not isinstance(function, dict) or "name" not in function:
+        raise checks.invalid(where, _SHAPE, tool)
+    function = {key: value for key, value in function.items() if value is not None}
+    name = function.get("name")
+    if not isinstance(name, str) or not re.fullmatch(NAME_CHARACTER + "{1,128}", name):
+        raise checks.invalid(f"The name of {where}", "1 to 128 letters, digits or _ . / -", name)
+    for other in ("input_schema", "inputSchema"):
+        if other in function:
+            raise InvalidRequestError(f"{where} has {other!r}: call it 'parameters'.")
+    if not isinstance(function.setdefault("description", ""), str):
+        raise checks.invalid(f"The description of {where}", "a string", function["description"])
+    parameters = function["parameters"] = function.get("parameters") or {
+        "type": "object",
+        "properties": {},
+    }
+    if (
+        not isinstance(parameters, dict)
+        or parameters.get("type", "object") != "object"
+        or not isinstance(parameters.get("properties", {}), dict)
+    ):
+        raise checks.invalid(f"The parameters of {where}", "a JSON schema of an object", parameters)
+    return function
+
+
+def _chosen_name(choice: Any) -> str:
+    function = choice.get("function", choice) if isinstance(choice, dict) else {"name": choice}
+    name = function.get("name") if isinstance(function, dict) else None
+    if not isinstance(name, str):
+        wanted = "'auto', 'none', 'required' or {'type': 'function', 'function': {'name': ...}}"
+        raise checks.invalid("tool_choice", wanted, choice)
+    return name
