@@ -1,0 +1,31 @@
+/* Every kernel, compiled once for each instruction set.
+ *
+ * They are batch-invariant: each output is summed in one fixed order, whatever the rows beside it,
+ * the threads or the pages. That needs -ffp-contract=off, so that only `fused` fuses. */
+#include "vector.h"
+
+#include "square.h"
+#include "tile.h"
+
+#include "attention.h"
+#include "linear.h"
+#include "rowwise.h"
+#include "sampling.h"
+
+#include "rotary.h"
+
+const Kernel KERNELS[] = {
+    {"pack_matrix", "PPqqq", pack_matrix},
+    {"embed", "PPPqqq", embed},
+    {"linear", "PPPPqqq", linear},
+    {"add_rms_norm", "PPPPPddq", add_rms_norm},
+    {"gated_activation", "PPq", gated_activation},
+    {"gather_rows", "PPPqq", gather_rows},
+    {"rotary_angles", "PPPdq", rotary_angles},
+    {"rotate_and_cache", "PPPPq" "Pdd" "Pdd" "Pqqqqq", rotate_and_cache},
+    {"attention", "PPPPPPPqqqdd" "Pqqqqq", attention},
+    {"sample", "PPPq", sample},
+    {"edit_logits", "P" "PPqq" "PPPPPq", edit_logits},
+    {"logprobs", "PP" "PPqq" "Pq", logprobs},
+    {NULL, NULL, NULL},
+};

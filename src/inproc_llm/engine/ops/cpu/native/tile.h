@@ -1,0 +1,135 @@
+/* The one matrix product behind linear layers and attention: a few rows times two columns of
+ * squares, with every sum in a register from the first input to the last. */
+
+#define PANEL (2 * SIDE)
+
+/* Activations are packed as [chunk of SIDE inputs][row][input]: in bf16 where the machine has a
+ * bf16 dot product, else as floats. */
+INLINE int uses_bf16_dot(Format format) { return LANES == 16 && format == BFLOAT16; }
+INLINE int64_t packed_chunk_bytes(Format format) { return SIDE * (uses_bf16_dot(format) ? 2 : 4); }
+
+/* Packs LANES activations of one row, from an `input` that is a multiple of LANES. */
+INLINE void pack_activations(Format format, char *packed, int64_t rows, int64_t row, int64_t input,
+                             Floats x) {
+    char *chunk = packed + (input / SIDE * rows + row) * packed_chunk_bytes(format);
+#if LANES == 16
+    if (uses_bf16_dot(format))
+        return _mm256_storeu_si256((__m256i *)chunk, (__m256i)_mm512_cvtneps_pbh(x));
+#endif
+    store(chunk + input % SIDE * 4, x);
+}
+
+/* Packs a whole row, with zeros after its last input. */
+INLINE void pack_row(Format format, char *packed, int64_t rows, int64_t row, const float *x,
+                     int64_t inputs) {
+    for (int64_t input = 0; input < round_up(inputs, SIDE); input += LANES) {
+        Floats values = load_upto(x + lesser(input, inputs), inputs - input, 0);
+        pack_activations(format, packed, rows, row, input, values);
+    }
+}
+
+typedef struct {
+    float *out; /* PANEL sums for each row */
+    int64_t out_stride;
+    const char *activations;
+    int64_t chunks;
+    const char *columns[2]; /* Each column's first square. */
+    int64_t chunk_stride;   /* Bytes from one chunk's square to the next, */
+    const int64_t *offsets; /* or, if this is set, from the first to each. */
+    uintptr_t ahead;        /* Memory to prefetch meanwhile, at an even pace. */
+    int64_t ahead_bytes;
+} Tile;
+
+/* Sums that fit in registers beside the operands. */
+#define TILE_SUMS (LANES == 16 ? 24 : 12)
+
+INLINE void multiply_columns(const Tile *tile, Format format, int rows, int first, int columns) {
+    const int vectors = columns * SIDE_VECTORS;
+    const int step = format == FLOAT32 ? 1 : 2; /* Inputs in a cache line of a square. */
+    const int64_t row_bytes = packed_chunk_bytes(format);
+    const int64_t pace = divide_up(tile->ahead_bytes, tile->chunks * (SIDE / step) * 2);
+    uintptr_t ahead = tile->ahead + first * tile->ahead_bytes / 2;
+    const char *activations = tile->activations;
+
+    Floats sums[TILE_SUMS];
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int v = 0; v < vectors; v++) sums[row * vectors + v] = splat(0);
+
+    for (int64_t chunk = 0; chunk < tile->chunks; chunk++, activations += rows * row_bytes) {
+        int64_t offset = tile->offsets ? tile->offsets[chunk] : chunk * tile->chunk_stride;
+        const char *squares[2] = {tile->columns[first] + offset, tile->columns[1] + offset};
+        _Pragma("GCC unroll 1") for (int line = 0; line < SIDE / step; line++) {
+            UNROLLED for (int column = 0; column < columns; column++, ahead += pace)
+                __builtin_prefetch((const void *)ahead, 0, 2);
+#if LANES == 16
+            if (uses_bf16_dot(format)) {
+                __m512bh left = (__m512bh)load(squares[0] + 64 * line);
+                __m512bh right = (__m512bh)load(squares[1] + 64 * line);
+                UNROLLED for (int row = 0; row < rows; row++) {
+                    int32_t pair;
+                    memcpy(&pair, activations + row * row_bytes + 4 * line, 4);
+                    __m512bh x = (__m512bh)_mm512_set1_epi32(pair);
+                    sums[2 * row] = _mm512_dpbf16_ps(sums[2 * row], left, x);
+                    sums[2 * row + 1] = _mm512_dpbf16_ps(sums[2 * row + 1], right, x);
+                }
+                continue;
+            }
+#endif
+            UNROLLED for (int input = 0; input < step; input++) {
+                Floats weights[2 * SIDE_VECTORS];
+                UNROLLED for (int v = 0; v < vectors; v++) {
+                    const char *inputs = squares[v / SIDE_VECTORS] + 64 * line;
+                    weights[v] = widen(format, inputs, input, v % SIDE_VECTORS * LANES);
+                }
+                UNROLLED for (int row = 0; row < rows; row++) {
+                    Floats x = splat(((const float *)activations)[row * SIDE + line * step + input]);
+                    UNROLLED for (int v = 0; v < vectors; v++)
+                        sums[row * vectors + v] = fused(weights[v], x, sums[row * vectors + v]);
+                }
+            }
+        }
+    }
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int v = 0; v < vectors; v++)
+            store(tile->out + row * tile->out_stride + first * SIDE + v * LANES,
+                  sums[row * vectors + v]);
+}
+
+INLINE void multiply_rows(const Tile *tile, Format format, int rows) {
+    if (rows * 2 * SIDE_VECTORS <= TILE_SUMS) return multiply_columns(tile, format, rows, 0, 2);
+    _Pragma("GCC unroll 1") for (int column = 0; column < 2; column++)
+        multiply_columns(tile, format, rows, column, 1);
+}
+
+/* Calls `function(..., rows)` with `rows` as a constant, so that its sums can live in registers. */
+#define TILE_CASE(rows, function, ...) \
+    case rows: \
+        if (rows <= TILE_ROWS) function(__VA_ARGS__, rows <= TILE_ROWS ? rows : 1); \
+        break;
+#define WITH_CONSTANT_ROWS(rows, ...) \
+    switch (rows) { \
+        TILE_CASE(1, __VA_ARGS__) TILE_CASE(2, __VA_ARGS__) TILE_CASE(3, __VA_ARGS__) \
+        TILE_CASE(4, __VA_ARGS__) TILE_CASE(5, __VA_ARGS__) TILE_CASE(6, __VA_ARGS__) \
+        TILE_CASE(7, __VA_ARGS__) TILE_CASE(8, __VA_ARGS__) TILE_CASE(9, __VA_ARGS__) \
+        TILE_CASE(10, __VA_ARGS__) TILE_CASE(11, __VA_ARGS__) TILE_CASE(12, __VA_ARGS__) \
+    }
+
+/* Calls `function(format, ...)` with `format` as a constant. */
+#define WITH_CONSTANT_FORMAT(format, function, ...) \
+    switch (format) { \
+    case FLOAT32: function(FLOAT32, __VA_ARGS__); break; \
+    case BFLOAT16: function(BFLOAT16, __VA_ARGS__); break; \
+    case FLOAT16: function(FLOAT16, __VA_ARGS__); break; \
+    }
+
+INLINE void multiply_format(Format format, const Tile *tile, int64_t rows) {
+    WITH_CONSTANT_ROWS(rows, multiply_rows, tile, format)
+}
+
+/* `rows` is from 1 to TILE_ROWS. */
+__attribute__((noinline)) static void multiply_tile(Format format, const Tile *tile, int64_t rows) {
+    WITH_CONSTANT_FORMAT(format, multiply_format, tile, rows)
+}
+
+/* Rows for each tile, when `rows` are split evenly: a tile of one or two rows runs poorly. */
+INLINE int64_t rows_per_tile(int64_t rows) { return divide_up(rows, divide_up(rows, TILE_ROWS)); }

@@ -1,0 +1,239 @@
+"""`Ops` on the C kernels. Shapes and dtypes are checked here, before a pointer crosses."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...geometry import PAGE_SIZE
+from ..reference import Ops
+from ..replay import Replayer
+from ..values import SAMPLE_ROW_WORDS, Batch, Heads, LogitEdits, Matrix, Norm
+from .buffers import WeightArena
+from .program import Argument, Machine, ProgramReplayer
+
+# As in native/square.h and native/tile.h.
+_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_SIDE = 16
+_PANEL = 32
+assert PAGE_SIZE == _SIDE
+
+# Weights are converted in pieces, so that loading needs little more memory than they do.
+_VALUES_AT_ONCE = 1 << 22
+
+
+def checked(x: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    if x.shape != shape or x.dtype != dtype or not x.is_cpu or not x.is_contiguous():
+        raise ValueError(
+            f"Expected a contiguous {dtype} tensor of shape {shape} on the CPU, but got "
+            f"{x.dtype} of shape {tuple(x.shape)} and strides {x.stride()} on {x.device}."
+        )
+    return x
+
+
+def indices(x: Tensor, *shape: int) -> Tensor:
+    return checked(x, *shape, dtype=torch.int32)
+
+
+def optional(x: Tensor | None, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor | None:
+    return None if x is None else checked(x, *shape, dtype=dtype)
+
+
+class CpuOps(Ops):
+    """Weights and the cache have the model's dtype. Activations are always float32."""
+
+    name = "cpu"
+
+    def __init__(
+        self, dtype: torch.dtype, instruction_set: str | None = None, threads: int | None = None
+    ) -> None:
+        super().__init__(torch.device("cpu"), dtype)
+        self.activation_dtype = torch.float32
+        self.machine = Machine(instruction_set, threads)
+        self._format = _FORMATS[dtype]
+        self._arena = WeightArena()
+
+    def new_replayer(self) -> Replayer:
+        return ProgramReplayer(self.machine)
+
+    def new_matrix(self, outputs: int, inputs: int, bias: bool) -> Matrix:
+        data = self._arena.zeros(_packed_shape(outputs, inputs), self.dtype)
+        return Matrix(data, self.new_vector(outputs) if bias else None, outputs, inputs)
+
+    def write_matrix(self, matrix: Matrix, first_output: int, values: Tensor) -> None:
+        if not 0 <= first_output <= matrix.outputs - len(values):
+            raise ValueError(f"{len(values)} rows from {first_output} on are outside the matrix.")
+        for piece in values.detach().split(max(_VALUES_AT_ONCE // matrix.inputs, 1)):
+            plain = piece.to("cpu", self.dtype).contiguous()
+            checked(plain, len(piece), matrix.inputs, dtype=self.dtype)
+            layout = (self._format, matrix.inputs, first_output)
+            self.machine.call("pack_matrix", len(piece), self._packed(matrix), plain, *layout)
+            first_output += len(piece)
+
+    def page_shape(self, heads: Heads) -> tuple[int, ...]:
+        return (heads.kv_heads, 2, -(-heads.head_dim // _PANEL) * 2, _SIDE * _SIDE)
+
+    def download(self, x: Tensor, rows: int) -> list[Any]:
+        # Every torch method that could do this gives up the GIL.
+        checked(x, *x.shape, dtype=x.dtype)
+        shape = [min(rows, len(x)), *x.shape[1:]]
+        content = ctypes.string_at(x.data_ptr(), shape[0] * (x.nbytes // len(x)))
+        code = {torch.int32: "i", torch.float32: "f"}[x.dtype]
+        return memoryview(content).cast(code, shape).tolist()  # type: ignore[call-overload,no-any-return]
+
+    def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
+        rows = len(token_ids)
+        out = self.machine.empty(rows, table.inputs)
+        layout = (self._format, table.outputs, table.inputs)
+        self.machine.call(
+            "embed", rows, out, indices(token_ids, rows), self._packed(table), *layout
+        )
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        rows = len(x)
+        out = self.machine.empty(rows, matrix.outputs)
+        weights = (self._packed(matrix), optional(matrix.bias, matrix.outputs))
+        layout = (self._format, matrix.outputs, matrix.inputs)
+        self.machine.call("linear", rows, out, checked(x, rows, matrix.inputs), *weights, *layout)
+        return out
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        rows, width = x.shape
+        out = self.machine.empty(rows, width)
+        total = x if residual is None else self.machine.empty(rows, width)
+        inputs = (checked(x, rows, width), optional(residual, rows, width))
+        self.machine.call("add_rms_norm", rows, out, total, *inputs, *_norm(norm, width), width)
+        return out, total
+
+    def gated_activation(self, gate_up: Tensor) -> Tensor:
+        rows, width = len(gate_up), gate_up.shape[1] // 2
+        out = self.machine.empty(rows, width)
+        self.machine.call("gated_activation", rows, out, checked(gate_up, rows, 2 * width), width)
+        return out
+
+    def rotary_angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        rows, pairs = len(positions), len(frequencies)
+        out = self.machine.empty(rows, 2 * pairs)
+        inputs = (indices(positions, rows), checked(frequencies, pairs))
+        self.machine.call("rotary_angles", rows, out, *inputs, scale, pairs)
+        return out
+
+    def rotate_and_cache(
+        self,
+        qkv: Tensor,
+        angles: Tensor | None,
+        norms: tuple[Norm, Norm] | None,
+        heads: Heads,
+        cache: Tensor,
+        slots: Tensor,
+    ) -> Tensor:
+        rows, size = len(qkv), heads.head_dim
+        pairs = 0 if angles is None else min(angles.shape[1], size) // 2
+        queries = self.machine.empty(rows, heads.query_heads * size)
+        query_norm, key_norm = norms or (None, None)
+        self.machine.call(
+            "rotate_and_cache",
+            rows,
+            queries,
+            checked(qkv, rows, (heads.query_heads + 2 * heads.kv_heads) * size),
+            optional(angles, rows, 2 * pairs),
+            indices(slots, rows),
+            pairs,
+            *_norm(query_norm, size),
+            *_norm(key_norm, size),
+            *self._cache(cache, heads),
+        )
+        return queries
+
+    def attention(self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+        rows, width = len(queries), heads.query_heads * heads.head_dim
+        sequences, pages = len(batch.lengths), len(batch.pages)
+        out = self.machine.empty(rows, width)
+        self.machine.call(
+            "attention",
+            rows,
+            out,
+            checked(queries, rows, width),
+            optional(heads.sinks, heads.query_heads),
+            indices(batch.row_starts, sequences + 1),
+            indices(batch.lengths, sequences),
+            indices(batch.page_starts, sequences),
+            indices(batch.pages, pages),
+            *(sequences, pages, max(heads.window, 0), heads.scale, heads.soft_cap),
+            *self._cache(cache, heads),
+        )
+        return out
+
+    def gather_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        count = len(rows)
+        out = self.machine.empty(count, x.shape[1])
+        inputs = (checked(x, len(x), x.shape[1]), indices(rows, count))
+        self.machine.call("gather_rows", count, out, *inputs, *x.shape)
+        return out
+
+    def copy(self, target: Tensor, x: Tensor) -> None:
+        rows, width = target.shape
+        tensors = (checked(target, rows, width), checked(x, rows, width))
+        self.machine.call("gather_rows", rows, *tensors, None, rows, width)
+
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
+        rows, width = logits.shape
+        out = self.machine.empty(rows, dtype=torch.int32)
+        inputs = (checked(logits, rows, width), indices(settings, rows, SAMPLE_ROW_WORDS))
+        self.machine.call("sample", rows, out, *inputs, width)
+        return out
+
+    def edit_logits(self, logits: Tensor, rows: Tensor, edits: LogitEdits) -> Tensor:
+        count, width, entries = len(rows), logits.shape[1], len(edits.tokens)
+        out = self.machine.empty(count, width)
+        self.machine.call(
+            "edit_logits",
+            count,
+            out,
+            *_chosen_rows(logits, rows),
+            indices(edits.starts, count + 1),
+            indices(edits.tokens, entries),
+            checked(edits.penalties, entries),
+            checked(edits.shifts, entries),
+            optional(edits.masks, count, -(-width // 32), dtype=torch.int32),
+            entries,
+        )
+        return out
+
+    def logprobs(
+        self, logits: Tensor, rows: Tensor, tokens: Tensor, top: int
+    ) -> tuple[Tensor, Tensor]:
+        count = len(rows)
+        if not 0 <= top <= logits.shape[1]:
+            raise ValueError(f"Cannot take the top {top} of {logits.shape[1]} logits.")
+        ids = self.machine.empty(count, top + 1, dtype=torch.int32)
+        values = self.machine.empty(count, top + 1)
+        inputs = (*_chosen_rows(logits, rows), indices(tokens, count))
+        self.machine.call("logprobs", count, ids, values, *inputs, top)
+        return ids, values
+
+    def _packed(self, matrix: Matrix) -> Tensor:
+        return checked(matrix.data, *_packed_shape(matrix.outputs, matrix.inputs), dtype=self.dtype)
+
+    def _cache(self, cache: Tensor, heads: Heads) -> tuple[Argument, ...]:
+        if heads.query_heads % heads.kv_heads:
+            raise ValueError(f"{heads.kv_heads} kv heads cannot serve {heads.query_heads} heads.")
+        checked(cache, len(cache), *self.page_shape(heads), dtype=self.dtype)
+        return cache, len(cache), self._format, heads.query_heads, heads.kv_heads, heads.head_dim
+
+
+def _packed_shape(outputs: int, inputs: int) -> tuple[int, ...]:
+    return (-(-outputs // _PANEL), -(-inputs // _SIDE), 2, _SIDE * _SIDE)
+
+
+def _norm(norm: Norm | None, width: int) -> tuple[Argument, ...]:
+    return (None, 0, 0) if norm is None else (checked(norm.weight, width), norm.offset, norm.eps)
+
+
+def _chosen_rows(logits: Tensor, rows: Tensor) -> tuple[Argument, ...]:
+    count, width = logits.shape
+    return checked(logits, count, width), indices(rows, len(rows)), count, width

@@ -1,0 +1,131 @@
+"""Calls into the C extension: run at once, or recorded and replayed."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ....errors import InvalidRequestError
+from ..replay import Stage
+from . import _native
+from .buffers import NUMPY_TYPES, ActivationPool
+
+Argument = Tensor | float | None
+_ISA_VARIABLE = "INPROC_LLM_CPU_ISA"
+
+
+def instruction_sets() -> list[str]:
+    """Those that this machine can run, fastest first."""
+    return [name for name in ("avx512", "avx2", "portable") if _native.kernels(name)]
+
+
+def _default_threads() -> int:
+    """torch's count, which follows OMP_NUM_THREADS, within what this process may really use."""
+    counts = [torch.get_num_threads()]
+    if hasattr(os, "sched_getaffinity"):
+        counts.append(len(os.sched_getaffinity(0)))
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        counts.append(math.ceil(int(quota) / int(period)))
+    return min(counts)
+
+
+@dataclass
+class Recording:
+    """A stage's calls at its largest size. The kernels take the real number of rows at replay."""
+
+    rows: int
+    pool: ActivationPool
+    calls: bytes = b""
+    results: tuple[Tensor, ...] = ()
+    held: list[Tensor] = field(default_factory=list)
+    """Tensors from outside the pool whose addresses are in `calls`."""
+
+
+class Machine:
+    """A team of threads and the kernels of one instruction set."""
+
+    def __init__(self, instruction_set: str | None = None, threads: int | None = None) -> None:
+        available = instruction_sets()
+        self.instruction_set = instruction_set or os.environ.get(_ISA_VARIABLE) or available[0]
+        if self.instruction_set not in available:
+            raise InvalidRequestError(
+                f"{_ISA_VARIABLE} is {self.instruction_set!r}, but this machine can run only "
+                f"{', '.join(available)}."
+            )
+        self._kernels = {
+            name: (address, struct.Struct(f"P{signature}"))
+            for name, (address, signature) in _native.kernels(self.instruction_set).items()
+        }
+        self._team = _native.new_team(threads or _default_threads())
+        self._recording: Recording | None = None
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        if self._recording is not None:
+            return self._recording.pool.empty(shape, dtype)
+        # Unlike torch.empty, this keeps the GIL.
+        return torch.from_numpy(np.empty(shape, NUMPY_TYPES[dtype]))
+
+    def call(self, kernel: str, rows: int, *arguments: Argument) -> None:
+        """The caller has checked the tensors. Kernels check the indices that they read."""
+        address, layout = self._kernels[kernel]
+        values = (a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments)
+        call = layout.pack(address, *values)
+        recording = self._recording
+        if recording is None:
+            _native.run(self._team, ((call, rows),))
+            return
+        if rows != recording.rows:
+            raise ValueError(f"{kernel} has {rows} rows in a stage of {recording.rows}.")
+        recording.calls += call
+        recording.held += (
+            a for a in arguments if isinstance(a, Tensor) and not recording.pool.owns(a)
+        )
+
+    def record(self, stage: Stage, pool: ActivationPool) -> Recording:
+        self._recording = recording = Recording(stage.max_rows, pool)
+        try:
+            recording.results = stage.run(stage.max_rows)
+        finally:
+            self._recording = None
+        return recording
+
+    def replay(self, recordings: Sequence[tuple[Recording, int]]) -> None:
+        for recording, rows in recordings:
+            if rows > recording.rows:
+                raise ValueError(f"Cannot replay {rows} rows of a stage of {recording.rows}.")
+        _native.run(self._team, tuple((recording.calls, rows) for recording, rows in recordings))
+
+
+class ProgramReplayer:
+    """A `Replayer` that needs one recording for each stage, and no padding."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._recordings: dict[Stage, Recording] = {}
+
+    def padded(self, stage: Stage, rows: int) -> int:
+        return rows
+
+    def prepare(self, stage: Stage) -> None:
+        if stage not in self._recordings:
+            self._recordings[stage] = self._machine.record(stage, ActivationPool())
+
+    def run(self, stages: Sequence[tuple[Stage, int]]) -> tuple[Tensor, ...]:
+        for stage, _ in stages:
+            self.prepare(stage)
+        recordings = [(self._recordings[stage], rows) for stage, rows in stages]
+        self._machine.replay(recordings)
+        return recordings[-1][0].results
+
+    def clear(self) -> None:
+        self._recordings.clear()
