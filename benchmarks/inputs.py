@@ -38,8 +38,9 @@ def model_folder(model: str) -> Path:
     """The files of a folder, a hub id, or a size of SmolLM2 such as "360M"."""
     if Path(model).expanduser().is_dir():
         return Path(model).expanduser()
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, utils
 
+    utils.disable_progress_bars()
     wanted = ["*.json", "*.jinja", "*.txt", "*.safetensors"]
     folder = snapshot_download(SMOL.get(model, model), allow_patterns=wanted, ignore_patterns="*/*")
     return Path(folder)

@@ -1,0 +1,64 @@
+"""The engines that are compared, behind one interface. Each module imports only its own engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ..inputs import Prompted
+
+OnTokens = Callable[[int], bool]
+"""Is told how many tokens have just arrived, and returns True to stop early."""
+
+
+class Engine(Protocol):
+    """Loaded as `Engine(path, **options)`. It ignores end tokens, and drafts nothing."""
+
+    description: str
+
+    def stream(self, request: Prompted, sampled: bool, on_tokens: OnTokens) -> None: ...
+
+    def batch(self, requests: Sequence[Prompted]) -> list[list[int]]:
+        """The greedy output of each request, all submitted at once."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    engine: str
+    """The class, as `module.Name` in this package."""
+    package: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+    environment: Mapping[str, str] = field(default_factory=dict)
+    gguf_type: str | None = None
+    bytes_per_weight: float = 2
+    usual_workloads: tuple[str, ...] | None = None
+    """What it runs unless workloads are named, where it is another mode of a listed engine."""
+
+
+def _inproc(**details: Any) -> Contender:
+    return Contender("inproc.Inproc", "inproc_llm", **details)
+
+
+def _llama(gguf_type: str = "BF16", **details: Any) -> Contender:
+    return Contender("llama.Llama", "llama_cpp", gguf_type=gguf_type, **details)
+
+
+CONTENDERS = {
+    "inproc": _inproc(),
+    "inproc-int8": _inproc(options={"quantize": "int8"}, bytes_per_weight=1),
+    "inproc-avx2": _inproc(environment={"INPROC_LLM_CPU_ISA": "avx2"}),
+    "transformers": Contender("hugging_face.Generate", "transformers"),
+    "transformers-cb": Contender(
+        "hugging_face.ContinuousBatching",
+        "transformers",
+        usual_workloads=("single", "prefill", "batch"),
+    ),
+    "llama.cpp": _llama(),
+    "llama.cpp-no-flash": _llama(
+        options={"flash_attention": False}, usual_workloads=("single", "prefill", "long")
+    ),
+    "llama.cpp-q8": _llama("Q8_0", bytes_per_weight=34 / 32),
+    "llama.cpp-avx2": _llama(options={"avx2_only": True}),
+    "vllm": Contender("vllm_offline.Vllm", "vllm"),
+}
