@@ -12,18 +12,22 @@ from .errors import (
     ToolLoopError,
     UnsupportedModelError,
 )
+from .inputs import Request
 from .llm import LLM
+from .records import to_records
 from .results import (
     Choice,
     Delta,
     Logprob,
     Reply,
+    Score,
     Stats,
     Timing,
     ToolCall,
     ToolCallFragment,
     Usage,
 )
+from .rpc import GrpcServer
 from .settings import DraftModel
 from .streams import Stream, SyncStream
 
@@ -36,6 +40,7 @@ __all__ = [
     "DraftRequest",
     "EngineAsleepError",
     "EngineClosedError",
+    "GrpcServer",
     "InvalidRequestError",
     "LLMError",
     "Logprob",
@@ -43,6 +48,8 @@ __all__ = [
     "Proposer",
     "QueueFullError",
     "Reply",
+    "Request",
+    "Score",
     "Stats",
     "Stream",
     "SyncStream",
@@ -52,4 +59,5 @@ __all__ = [
     "ToolLoopError",
     "UnsupportedModelError",
     "Usage",
+    "to_records",
 ]

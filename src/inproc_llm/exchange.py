@@ -99,8 +99,11 @@ class Exchange:
         return [] if self.finished else self._read(self._channel.receive_blocking())
 
     async def result(self) -> Reply:
-        while await self.deltas():
-            pass
+        try:
+            while await self.deltas():
+                pass
+        finally:
+            self.abort()
         return self.reply()
 
     def reply(self) -> Reply:

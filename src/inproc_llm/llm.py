@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeAlias, Unpack
 
+from . import display
+from .inputs import Request
 from .options import ChatOptions, GenerateOptions
-from .results import Reply, Stats
+from .results import Reply, Score, Stats
 from .settings import LLMSettings, Settings, parse_settings
 from .signatures import lists_keywords
 from .streams import Stream
 
 if TYPE_CHECKING:
+    from torch import Tensor
     from transformers import PreTrainedModel
 
+    from .rpc import GrpcServer
     from .runtime import Ask
     from .sync import Sync
 
@@ -32,11 +37,11 @@ class LLM:
     def __init__(
         self, model: str | os.PathLike[str] | PreTrainedModel, **settings: Unpack[LLMSettings]
     ) -> None:
-        """Load `model`, a hub id or a folder, and return once it can answer."""
+        """Load `model` (a hub id, a folder or a transformers model) until it can answer."""
         checked = parse_settings(settings)
         from .runtime import Runtime  # Imports torch, which takes seconds.
 
-        self._runtime = Runtime(model, checked)
+        self._runtime = Runtime.load(model, checked)
         self._finalizer = weakref.finalize(self, self._runtime.close)
 
     @property
@@ -76,6 +81,46 @@ class LLM:
         return Stream(self._runtime, self._runtime.ask(prompt, options, chat=False), self)
 
     @lists_keywords(GenerateOptions, ChatOptions)
+    async def chat_batch(
+        self,
+        inputs: Iterable[Messages | Request],
+        *,
+        progress: bool | None = None,
+        return_exceptions: bool = False,
+        checkpoint: str | os.PathLike[str] | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Reply]:
+        """`chat` for each of `inputs`, in their order. A `Request` carries its own options.
+
+        progress: Show a progress bar. Default: in a notebook or a terminal.
+        return_exceptions: A row that fails holds its error, and the others go on. Otherwise the
+            error is raised, with what had finished in its `.replies`.
+        checkpoint: A file that keeps each finished row. Run again, and those rows are skipped.
+        """
+        from .batch import run_batch
+
+        return await run_batch(
+            self._runtime, inputs, options, True, progress, return_exceptions, checkpoint
+        )
+
+    @lists_keywords(GenerateOptions)
+    async def generate_batch(
+        self,
+        inputs: Iterable[str | Sequence[int] | Request],
+        *,
+        progress: bool | None = None,
+        return_exceptions: bool = False,
+        checkpoint: str | os.PathLike[str] | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> list[Reply]:
+        """`generate` for each of `inputs`, in their order. The rest is as in `chat_batch`."""
+        from .batch import run_batch
+
+        return await run_batch(
+            self._runtime, inputs, options, False, progress, return_exceptions, checkpoint
+        )
+
+    @lists_keywords(GenerateOptions, ChatOptions)
     async def run_tools(
         self,
         messages: Messages,
@@ -99,10 +144,87 @@ class LLM:
             **options,
         )
 
+    async def score(
+        self, prompt: str | Sequence[int], continuations: Iterable[str | Sequence[int]]
+    ) -> list[Score]:
+        """How likely each continuation is after `prompt`, which is computed once. Text or ids.
+
+        A continuation is tokenised apart from the prompt, so start it with its space: " Paris".
+        """
+        from .scoring import score
+
+        return await score(self._runtime, prompt, continuations)
+
+    async def embed(
+        self,
+        texts: str | Iterable[str | Sequence[int]],
+        pooling: Literal["last", "mean"] = "last",
+        normalize: bool = True,
+    ) -> Tensor:
+        """The final hidden states of each text, pooled: a float32 row each, on the CPU."""
+        from .scoring import embed
+
+        return await embed(self._runtime, texts, pooling, normalize)
+
     @lists_keywords(GenerateOptions, ChatOptions)
     def tokenize_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[int]:
         """Exactly the ids that `chat` would run."""
         return self._runtime.encode(self._runtime.ask(messages, options, chat=True)).token_ids
+
+    async def update_weights(self, state_dict: Mapping[str, Tensor]) -> None:
+        """Replace some or all weights, under their Hugging Face names.
+
+        Running requests finish on the old weights, and the others wait for the new ones. If a
+        name or a shape is wrong, nothing changes.
+        """
+        await asyncio.wrap_future(self._runtime.upkeep.update_weights(state_dict))
+
+    async def sleep(self) -> None:
+        """Finish the accepted requests, then free the KV cache and move the weights off the GPU.
+
+        Until `wake()`, calls raise `EngineAsleepError`. `update_weights` still works.
+        """
+        await asyncio.wrap_future(self._runtime.upkeep.sleep())
+
+    async def wake(self) -> None:
+        """Take back the memory that `sleep` gave up, and answer again."""
+        await asyncio.wrap_future(self._runtime.upkeep.wake())
+
+    def serve_grpc(
+        self,
+        port: int,
+        host: str = "127.0.0.1",
+        protocol: str = "sglang",
+        role: str | None = None,
+        served_name: str | None = None,
+        requests_per_second: float | None = None,
+        credentials: Any = None,
+        prefill_hosts: Sequence[str] | None = None,
+    ) -> GrpcServer:
+        """Serve this model as a gRPC worker of an SMG router, beside its other callers.
+
+        port: 0 picks a free one.
+        protocol: The scheduler service to speak: "sglang" or "tokenspeed".
+        role: "prefill" or "decode" for one half of a disaggregated pair.
+        served_name: The model's name for the router's clients. Default: the one it was loaded by.
+        requests_per_second: Paces the admission of requests.
+        credentials: gRPC server credentials, for TLS.
+        prefill_hosts: The hosts that a decode worker may fetch a KV cache from.
+        """
+        from .rpc import serve
+
+        return serve(
+            self._runtime,
+            self,
+            port,
+            host=host,
+            protocol=protocol,
+            role=role,
+            served_name=served_name,
+            requests_per_second=requests_per_second,
+            credentials=credentials,
+            prefill_hosts=prefill_hosts,
+        )
 
     def stats(self) -> Stats:
         """The engine's state now, and its totals."""
@@ -111,6 +233,20 @@ class LLM:
     def close(self) -> None:
         """Fail open requests, and free the thread and the memory. Harmless twice."""
         self._finalizer()
+
+    def __repr__(self) -> str:
+        if not hasattr(self, "_runtime"):  # Debuggers show it while it loads.
+            return "<LLM, not loaded>"
+        return f"<LLM {self._runtime.info.name!r} on {self._runtime.device}, {self._runtime.state}>"
+
+    def _repr_html_(self) -> str:
+        return display.panel(self._runtime.info.name, self._runtime.describe())
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "An LLM cannot be pickled or copied. Share it between threads, or load one in each "
+            "process. Its replies can be pickled."
+        )
 
     def __enter__(self) -> Self:
         return self

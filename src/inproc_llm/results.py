@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
+import reprlib
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from . import display
 from .openai_format import to_openai
 
 if TYPE_CHECKING:
@@ -13,6 +16,9 @@ if TYPE_CHECKING:
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 Message: TypeAlias = dict[str, Any]
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 80
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +86,9 @@ class Choice:
     logprobs: list[Logprob] | None = None
     hidden_states: dict[int, Tensor] | None = None
 
+    def __repr__(self) -> str:
+        return f"Choice({_summary(self)})"
+
     @property
     def message(self) -> Message:
         """This choice as an OpenAI-style assistant message."""
@@ -116,6 +125,13 @@ class Reply:
 
     def __str__(self) -> str:
         return self.text
+
+    def __repr__(self) -> str:
+        samples = f", n={len(self.choices)}" if len(self.choices) > 1 else ""
+        return f"Reply({_summary(self.choices[0])}{samples})"
+
+    def _repr_html_(self) -> str:
+        return display.reply_html(self)
 
     def to_openai(self) -> dict[str, Any]:
         """A dict in the shape of OpenAI's `ChatCompletion`, or `Completion` after `generate`."""
@@ -162,6 +178,26 @@ class Reply:
         return self.choices[0].matched_stop
 
 
+def _summary(choice: Choice) -> str:
+    names = [call.name for call in choice.tool_calls]
+    calls = f", tool_calls={_SHORT.repr(names)}" if names else ""
+    return (
+        f"{_SHORT.repr(choice.text)}{calls}, finish_reason={choice.finish_reason!r}, "
+        f"tokens={len(choice.token_ids)}"
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """How likely a continuation is after its prompt. `logprob` is the sum over its tokens."""
+
+    logprob: float
+    token_logprobs: list[float]
+    is_greedy: bool
+    """Whether each of its tokens was the likeliest."""
+    token_ids: list[int]
+
+
 @dataclass(frozen=True, slots=True)
 class Delta:
     """What is new in choice `index`. A choice's deltas join to its final value."""
@@ -194,3 +230,14 @@ class Stats:
     preemptions: int = 0
     transferred_tokens: int = 0
     transfer_fallbacks: int = 0
+
+    def __repr__(self) -> str:
+        return f"Stats({', '.join(f'{name}={value!r}' for name, value in self._shown().items())})"
+
+    def _repr_html_(self) -> str:
+        return display.panel("Stats", self._shown())
+
+    def _shown(self) -> dict[str, Any]:
+        """Totals that are still zero are left out."""
+        values = ((entry, getattr(self, entry.name)) for entry in dataclasses.fields(self))
+        return {entry.name: value for entry, value in values if value != entry.default}

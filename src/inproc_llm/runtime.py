@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import json
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +15,7 @@ from .engine.engine import Engine
 from .engine.job import Job
 from .engine.models.loader import load_model
 from .engine.sizing import choose_sizes
+from .engine.upkeep import Upkeep
 from .errors import InvalidRequestError, ModelLoadError
 from .exchange import Exchange
 from .options import Sampling, given_options, resolve_sampling
@@ -21,6 +24,7 @@ from .spec import make_drafter
 
 # Up to this many characters, encoding takes less time than the trip to a thread.
 _QUICK_CHARACTERS = 8192
+_MAX_CHAINED_ERRORS = 16
 _GRAMMAR_OPTIONS = frozenset(
     {"tools", "response_format", "regex", "grammar", "one_of", "documents"}
 )
@@ -60,14 +64,54 @@ class Runtime:
         )
         sizes = choose_sizes(model, self.info.context, settings)
         self.engine = Engine(model, sizes, settings, make_drafter(loaded, sizes, settings))
+        digests = getattr(self.info, "weight_digests", {})
+        self.upkeep = Upkeep(self.engine, model.weights, digests, self._variant())
+        self.pace = 2 * sizes.step.sequences
+        """How many samples a call with many keeps open: a full batch, and one to replace it."""
         self.on_close: list[Callable[[], object]] = []
         """Called first on closing, latest first: servers stop here."""
+
+    @classmethod
+    def load(cls, source: Any, settings: Settings) -> Runtime:
+        try:
+            return cls(source, settings)
+        except BaseException as error:
+            # A notebook keeps the last traceback, whose frames would hold the weights.
+            link: BaseException | None = error
+            for _ in range(_MAX_CHAINED_ERRORS):
+                if link is not None:
+                    traceback.clear_frames(link.__traceback__)
+                    link = link.__cause__ or link.__context__
+            raise
+
+    @property
+    def state(self) -> str:
+        engine = self.engine
+        return (
+            "closed" if engine.closed or engine.forked else "asleep" if engine.asleep else "ready"
+        )
+
+    def describe(self) -> dict[str, Any]:
+        """What is worth showing of an `LLM`."""
+        quantize = f", {self.settings.quantize} weights" if self.settings.quantize else ""
+        stats = self.engine.stats()
+        busy = f"{stats.running:,} running, {stats.waiting:,} waiting"
+        return {
+            "state": busy if self.state == "ready" and stats.running else self.state,
+            "device": f"{self.device} ({self.engine.backend} kernels)",
+            "dtype": str(self.dtype).removeprefix("torch.") + quantize,
+            "context": f"{self.engine.sizes.step.context:,} tokens",
+            "KV cache": f"{stats.kv_tokens_used:,} of up to {stats.kv_tokens_capacity:,} tokens",
+            "chat format": self.codec.format_name,
+        }
 
     def ask(self, content: Any, options: Mapping[str, Any], *, chat: bool) -> Ask:
         given = given_options(options, chat=chat)
         sampling = resolve_sampling(given, self.info.sampling_defaults, self.engine.vocab_size)
-        # A stream is encoded on first use, and by then the caller may have appended to the list.
-        return Ask(list(content) if isinstance(content, list) else content, given, sampling, chat)
+        # It is encoded later, and by then the caller may have changed the list or a message.
+        if isinstance(content, list):
+            content = [dict(item) if type(item) is dict else item for item in content]
+        return Ask(content, given, sampling, chat)
 
     def encode(self, ask: Ask) -> Prompt:
         encode = self.codec.encode_chat if ask.chat else self.codec.encode_text
@@ -89,10 +133,17 @@ class Runtime:
 
     def close(self) -> None:
         try:
-            while self.on_close:
+            while self.on_close and not self.engine.forked:
                 self.on_close.pop()()
         finally:
             self.engine.close()
+            self.upkeep.close()
+
+    def _variant(self) -> str:
+        """What, besides their values, decides how the weights answer."""
+        config = self.info.config.get_text_config()
+        rotary = json.dumps(getattr(config, "rope_parameters", None), sort_keys=True, default=str)
+        return f"{config.model_type} {rotary} {self.dtype} {self.settings.quantize}"
 
 
 def make_job(prompt: Prompt, sampling: Sampling, **details: Any) -> Job:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 from typing import TYPE_CHECKING, Self
 
 from .errors import LLMError
+from .live import View, new_view
 from .results import Delta, Reply
 
 if TYPE_CHECKING:
@@ -43,6 +45,20 @@ class _BaseStream:
         if self._exchange is not None:
             self._exchange.abort()
 
+    def __repr__(self) -> str:
+        state = "ended" if self._closed else "running" if self._exchange else "not started"
+        return f"<{type(self).__name__}, {state}: iterate over it, or use .display()>"
+
+    @contextlib.contextmanager
+    def _shown(self) -> Iterator[View]:
+        view, reply = new_view(self._ask.sampling.n), None
+        try:
+            yield view
+            reply = self.reply
+        finally:
+            self.close()
+            view.end(reply)
+
 
 class Stream(_BaseStream):
     """An async iterator of `Delta`. Afterwards `.reply` is the `Reply`. Leaving early aborts."""
@@ -61,6 +77,13 @@ class Stream(_BaseStream):
             self.close()
             raise StopAsyncIteration
         return self._pending.popleft()
+
+    async def display(self) -> Reply:
+        """Show the reply as it is written, in a notebook's cell or else printed, and return it."""
+        with self._shown() as view:
+            async for delta in self:
+                view.add(delta)
+        return self.reply
 
     async def aclose(self) -> None:
         self.close()
@@ -88,6 +111,13 @@ class SyncStream(_BaseStream):
             self.close()
             raise StopIteration
         return self._pending.popleft()
+
+    def display(self) -> Reply:
+        """Show the reply as it is written, in a notebook's cell or else printed, and return it."""
+        with self._shown() as view:
+            for delta in self:
+                view.add(delta)
+        return self.reply
 
     def __enter__(self) -> Self:
         return self

@@ -27,7 +27,7 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     task = loop.create_task(coroutine, context=contextvars.copy_context())
     done = threading.Event()
 
-    def run() -> None:
+    def run(task: asyncio.Task[T]) -> None:
         try:
             # The task keeps its exception for the caller.
             with (
@@ -39,7 +39,7 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
             done.set()
 
     try:
-        threading.Thread(target=run, name="inproc-llm-sync", daemon=True).start()
+        threading.Thread(target=run, args=(task,), name="inproc-llm-sync", daemon=True).start()
         done.wait()
     except BaseException:
         with contextlib.suppress(RuntimeError):  # The loop has just closed.
@@ -47,7 +47,10 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
         # So that what the call holds, such as a checkpoint's lock, is free for the next one.
         done.wait(_CANCEL_SECONDS)
         raise
-    return task.result()
+    try:
+        return task.result()
+    finally:
+        del task  # Its exception refers to this frame, and the cycle would keep the LLM alive.
 
 
 def _blocking(
@@ -68,7 +71,14 @@ class Sync:
 
     chat = _blocking(LLM.chat)
     generate = _blocking(LLM.generate)
+    chat_batch = _blocking(LLM.chat_batch)
+    generate_batch = _blocking(LLM.generate_batch)
     run_tools = _blocking(LLM.run_tools)
+    score = _blocking(LLM.score)
+    embed = _blocking(LLM.embed)
+    update_weights = _blocking(LLM.update_weights)
+    sleep = _blocking(LLM.sleep)
+    wake = _blocking(LLM.wake)
 
     @lists_keywords(GenerateOptions, ChatOptions)
     def chat_stream(self, messages: Messages, **options: Unpack[ChatOptions]) -> SyncStream:

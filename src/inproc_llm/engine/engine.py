@@ -71,8 +71,13 @@ class Engine:
     def closed(self) -> bool:
         return self._closed_because is not None
 
+    @property
+    def forked(self) -> bool:
+        """Whether this is a child process, which has the engine's memory but not its thread."""
+        return os.getpid() != self._pid
+
     def check_open(self) -> None:
-        if os.getpid() != self._pid:
+        if self.forked:
             raise EngineClosedError(
                 "This LLM was loaded before the process forked, and its thread stayed behind. "
                 "Load one in this process, or use threads."
@@ -80,10 +85,15 @@ class Engine:
         if self._closed_because is not None:
             raise EngineClosedError(self._closed_because)
 
-    def submit(self, job: Job, *, paced: bool = False) -> Channel:
-        """Queue a request. A `paced` caller bounds its own number, and is never refused for it."""
+    def submit(
+        self, job: Job, *, paced: bool = False, private_root: bytes | None = None
+    ) -> Channel:
+        """Queue a request. A `paced` caller bounds its own number, and is never refused for it.
+
+        Jobs with the same `private_root` share their prefixes even with the prefix cache off.
+        """
         self.check_open()
-        self._check_fits(job)
+        self.check_fits(job)
         channel = Channel(job.sampling.timeout, self._abort)
         with self._lock:
             self.check_open()
@@ -97,7 +107,7 @@ class Engine:
                 )
             self._open[channel] = job.sampling.n
             self._open_samples += job.sampling.n
-            self._inbox.put(lambda gate: gate.add(job, channel))
+            self._inbox.put(lambda gate: gate.add(job, channel, private_root))
         return channel
 
     def call(
@@ -118,29 +128,34 @@ class Engine:
         return future
 
     def stats(self) -> Stats:
-        loop = self._loop
-        if loop is None:
+        if self.forked:  # The lock may have been held at the fork.
             return self._last_stats
-        running = len(loop.scheduler.running)
-        return Stats(
-            running=running,
-            waiting=max(self._open_samples - running, 0),
-            kv_tokens_used=loop.pool.used * PAGE_SIZE,
-            kv_tokens_capacity=loop.pool.ceiling * PAGE_SIZE,
-            backend=self.backend,
-            preemptions=loop.scheduler.preemptions,
-            **dict(loop.totals),
-        )
+        with self._lock:
+            if (loop := self._loop) is None:
+                return self._last_stats
+            running = len(loop.scheduler.running)
+            return Stats(
+                running=running,
+                waiting=max(self._open_samples - running, 0),
+                kv_tokens_used=loop.pool.used * PAGE_SIZE,
+                kv_tokens_capacity=loop.pool.ceiling * PAGE_SIZE,
+                backend=self.backend,
+                preemptions=loop.scheduler.preemptions,
+                **dict(loop.totals),
+            )
 
     def close(self) -> None:
         """Fail what is open, and wait for the thread to free the memory."""
-        if os.getpid() != self._pid:
+        if self.forked:
             return
-        self._shut("The LLM is closed.")
+        self.fail("The LLM is closed.")
         if threading.current_thread() is not self._thread:
             self._thread.join(_JOIN_SECONDS)
+            if self._thread.is_alive():
+                logger.warning("The engine is in a long step, and frees its memory after that.")
 
-    def _check_fits(self, job: Job) -> None:
+    def check_fits(self, job: Job) -> None:
+        """Refuse a job that could not run even alone."""
         length, sampling, sizes = len(job.prompt), job.sampling, self.sizes
         if length == 0:
             raise InvalidRequestError("The prompt is empty: give at least one token.")
@@ -152,9 +167,8 @@ class Engine:
                 else f"the KV cache holds {sizes.step.context:,} tokens. Shorten the prompt, or "
                 "raise kv_cache_tokens."
             )
-            raise ContextLengthError(
-                f"The prompt has {length:,} tokens and leaves no room for a reply: {limit}"
-            )
+            fault = "does not fit" if length > sizes.step.context else "leaves no room for a reply"
+            raise ContextLengthError(f"The prompt has {length:,} tokens and {fault}: {limit}")
         for layer in sampling.hidden_states:
             if not -self.layer_count - 1 <= layer <= self.layer_count:
                 raise InvalidRequestError(
@@ -172,7 +186,8 @@ class Engine:
             if not self._open[channel]:
                 del self._open[channel]
 
-    def _shut(self, reason: str) -> None:
+    def fail(self, reason: str) -> None:
+        """Stop for good, without waiting. What is open or comes later is refused with `reason`."""
         with self._lock:
             if self._closed_because is not None:
                 return
@@ -188,21 +203,29 @@ class Engine:
 
     def _serve(self) -> None:
         assert self._loop is not None
-        device = self._loop.model.ops.device
         try:
             with torch.no_grad():
                 self._work(Gate(self._loop))
         except BaseException as error:
             logger.error("The engine has failed.", exc_info=error)
-            self._shut(f"The engine has failed, and must be loaded again: {error!r}")
-        self._last_stats = dataclasses.replace(self.stats(), running=0, waiting=0, kv_tokens_used=0)
-        for channel in list(self._loop.requests):
-            self._loop.drop(channel)
-        self._loop = None
+            self.fail(f"The engine has failed, and must be loaded again: {error!r}")
+        self._free(self._loop)
         while not self._inbox.empty():
             self._inbox.get()
-        if device.type == "cuda":
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()
+
+    def _free(self, loop: Loop) -> None:
+        self._last_stats = dataclasses.replace(self.stats(), running=0, waiting=0, kv_tokens_used=0)
+        with self._lock:
+            self._loop = None
+        try:
+            loop.runner.lane.wait()
+            for channel in list(loop.requests):
+                loop.drop(channel)
+        except Exception:
+            logger.exception("The engine did not stop cleanly.")
+        # The traceback of an error in a user's function holds this thread's frames, and the loop.
+        vars(loop).clear()
 
     def _work(self, gate: Gate) -> None:
         loop, inbox = gate.loop, self._inbox

@@ -23,14 +23,16 @@ class _Barrier:
 
 
 class Gate:
-    """Runs on the engine thread. Calls that wait, and the requests behind each, keep their order."""
+    """On the engine thread. Calls that wait, and the requests behind each, keep their order."""
 
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self._barriers: deque[_Barrier] = deque()
 
-    def add(self, job: Job, channel: Channel) -> None:
+    def add(self, job: Job, channel: Channel, private_root: bytes | None) -> None:
         request = self.loop.accept(job, channel)
+        if request.cache_root is None and self.loop.rewindable:
+            request.cache_root = private_root
         if self._barriers:
             self._barriers[-1].held.append(request)
         else:
@@ -60,6 +62,7 @@ class Gate:
         with contextlib.suppress(InvalidStateError):
             if not barrier.future.done():
                 try:
+                    self.loop.runner.lane.attach()
                     result = barrier.function(self.loop)
                 except Exception as error:
                     barrier.future.set_exception(error)

@@ -1,0 +1,56 @@
+"""The inputs of calls that take many: a row with its own options, and what counts as rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Unpack
+
+from . import checks
+from .errors import InvalidRequestError
+from .options import ChatOptions, GenerateOptions, given_options
+from .signatures import lists_keywords
+
+# A request may set only one of each group, so a row's choice replaces the batch's.
+_ALTERNATIVES = (
+    {"max_tokens", "max_completion_tokens"},
+    {"response_format", "regex", "grammar", "one_of"},
+)
+
+
+class Request:
+    """A row of a batch with options of its own, which win over the batch's."""
+
+    @lists_keywords(GenerateOptions, ChatOptions)
+    def __init__(self, input: Any, **options: Unpack[ChatOptions]) -> None:
+        """`input` is what `chat` or `generate` takes. None unsets an option of the batch."""
+        given_options(options, chat=True)
+        self.input = input
+        self.options: dict[str, Any] = dict(options)
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value!r}" for name, value in self.options.items())
+        return f"Request({self.input!r}{options})"
+
+
+def split_row(row: Any, shared: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
+    """A row's input, and the options that apply to it."""
+    if not isinstance(row, Request):
+        return row, shared
+    own = {name for name, value in row.options.items() if value is not None}
+    replaced = {name for group in _ALTERNATIVES if group & own for name in group}
+    if row.options.get("logprobs", True) is not True:
+        replaced.add("top_logprobs")
+    kept = {name: value for name, value in shared.items() if name not in replaced}
+    return row.input, {**kept, **row.options}
+
+
+def iterate_rows(name: str, rows: Any) -> Iterator[Any]:
+    """Refuses what would iterate over characters, keys or column names."""
+    if hasattr(rows, "columns") and hasattr(rows, "dtypes"):
+        raise InvalidRequestError(f"{name} is a whole table. Give one column: `table['prompt']`.")
+    if not isinstance(rows, str | bytes | Mapping):
+        try:
+            return iter(rows)
+        except TypeError:
+            pass
+    raise checks.invalid(name, "a list, or another iterable with an item for each row", rows)

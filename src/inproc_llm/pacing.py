@@ -1,0 +1,59 @@
+"""Runs many requests, enough at a time to keep the engine full and no more."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Work(NamedTuple):
+    """Something to run, and how much of the room it takes until it ends."""
+
+    run: Callable[[], Coroutine[Any, Any, None]]
+    size: int = 1
+
+
+async def run_paced(works: Iterable[Work], room: int) -> None:
+    """Take the next work whenever there is room. An error or a cancel stops all the others."""
+    sizes: dict[asyncio.Task[None], int] = {}
+    ended: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
+
+    async def reap() -> int:
+        task = await ended.get()
+        task.result()
+        return sizes.pop(task)
+
+    try:
+        for work in works:
+            task = asyncio.create_task(work.run())
+            task.add_done_callback(ended.put_nowait)
+            sizes[task] = work.size
+            room -= work.size
+            await asyncio.sleep(0)  # It starts at once, and other tasks get their turn.
+            while room <= 0 or not ended.empty():
+                room += await reap()
+        while sizes:
+            await reap()
+    except (Exception, asyncio.CancelledError):
+        for task in sizes:
+            task.cancel()
+        await asyncio.gather(*sizes, return_exceptions=True)
+        raise
+
+
+async def map_paced(
+    function: Callable[[T], Coroutine[Any, Any, R]], items: Sequence[T], room: int
+) -> list[R]:
+    """The results of `function` for `items`, in order, with at most `room` running at once."""
+    results: dict[int, R] = {}
+
+    async def run(place: int) -> None:
+        results[place] = await function(items[place])
+
+    await run_paced((Work(partial(run, place)) for place in range(len(items))), room)
+    return [results[place] for place in range(len(items))]
