@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
-from ..errors import InvalidRequestError, ModelLoadError
+from ..errors import ModelLoadError
 from ..settings import Settings
 from .geometry import PAGE_SIZE, StepLimits, pages_for
 from .memory import available_bytes, format_bytes
@@ -16,6 +17,8 @@ from .models.model import Model
 # Slots are numbered in 32 bits.
 _MAX_PAGES = 2**31 // PAGE_SIZE - 2
 _DRAFT_OUTPUTS = 256
+_STATE_SHARE = 0.5
+"""Of the cache's memory, the most that recurrent state may take."""
 
 
 @dataclass(frozen=True)
@@ -43,21 +46,23 @@ class Sizes:
 def choose_sizes(model: Model, native_context: int, settings: Settings) -> Sizes:
     defaults = _CPU if model.ops.device.type == "cpu" else _ACCELERATOR
     context = settings.max_context or native_context
-    if context > native_context:
-        raise InvalidRequestError(
-            f"max_context={context:,} is beyond the model's context of {native_context:,} tokens."
-        )
     tokens = settings.max_batch_tokens or defaults.batch_tokens
-    sequences = min(settings.max_running, tokens)
+    room = {part.device: available_bytes(part.device) for part in model.cache_parts}
+    # Recurrent state is kept for each running sequence, so memory limits how many may run.
+    slots = _entries_that_fit(model, "slot", room, defaults.cache_share * _STATE_SHARE)
+    sequences = min(settings.max_running, tokens, max(slots, 1))
+    for part in model.cache_parts:
+        if part.per == "slot":
+            room[part.device] -= (sequences + 1) * part.entry_bytes
     if settings.kv_cache_tokens is None:
-        max_pages = _pages_that_fit(model, defaults.cache_share)
+        max_pages = _entries_that_fit(model, "page", room, defaults.cache_share)
         idle_pages = int(max_pages * defaults.idle_share)
     else:
         max_pages = idle_pages = pages_for(settings.kv_cache_tokens)
-    if max_pages > (most := _pages_that_fit(model, 1.0)) or max_pages == 0:
+    if max_pages > (most := _entries_that_fit(model, "page", room, 1.0)) or max_pages == 0:
         raise ModelLoadError(
             f"There is no room for a KV cache of {max(max_pages, 1) * PAGE_SIZE:,} tokens: the "
-            f"{format_bytes(available_bytes(model.ops.device))} of memory that the weights leave "
+            f"{format_bytes(max(min(room.values()), 0))} of memory that the weights leave "
             f"hold {most * PAGE_SIZE:,}. Free some memory, or lower kv_cache_tokens."
         )
     outputs = min(sequences + _DRAFT_OUTPUTS, tokens)
@@ -65,10 +70,13 @@ def choose_sizes(model: Model, native_context: int, settings: Settings) -> Sizes
     return Sizes(step, context, max_pages, idle_pages)
 
 
-def _pages_that_fit(model: Model, share: float) -> int:
-    page_bytes: Counter[torch.device] = Counter()
+def _entries_that_fit(
+    model: Model, per: str, room: Mapping[torch.device, int], share: float
+) -> int:
+    """How many pages or slots fit in a share of each device's room."""
+    entry_bytes: Counter[torch.device] = Counter()
     for part in model.cache_parts:
-        if part.per == "page":
-            page_bytes[part.device] += part.entry_bytes
-    fits = (int(available_bytes(device) * share) // size for device, size in page_bytes.items())
+        if part.per == per:
+            entry_bytes[part.device] += part.entry_bytes
+    fits = (int(room[device] * share) // size for device, size in entry_bytes.items())
     return max(min([_MAX_PAGES, *fits]), 0)

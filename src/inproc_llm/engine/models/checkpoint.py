@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
+import codecs
+import contextlib
+import fnmatch
 import json
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ...errors import ModelLoadError
+from ...errors import ModelLoadError, UnsupportedModelError
+from .hub import HubModel, is_small_file
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+_GIT_LFS_POINTER = b"version https://git-lfs"
+# What Windows editors and PowerShell write.
+_MARKED_ENCODINGS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_GGUF_ADVICE = "GGUF is not supported: load the model that it was made from, with quantize='int8'."
 
 
 class ModelFiles:
@@ -24,28 +36,36 @@ class ModelFiles:
 
     def __init__(self, model: str | os.PathLike[str], revision: str | None, token: Any) -> None:
         self.name = os.fspath(model)
-        self._token = token
-        folder = Path(model).expanduser()
-        self.on_hub = not (self.name and folder.is_dir())
-        if not self.on_hub:
+        self._hub: HubModel | None = None
+        self.folder = Path(os.path.expanduser(self.name))
+        if not self.name:
+            raise ModelLoadError("The model's name is empty. Give a hub id or a folder.")
+        if os.path.isdir(self.folder):
             if revision is not None:
-                raise ModelLoadError(f"revision={revision!r} is for hub ids; {folder} is a folder.")
-            self.folder = folder
-        elif folder.is_file():
+                raise ModelLoadError(
+                    f"revision={revision!r} is for hub ids; {self.folder} is a folder."
+                )
+        elif self.name.lower().endswith(".gguf"):
+            raise UnsupportedModelError(f"Cannot load {self.name}. {_GGUF_ADVICE}")
+        elif os.path.isfile(self.folder):
             raise ModelLoadError(
-                f"{folder} is a file. Give the folder that holds config.json and the safetensors "
-                "weights. GGUF files are not supported."
+                f"{self.folder} is a file. Give the folder that holds config.json and the weights."
             )
-        elif not isinstance(model, str) or model.startswith(("/", ".", "~")):
-            raise ModelLoadError(f"The folder {folder} does not exist.")
+        elif not isinstance(model, str) or _looks_like_path(model):
+            raise ModelLoadError(f"The folder {self.folder} does not exist.")
         else:
-            self.folder = self._download(revision, _SMALL_FILES)
+            self._hub = HubModel(model, revision, token)
+            self.folder = self._hub.folder
+
+    @property
+    def on_hub(self) -> bool:
+        return self._hub is not None
 
     def read_json(self, name: str) -> dict[str, Any]:
         """A JSON file's object, or an empty one if there is no such file."""
         path = self.folder / name
         try:
-            content = json.loads(path.read_text(encoding="utf-8-sig"))
+            content = json.loads(path.read_bytes())  # Given bytes, it detects the encoding.
         except FileNotFoundError:
             return {}
         except (OSError, ValueError) as error:
@@ -54,12 +74,52 @@ class ModelFiles:
             raise ModelLoadError(f"{path} does not hold a JSON object.")
         return content
 
+    def read_config(self) -> dict[str, Any]:
+        if self._has("adapter_config.json") and not self._has(_SINGLE_FILE, _INDEX_FILE):
+            base = self.read_json("adapter_config.json").get("base_model_name_or_path")
+            raise ModelLoadError(
+                f"{self.name} holds only an adapter (LoRA or the like) for {base!r}. Merge the two "
+                f"with `peft.AutoPeftModelForCausalLM.from_pretrained({self.name!r})"
+                ".merge_and_unload()`, and pass the result to LLM with `tokenizer=`, or save it."
+            )
+        suffixes = {Path(name).suffix.lower() for name in self._names()}
+        if ".gguf" in suffixes and ".safetensors" not in suffixes:
+            raise UnsupportedModelError(f"{self.name} holds GGUF files. {_GGUF_ADVICE}")
+        if config := self.read_json("config.json"):
+            return config
+        inner = sorted([*self.folder.glob("*/config.json"), *self.folder.glob("*/*/config.json")])
+        hint = f" Did you mean {inner[-1].parent}?" if inner else ""
+        raise ModelLoadError(
+            f"{self.name} has no config.json, so it is not a model's folder.{hint}"
+        )
+
+    @contextlib.contextmanager
+    def as_plain_text(self) -> Iterator[Path]:
+        """The folder, or a copy of its small files without byte order marks, for transformers.
+
+        It rejects a mark in JSON, and would put a template's mark in every prompt.
+        """
+        paths = [path for path in self.folder.glob("*") if is_small_file(path.name)]
+        encodings = {path: _marked_encoding(path) for path in paths if path.is_file()}
+        if not any(encodings.values()):
+            yield self.folder
+            return
+        with tempfile.TemporaryDirectory() as copy:
+            for path in self.folder.glob("additional_chat_templates"):
+                shutil.copytree(path, Path(copy, path.name))
+            for path, encoding in encodings.items():
+                content = path.read_bytes()
+                try:
+                    plain = content.decode(encoding).encode() if encoding else content
+                except UnicodeError as error:
+                    raise ModelLoadError(f"Cannot read {path}: {error}") from error
+                Path(copy, path.name).write_bytes(plain)
+            yield Path(copy)
+
     def tensors(self) -> Checkpoint:
-        index = {} if (self.folder / _SINGLE_FILE).exists() else self.read_json(_INDEX_FILE)
-        shards = sorted(set(index.get("weight_map", {}).values())) or [_SINGLE_FILE]
-        if self.on_hub and not all((self.folder / shard).exists() for shard in shards):
-            # A snapshot's folder is named after its commit.
-            self._download(self.folder.name, shards)
+        shards = [_SINGLE_FILE] if self._has(_SINGLE_FILE) else self._shards()
+        if self._hub is not None:
+            self._hub.fetch(shards)
         if missing := [shard for shard in shards if not (self.folder / shard).exists()]:
             raise ModelLoadError(
                 f"The weights of {self.name} are missing: {', '.join(missing)}. Only safetensors "
@@ -67,21 +127,38 @@ class ModelFiles:
             )
         return Checkpoint([self.folder / shard for shard in shards])
 
-    def _download(self, revision: str | None, patterns: list[str]) -> Path:
-        try:
-            folder = huggingface_hub.snapshot_download(
-                self.name,
-                revision=revision,
-                token=self._token,
-                allow_patterns=patterns,
-                ignore_patterns=["*/*"],
-            )
-        except Exception as error:  # The hub's errors share no base class.
-            raise ModelLoadError(
-                f"{self.name!r} is not a folder, and could not be fetched from the Hugging Face "
-                f"hub (a private or gated model needs `token=`): {error}"
-            ) from error
-        return Path(folder)
+    def _shards(self) -> list[str]:
+        if not self._has(_INDEX_FILE):
+            # Shards list their own tensors, so an index that was not copied does no harm.
+            return sorted(fnmatch.filter(self._names(), "model-*-of-*.safetensors")) or [
+                _SINGLE_FILE
+            ]
+        files = self.read_json(_INDEX_FILE).get("weight_map")
+        if not isinstance(files, dict) or {type(name) for name in files.values()} != {str}:
+            raise ModelLoadError(f"{self.folder / _INDEX_FILE} has no `weight_map` of file names.")
+        return sorted(set(files.values()))
+
+    def _names(self) -> set[str]:
+        at_hand = {path.name for path in self.folder.glob("*")}
+        return at_hand.union(self._hub.files if self._hub else ())
+
+    def _has(self, *names: str) -> bool:
+        return not self._names().isdisjoint(names)
+
+
+def _looks_like_path(name: str) -> bool:
+    return name.startswith(("/", ".", "~")) or name.count("/") > 1 or "\\" in name
+
+
+def _head_of(path: Path) -> bytes:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(len(_GIT_LFS_POINTER))
+    return b""
+
+
+def _marked_encoding(path: Path) -> str | None:
+    head = _head_of(path)
+    return next((name for mark, name in _MARKED_ENCODINGS.items() if head.startswith(mark)), None)
 
 
 class Checkpoint(Mapping[str, Tensor]):
@@ -95,6 +172,10 @@ class Checkpoint(Mapping[str, Tensor]):
                 with safe_open(path, framework="pt") as file:
                     self._path_of.update(dict.fromkeys(file.keys(), path))
             except (SafetensorError, OSError) as error:
+                if _head_of(path) == _GIT_LFS_POINTER:
+                    raise ModelLoadError(
+                        f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there."
+                    ) from error
                 raise ModelLoadError(
                     f"{path} is truncated or damaged ({error}). Download or save it again."
                 ) from error

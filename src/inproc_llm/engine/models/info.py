@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...errors import ModelLoadError, UnsupportedModelError
+
 _ALWAYS_APPLIED = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _APPLIED_WHEN_SAMPLING = ("temperature", "top_p", "top_k", "min_p")
 
@@ -34,6 +36,8 @@ def describe(
         tokenizer.eos_token_id,
     ]
     listed = [token for end in ends for token in (end if isinstance(end, list) else [end])]
+    if odd := [token for token in listed if token is not None and type(token) is not int]:
+        raise ModelLoadError(f"An eos_token_id of {name} is {odd[0]!r}, which is not a token id.")
     return ModelInfo(
         name=name,
         folder=folder,
@@ -47,7 +51,12 @@ def describe(
 
 
 def _context(config: Any) -> int:
-    context = int(config.max_position_embeddings)
+    context = getattr(config, "max_position_embeddings", None)
+    if not isinstance(context, int) or context < 2:
+        raise UnsupportedModelError(
+            f"Model type {config.model_type!r} is not supported: its config gives no context "
+            "length (max_position_embeddings)."
+        )
     rotary = getattr(config, "rope_parameters", None) or {}
     # Users switch YaRN on by adding it to a config, and leave the stated context as it was.
     if rotary.get("rope_type") == "yarn" and rotary.get("factor"):
@@ -56,7 +65,9 @@ def _context(config: Any) -> int:
 
 
 def _sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
-    samples = bool(generation.get("do_sample"))
+    samples = generation.get("do_sample")
+    if samples not in (None, True, False):
+        raise ModelLoadError(f"In generation_config.json: do_sample is {samples!r}, not a boolean.")
     names = _ALWAYS_APPLIED + (_APPLIED_WHEN_SAMPLING if samples else ())
     given = {name: generation[name] for name in names if generation.get(name) is not None}
     return {"temperature": 1.0, **given} if samples else given

@@ -1,35 +1,30 @@
-"""From a hub id or folder to a model that can run, with its tokenizer and defaults."""
+"""From a hub id, a folder or a transformers model to a model that can run."""
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
 
-from ...errors import InvalidRequestError, ModelLoadError, UnsupportedModelError, unknown_name
+from ...errors import InvalidRequestError, ModelLoadError, UnsupportedModelError
 from ...settings import Settings
 from ..memory import available_bytes, format_bytes
 from ..ops import Ops, select_ops
-from .architecture import read_architecture
-from .checkpoint import ModelFiles
-from .decoder import Decoder
+from .decoder import build_decoder, why_not_native
 from .info import ModelInfo, describe
 from .model import Model
+from .placement import Placement, resolve_dtype, room_for_weights, runnable_dtype, single_device
+from .sources import Source, open_source
 from .weights import Weights
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from .adapter import Skeleton
 
-_DTYPES = {
-    **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
-}
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,115 +35,120 @@ class LoadedModel:
 
 
 def load_model(source: Any, settings: Settings) -> LoadedModel:
-    device = _resolve_device(settings.device)
-    files = ModelFiles(source, settings.revision, settings.token)
-    config = _read_config(files, settings)
-    arch = read_architecture(config)
-    dtype = _resolve_dtype(settings.dtype, config)
-    _check_room(Decoder(arch, Ops(torch.device("meta"), dtype)).weights, device, files.name)
-    tokenizer = settings.tokenizer or _read_tokenizer(files, settings)
-    info = describe(
-        files.name, files.folder, config, files.read_json("generation_config.json"), tokenizer
-    )
-    tensors = files.tensors()
-    if arch.tied_embeddings and _has_own_head(tensors):
-        arch = dataclasses.replace(arch, tied_embeddings=False)
-    try:
-        model = Decoder(arch, select_ops(device, dtype, settings.backend))
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        raise ModelLoadError(f"{files.name} does not fit in {device} memory: {error}") from error
-    _fill(model.weights, tensors, files.name)
-    return LoadedModel(model, tokenizer, info)
-
-
-def _resolve_device(name: Any) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        # Making a tensor proves the device usable, and fills in its index.
-        device = torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        reason = str(error).partition("\n")[0]
-        raise InvalidRequestError(f"device={name!r} cannot be used: {reason}") from error
-    if device.type == "meta":
-        raise InvalidRequestError("device='meta' holds no data, so it cannot run a model.")
-    return device
-
-
-def _resolve_dtype(wanted: Any, config: Any) -> torch.dtype:
-    if wanted == "auto":
-        return config.dtype if config.dtype in _DTYPES.values() else torch.float32
-    name = str(wanted).removeprefix("torch.")
-    if name not in _DTYPES:
-        raise unknown_name("dtype", name, _DTYPES)
-    return _DTYPES[name]
-
-
-def _read_config(files: ModelFiles, settings: Settings) -> Any:
-    raw = files.read_json("config.json")
-    if not raw:
-        raise ModelLoadError(f"{files.name} has no config.json, so it is not a model's folder.")
-    if quantization := raw.get("quantization_config"):
-        raise UnsupportedModelError(
-            f"{files.name} is quantised with {quantization.get('quant_method')!r}, which is not "
-            "supported. Load the unquantised model."
-        )
-    try:
-        return AutoConfig.from_pretrained(
-            files.folder, trust_remote_code=settings.trust_remote_code
-        )
-    except Exception as error:  # transformers raises many kinds.
-        raise UnsupportedModelError(
-            f"Cannot use the config of {files.name} (model type {raw.get('model_type')!r}): {error}"
-        ) from error
-
-
-def _read_tokenizer(files: ModelFiles, settings: Settings) -> Any:
-    advice = "Add its files to the folder, or pass `tokenizer=`."
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            files.folder, trust_remote_code=settings.trust_remote_code
-        )
-    except Exception as error:  # transformers raises many kinds.
-        raise ModelLoadError(
-            f"Cannot load the tokenizer of {files.name}: {error} {advice}"
-        ) from error
-    # Given no files, transformers makes some families a tokenizer with no vocabulary.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ModelLoadError(f"{files.name} has no tokenizer. {advice}")
-    return tokenizer
-
-
-def _check_room(weights: Weights, device: torch.device, name: str) -> None:
-    if weights.nbytes > (room := available_bytes(device)):
-        raise ModelLoadError(
-            f"The weights of {name} need {format_bytes(weights.nbytes)}, but {device} has "
-            f"{format_bytes(room)} of memory free. Close other models, or use a smaller model "
-            "or dtype."
-        )
-
-
-def _has_own_head(tensors: Mapping[str, Tensor]) -> bool:
-    """Fine-tunes sometimes train the head apart and leave the config saying that it is tied."""
-    head, embedding = "lm_head.weight", "model.embed_tokens.weight"
-    return head in tensors and embedding in tensors and not tensors[head].equal(tensors[embedding])
-
-
-def _fill(weights: Weights, tensors: Mapping[str, Tensor], model_name: str) -> None:
-    stored_as = {name: name for name in weights.parameters}
-    stored_as |= {name: alias for alias, name in weights.aliases.items() if name not in tensors}
-    if missing := [name for name, stored in stored_as.items() if stored not in tensors]:
-        raise ModelLoadError(
-            f"{len(missing)} of the weights of {model_name} are missing, such as {missing[0]}."
-        )
-    known = weights.parameters.keys() | weights.aliases.keys()
-    if unused := [name for name in tensors if name not in known and "inv_freq" not in name]:
-        logger.warning("%s has %d unused tensors, such as %s.", model_name, len(unused), unused[0])
-    for name, parameter in weights.parameters.items():
-        tensor = tensors[stored_as[name]]
-        if tuple(tensor.shape) != parameter.shape:
-            raise ModelLoadError(
-                f"{name} has the shape {tuple(tensor.shape)} in the weights of {model_name}, "
-                f"but its config implies {parameter.shape}."
+    """Whatever can be refused without the weights is refused before they are fetched."""
+    device, wanted_dtype = single_device(settings), resolve_dtype(settings.dtype)
+    # The caller's modes must not end up in tensors that the engine's thread will write to.
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        opened = open_source(source, settings)
+        plan = _Plan(opened, settings, wanted_dtype or runnable_dtype(opened.stored_dtype), device)
+        tokenizer = opened.tokenizer()
+        info = describe(opened.name, opened.folder, opened.config, opened.generation, tokenizer)
+        if (settings.max_context or 0) > info.context:
+            raise InvalidRequestError(
+                f"max_context={settings.max_context:,} is beyond the model's context of "
+                f"{info.context:,} tokens."
             )
-        parameter.write(tensor)
+        plan.check_room()
+        try:
+            return LoadedModel(plan.build(info.context), tokenizer, info)
+        except (MemoryError, torch.OutOfMemoryError) as error:
+            raise ModelLoadError(f"{opened.name} does not fit in memory: {error}") from error
+
+
+class _Plan:
+    """Which code will run the model, and on which devices."""
+
+    def __init__(
+        self, source: Source, settings: Settings, dtype: torch.dtype, device: torch.device | None
+    ) -> None:
+        """Without a `device`, the settings' `device_map` decides."""
+        self._source, self._settings, self._dtype = source, settings, dtype
+        self._stored_dtype = torch.int8 if settings.quantize else dtype
+        self._skeleton: Skeleton | None = None
+        """Set if transformers' code will run the model, and not our decoder."""
+        reason = "It has its own class." if source.custom_class else why_not_native(source.config)
+        if device is None and reason is None and self._fits_first_gpu():
+            device = torch.device("cuda", 0)
+        if device is None or reason is not None:
+            self._skeleton = self._make_skeleton(reason or "device_map uses several devices.")
+        self._placement = self._spread() if device is None else Placement({"": device})
+        if reason is None and self._placement.only_device is not None:
+            self._skeleton = None
+
+    def check_room(self) -> None:
+        needs: Mapping[torch.device, int]
+        if self._skeleton is None:
+            needs = {self._placement.device_of(""): self._decoder_bytes()}
+        else:
+            needs = self._skeleton.weight_bytes(self._placement, self._stored_dtype.itemsize)
+        for device, size in needs.items():
+            if size > (room := available_bytes(device)):
+                smaller = "" if self._settings.quantize else "quantize='int8', "
+                raise ModelLoadError(
+                    f"The weights of {self._source.name} need {format_bytes(size)}, but {device} "
+                    f"has {format_bytes(room)} of memory free. Close other models, or use "
+                    f"{smaller}a device_map or a smaller model."
+                )
+
+    def build(self, context: int) -> Model:
+        source, settings = self._source, self._settings
+        tensors = source.tensors()
+        ops = {
+            device: select_ops(device, self._dtype, settings.backend)
+            for device in set(self._placement.devices.values())
+        }
+        if self._skeleton is None:
+            (only_ops,) = ops.values()
+            decoder = build_decoder(source.config, only_ops, settings.quantize, tensors)
+            self._fill(decoder.weights, tensors)
+            return decoder
+        from .adapter import Adapter
+
+        tensors = self._skeleton.adopt(tensors)
+        adapter = Adapter(self._skeleton, self._placement, ops, settings.quantize)
+        self._fill(adapter.weights, tensors)
+        adapter.prepare(context)
+        return adapter
+
+    def _fill(self, weights: Weights, tensors: Mapping[str, Tensor]) -> None:
+        name = self._source.name
+        if self._source.folder is None and (extra := weights.match(tensors)[2]):
+            raise UnsupportedModelError(
+                f"{name} has tensors that its config does not describe, such as {extra[0]}, so a "
+                "copy would not behave like it."
+            )
+        weights.fill(tensors, name)
+
+    def _decoder_bytes(self) -> int:
+        ops = Ops(torch.device("meta"), self._dtype)
+        return build_decoder(self._source.config, ops, self._settings.quantize).weights.nbytes
+
+    def _fits_first_gpu(self) -> bool:
+        """Spreading a model slows it down, so it is done only if asked for or needed."""
+        if self._settings.device_map not in ("auto", "sequential"):
+            return False
+        return self._decoder_bytes() <= room_for_weights()[0]
+
+    def _make_skeleton(self, reason: str) -> Skeleton:
+        from .adapter import Skeleton
+
+        source, settings = self._source, self._settings
+        if getattr(source.config, "quantization_config", None):
+            raise UnsupportedModelError(
+                f"The MXFP4 weights of {source.name} run only in this engine's own decoder, on "
+                f"one device. {reason}"
+            )
+        logger.info("%s runs through transformers' modelling code. %s", source.name, reason)
+        return Skeleton(
+            source.config, settings.max_context, settings.trust_remote_code, source.custom_class
+        )
+
+    def _spread(self) -> Placement:
+        from .adapter.device_map import infer_device_map, place
+
+        assert self._skeleton is not None
+        device_map = self._settings.device_map
+        if isinstance(device_map, str):
+            room = room_for_weights()
+            device_map = infer_device_map(self._skeleton, device_map, room, self._stored_dtype)
+        return place(self._skeleton, device_map)

@@ -1,0 +1,119 @@
+"""From a checkpoint's tensor names and layouts to those of a transformers module."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from ....errors import ModelLoadError
+
+Rename = Callable[[str], str | None]
+
+# Where a model that also sees images keeps its language model, on disk and in memory.
+_TEXT_PREFIXES = {
+    "model.language_model.": "model.",
+    "language_model.model.": "model.",
+    "language_model.lm_head.": "lm_head.",
+    "lm_head.": "lm_head.",
+    "model.embed_tokens": "model.embed_tokens",
+    "model.per_layer_": "model.per_layer_",
+    "model.layers.": "model.layers.",
+    "model.norm.": "model.norm.",
+    "model.rotary_emb": "model.rotary_emb",
+}
+# Constants that older checkpoints kept.
+_CONSTANTS = (".inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
+
+
+def renamer(*, wrapped: bool) -> Rename:
+    """Gives the language model's name for a tensor, or None for one that it has no use for."""
+
+    def rename(name: str) -> str | None:
+        if name.endswith(_CONSTANTS):
+            return None
+        if not wrapped:
+            return name
+        for prefix, own_prefix in _TEXT_PREFIXES.items():
+            if name.startswith(prefix):
+                return own_prefix + name.removeprefix(prefix)
+        return None
+
+    return rename
+
+
+class ConvertedTensors(Mapping[str, Tensor]):
+    """Applies transformers' own table of conversions, to one tensor at a time, on demand."""
+
+    def __init__(self, stored: Mapping[str, Tensor], module: Any, rename: Rename) -> None:
+        self._stored = stored
+        self._module = module
+        self._plain: dict[str, str] = {}
+        self._converted: dict[str, tuple[Any, str]] = {}
+        """For a name, its converter and the first of the names which that converter makes."""
+        self._inputs: dict[str, list[tuple[str, str]]] = {}
+        """For such a first name, the stored tensors it needs and the pattern that each matched."""
+        transforms = get_model_conversion_mapping(module)
+        renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+        converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+        wanted = module.state_dict()
+        for key in sorted(stored, key=dot_natural_key):
+            if (name := rename(key)) is None:
+                continue
+            pattern = None
+            if name not in wanted:
+                name, pattern = rename_source_key(
+                    name, renamings, converters, module.base_model_prefix, wanted
+                )
+            if pattern is None or name not in wanted:
+                if name in wanted or not _is_dispensable(name, module):
+                    self._plain[name] = key
+                continue
+            converter = by_pattern[pattern]
+            self._inputs.setdefault(name, []).append((key, pattern))
+            for target in converter.target_patterns:
+                self._converted[name.replace(converter.target_patterns[0], target)] = (
+                    converter,
+                    name,
+                )
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name in self._plain:
+            return self._stored[self._plain[name]]
+        converter, first_name = self._converted[name]
+        converter = copy.deepcopy(converter)
+        for key, pattern in self._inputs[first_name]:
+            converter.add_tensor(first_name, key, pattern, self._stored[key])
+        try:
+            made = converter.convert(first_name, model=self._module, config=self._module.config)
+        except RuntimeError as error:
+            raise ModelLoadError(
+                f"Some of the weights that make up {name} are missing or misshapen: {error}"
+            ) from error
+        tensor: Tensor = made[name][0] if isinstance(made[name], list) else made[name]
+        return tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._plain or name in self._converted
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._plain | self._converted)
+
+    def __len__(self) -> int:
+        return len(self._plain | self._converted)
+
+
+def _is_dispensable(name: str, module: Any) -> bool:
+    patterns = module._keys_to_ignore_on_load_unexpected or ()
+    return any(re.search(pattern, name) for pattern in patterns)

@@ -1,0 +1,140 @@
+"""Reads a model's config, and refuses the kinds of checkpoint that cannot be run."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+
+from ...errors import ModelLoadError, UnsupportedModelError
+
+# Models that also see images, and whose language model treats plain text as it would alone.
+_WRAPPERS = ("gemma3", "gemma4", "mistral3")
+_METHOD_NAMES = {"awq": "AWQ", "gptq": "GPTQ", "fp8": "FP8", "fbgemm_fp8": "FP8", "mxfp4": "MXFP4"}
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "max_position_embeddings",
+)
+
+
+class LlamaConfig(PreTrainedConfig):
+    """The fields of transformers' class of this name, by which it also finds the tokenizer.
+
+    Importing the original pulls in accelerate and torch.distributed, which takes seconds.
+    """
+
+    model_type = "llama"
+    vocab_size: int = 32000
+    hidden_size: int = 4096
+    intermediate_size: int = 11008
+    num_hidden_layers: int = 32
+    num_attention_heads: int = 32
+    num_key_value_heads: int | None = None
+    head_dim: int | None = None
+    hidden_act: str = "silu"
+    max_position_embeddings: int = 2048
+    rms_norm_eps: float = 1e-6
+    bos_token_id: int | None = 1
+    eos_token_id: int | list[int] | None = 2
+    tie_word_embeddings: bool = False
+    rope_parameters: dict[str, Any] | None = None
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    def __post_init__(self, **extra: Any) -> None:
+        self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
+        super().__post_init__(**extra)
+        self.validate_rope()
+
+
+def is_known(model_type: Any) -> bool:
+    """Whether transformers has code of its own for this type."""
+    return isinstance(model_type, str) and model_type in CONFIG_MAPPING
+
+
+def read_config(folder: Path, raw: Mapping[str, Any], name: str, trust_remote_code: bool) -> Any:
+    """`raw` is the content of the folder's config.json."""
+    model_type = raw.get("model_type")
+    # MLX writes the second key.
+    check_quantization(raw.get("quantization_config") or raw.get("quantization"), model_type, name)
+    if not is_known(model_type) and not (trust_remote_code and "auto_map" in raw):
+        advice = (
+            "It brings its own code, which trust_remote_code=True would run."
+            if "auto_map" in raw
+            else "Check `model_type` in its config.json, or upgrade transformers."
+        )
+        raise UnsupportedModelError(
+            f"transformers does not know the model type {model_type!r} of {name}. {advice}"
+        )
+    try:
+        if model_type == "llama" and _is_plain(raw):
+            config = LlamaConfig.from_dict(copy.deepcopy(dict(raw)))
+        else:
+            # Code that ships with a known type is older than transformers' own.
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=not is_known(model_type))
+    except Exception as error:  # transformers raises many kinds.
+        raise ModelLoadError(f"Cannot use the config.json of {name}: {error}") from error
+    # transformers picks the tokenizers of some models by their hub id.
+    config.name_or_path = name
+    _check_sizes(config.get_text_config(), name)
+    return config
+
+
+def _is_plain(raw: Mapping[str, Any]) -> bool:
+    """Whether a Llama config has no oddly typed value that transformers should report."""
+    defaults = vars(LlamaConfig)
+    return all(
+        type(raw[field]) is (int if field in (*_SIZES, "head_dim") else type(defaults[field]))
+        for field in LlamaConfig.__annotations__.keys() & raw.keys()
+        if not field.endswith(("_token_id", "rope_parameters")) and field != "model_type"
+    )
+
+
+def _check_sizes(config: Any, name: str) -> None:
+    for field in _SIZES:
+        size = vars(config).get(field)
+        if isinstance(size, int) and size <= 0:
+            raise ModelLoadError(f"The config.json of {name} has {field}={size}, not a size.")
+
+
+def check_quantization(quantization: Any, model_type: Any, name: str) -> None:
+    if not quantization:
+        return
+    fields = quantization if isinstance(quantization, Mapping) else vars(quantization)
+    method = fields.get("quant_method")
+    method = getattr(method, "value", method)
+    if method == "mxfp4" and model_type == "gpt_oss":
+        return
+    if method is None:
+        is_bnb = fields.get("load_in_4bit") or fields.get("load_in_8bit")
+        method = "bitsandbytes" if is_bnb else "MLX" if "bits" in fields else "an unnamed method"
+    raise UnsupportedModelError(
+        f"{name} is quantised with {_METHOD_NAMES.get(method, method)}, which is not supported. "
+        "Load the unquantised model, with quantize='int8' if memory is short."
+    )
+
+
+def text_config_of(config: Any) -> Any:
+    """transformers' own config of the language model: the config itself, or a copy of its part."""
+    if isinstance(config, LlamaConfig):
+        return AutoConfig.for_model(**config.to_dict())
+    if config.model_type in _WRAPPERS:
+        text_config = copy.deepcopy(config.text_config)
+        text_config.tie_word_embeddings |= bool(config.tie_word_embeddings)
+        return text_config
+    if (text_config := config.get_text_config()) is not config and config.sub_configs:
+        raise UnsupportedModelError(
+            f"Model type {config.model_type!r} wraps a {text_config.model_type!r} language model "
+            "in a way that is not supported. Load a text-only checkpoint."
+        )
+    return config
