@@ -20,7 +20,7 @@ NUMPY_TYPES: dict[torch.dtype, Any] = {torch.float32: np.float32, torch.int32: n
 
 
 class WeightArena:
-    """Zeroed tensors, end to end in large blocks, so that huge pages can back nearly all of them."""
+    """Zeroed tensors, end to end in large blocks, so that huge pages back nearly all of them."""
 
     def __init__(self) -> None:
         self._rest = memoryview(b"")

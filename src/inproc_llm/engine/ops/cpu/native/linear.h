@@ -1,7 +1,7 @@
 /* Matrices, packed as [panel of 32 outputs][chunk of 16 inputs][2 squares], zero past their edges. */
 
 /* How far ahead of its reads a single pass over the weights prefetches. */
-#define STREAM_AHEAD 2048
+#define STREAM_AHEAD 4096
 
 INLINE int64_t panel_bytes(Format format, int64_t inputs) {
     return divide_up(inputs, SIDE) * 2 * square_bytes(format);

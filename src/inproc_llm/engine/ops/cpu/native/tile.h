@@ -60,7 +60,7 @@ INLINE void multiply_columns(const Tile *tile, Format format, int rows, int firs
         const char *squares[2] = {tile->columns[first] + offset, tile->columns[1] + offset};
         _Pragma("GCC unroll 1") for (int line = 0; line < SIDE / step; line++) {
             UNROLLED for (int column = 0; column < columns; column++, ahead += pace)
-                __builtin_prefetch((const void *)ahead, 0, 2);
+                __builtin_prefetch((const void *)ahead);
 #if LANES == 16
             if (uses_bf16_dot(format)) {
                 __m512bh left = (__m512bh)load(squares[0] + 64 * line);
