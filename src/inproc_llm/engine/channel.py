@@ -90,7 +90,10 @@ class Channel:
         if self._updates:
             return [self._updates.popleft() for _ in range(len(self._updates))]
         if ended and self._error is not None:
-            raise self._error
+            try:
+                raise self._error
+            finally:  # Kept, it would hold the caller's frames in a cycle through its traceback.
+                self._error = None
         return [] if ended else None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from array import array
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
@@ -27,6 +27,22 @@ class CacheListener(Protocol):
     def cleared(self) -> None: ...
 
 
+class _Directory:
+    """Remembers the public pages' tokens, for a listener that comes later."""
+
+    def __init__(self) -> None:
+        self.entries: dict[bytes, tuple[bytes, Sequence[int]]] = {}
+
+    def stored(self, digest: bytes, parent: bytes, tokens: Sequence[int]) -> None:
+        self.entries[digest] = (parent, tokens)
+
+    def removed(self, digest: bytes) -> None:
+        self.entries.pop(digest, None)
+
+    def cleared(self) -> None:
+        self.entries.clear()
+
+
 class PagePool:
     """Pages 1 to `ceiling`. One that nobody holds keeps its prefix until its room is needed.
 
@@ -37,7 +53,8 @@ class PagePool:
     def __init__(self, ceiling: int, idle_allowance: int, grow: Callable[[int], int]) -> None:
         self.ceiling = ceiling
         self.size = 0
-        self.listeners: list[CacheListener] = []
+        self._directory = _Directory()
+        self.listeners: list[CacheListener] = [self._directory]
         self._idle_allowance = idle_allowance
         self._grow = grow
         self._holders: dict[int, int] = {}
@@ -99,6 +116,18 @@ class PagePool:
         self._page_of[digest] = page
         self._digest_of[page] = digest
         return True
+
+    def subscribe(self, listener: CacheListener) -> None:
+        """Add a listener, and tell it of every public prefix there is, parents first."""
+        children = defaultdict(list)
+        for digest, (parent, tokens) in self._directory.entries.items():
+            children[parent].append((digest, parent, tokens))
+        pending = children[PUBLIC_ROOT]
+        while pending:
+            digest, parent, tokens = pending.pop()
+            listener.stored(digest, parent, tokens)
+            pending += children[digest]
+        self.listeners.append(listener)
 
     def forget_prefixes(self) -> None:
         self._page_of.clear()

@@ -2,15 +2,81 @@
 
 from __future__ import annotations
 
+import importlib.util
+import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
+
+from .. import checks
+from ..display import panel
+from .config import WorkerConfig, address, parse_config
 
 if TYPE_CHECKING:
     from ..runtime import Runtime
+    from .worker import Worker
+
+_EXTRA_MODULES = ("grpc", "grpc_health", "grpc_reflection", "smg_grpc_proto")
 
 
 class GrpcServer:
-    """A running worker."""
+    """A running gRPC worker. It serves until `stop()`, the end of `with`, or its `LLM`'s end.
+
+    Holding it keeps the `LLM` alive.
+    """
+
+    def __init__(self, worker: Worker, config: WorkerConfig, owner: object) -> None:
+        self.port: int = worker.port
+        """The port that it listens on, also if 0 was asked for."""
+        scheme = "grpc" if config.credentials is None else "grpcs"
+        self.url: str = f"{scheme}://{address(config.host, self.port)}"
+        """What to give to the router as a worker URL."""
+        self._worker = worker
+        self._config = config
+        self._owner = owner
+
+    @property
+    def running(self) -> bool:
+        return not self._worker.wait(0)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Block until the server has stopped, or for `timeout` seconds. True if it has stopped."""
+        return self._worker.wait(None if timeout is None else checks.number("timeout", timeout, 0))
+
+    def stop(self, grace: float = 5) -> None:
+        """Refuse new requests, give open ones `grace` seconds, and free the port. Harmless twice."""
+        self._worker.stop(checks.number("grace", grace, 0))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<GrpcServer {' '.join(self._facts().values())}>"
+
+    def _repr_html_(self) -> str:
+        return panel("GrpcServer", self._facts())
+
+    def _facts(self) -> dict[str, str]:
+        config = self._config
+        role = {} if config.role is None else {"role": config.role}
+        return {
+            "url": self.url,
+            "model": config.served_name,
+            "protocol": config.protocol,
+            **role,
+            "state": "running" if self.running else "stopped",
+        }
+
+
+def require_extra() -> None:
+    if missing := [name for name in _EXTRA_MODULES if importlib.util.find_spec(name) is None]:
+        raise ModuleNotFoundError(
+            f"Serving needs the grpc extra, and {missing[0]} is missing. "
+            "Install it with: pip install 'inproc-llm[grpc]'",
+            name=missing[0],
+        )
 
 
 def serve(
@@ -26,4 +92,26 @@ def serve(
     credentials: Any = None,
     prefill_hosts: Sequence[str] | None = None,
 ) -> GrpcServer:
-    raise NotImplementedError
+    """Listen on `port` from a new thread. Only the returned handle refers to `owner`."""
+    require_extra()
+    from .worker import Worker
+
+    config = parse_config(
+        host=host,
+        port=port,
+        protocol=protocol,
+        role=role,
+        served_name=runtime.info.name if served_name is None else served_name,
+        requests_per_second=requests_per_second,
+        credentials=credentials,
+        prefill_hosts=prefill_hosts,
+    )
+    runtime.engine.check_open()
+    if config.exposed and credentials is None:
+        warnings.warn(
+            f"The worker listens on {config.host} without credentials: whoever can reach that "
+            "address can use the model and read the traffic. Give credentials=, or keep it on a "
+            "private network.",
+            stacklevel=3,
+        )
+    return GrpcServer(Worker(runtime, config), config, owner)

@@ -1,0 +1,126 @@
+"""Tells the router which prefixes are cached, so that it can send a prompt to where they are."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import grpc
+from smg_grpc_proto.generated import common_pb2
+
+from ..engine.engine import Engine
+from ..engine.pages import PUBLIC_ROOT
+from ..errors import EngineClosedError, QueueFullError
+from .calls import Calls, send
+from .protocols import CallError
+
+# Polled, because waking this thread would cost the engine thread its hold on the GIL.
+_POLL_SECONDS = 0.05
+_BATCH_CHANGES = 4096
+_MAX_SUBSCRIBERS = 64
+# Beyond a copy of the whole cache. A subscriber that is further behind must start again.
+_MAX_BACKLOG = 65_536
+
+
+class _Change(NamedTuple):
+    kind: str
+    digest: bytes = b""
+    parent: bytes = PUBLIC_ROOT
+    tokens: Sequence[int] = ()
+
+
+class _Backlog:
+    """Filled on the engine thread, and emptied on the server's."""
+
+    def __init__(self, limit: int) -> None:
+        self.changes = deque([_Change("cleared")])
+        self.overflowed = False
+        self._limit = limit
+
+    def stored(self, digest: bytes, parent: bytes, tokens: Sequence[int]) -> None:
+        self._add(_Change("stored", digest, parent, tokens))
+
+    def removed(self, digest: bytes) -> None:
+        self._add(_Change("removed", digest))
+
+    def cleared(self) -> None:
+        self._add(_Change("cleared"))
+
+    def _add(self, change: _Change) -> None:
+        self.overflowed |= len(self.changes) >= self._limit
+        if not self.overflowed:
+            self.changes.append(change)
+
+
+class KvEvents:
+    """Every subscription starts with all that is cached, so no history needs to be kept."""
+
+    def __init__(self, engine: Engine, calls: Calls) -> None:
+        self._engine = engine
+        self._calls = calls
+        self._subscribers = 0
+
+    async def subscribe(self, request: Any, context: Any) -> None:
+        if request.start_sequence_number:
+            details = "This worker replays no events. Subscribe from 0 for the cache's contents."
+            raise CallError(grpc.StatusCode.OUT_OF_RANGE, details)
+        if self._subscribers >= _MAX_SUBSCRIBERS:
+            raise QueueFullError(f"There are already {_MAX_SUBSCRIBERS} subscribers.")
+        backlog = _Backlog(self._engine.sizes.max_pages + _MAX_BACKLOG)
+        self._engine.call(lambda loop: loop.pool.subscribe(backlog))
+        self._subscribers += 1
+        try:
+            await self._forward(backlog, context)
+        finally:
+            self._subscribers -= 1
+            with contextlib.suppress(EngineClosedError):
+                self._engine.call(lambda loop: loop.pool.listeners.remove(backlog))
+
+    async def _forward(self, backlog: _Backlog, context: Any) -> None:
+        event_ids = itertools.count(1)
+        for number in itertools.count(1):
+            while not (backlog.changes or self._calls.draining):
+                await asyncio.sleep(_POLL_SECONDS)
+            self._calls.check_serving()
+            if backlog.overflowed:
+                details = "The subscriber fell too far behind. Subscribe again from 0."
+                raise CallError(grpc.StatusCode.DATA_LOSS, details)
+            count = min(len(backlog.changes), _BATCH_CHANGES)
+            events = _events(backlog.changes.popleft() for _ in range(count))
+            for event in events:
+                event.event_id = next(event_ids)
+            batch = common_pb2.KvEventBatch(
+                sequence_number=number, timestamp=time.time(), events=events
+            )
+            await send(context, batch)
+
+
+def _events(changes: Iterable[_Change]) -> list[Any]:
+    """One event for each run of removals, and for each chain of stored pages."""
+    events: list[Any] = []
+    last = _Change("")
+    for change in changes:
+        chained = change.kind != "stored" or change.parent == last.digest
+        if change.kind != last.kind or not chained:
+            events.append(common_pb2.KvCacheEvent(**{change.kind: {}}))
+            if change.parent != PUBLIC_ROOT:
+                events[-1].stored.parent_block_hash = _block_hash(change.parent)
+        if change.kind == "stored":
+            events[-1].stored.blocks.add(
+                block_hash=_block_hash(change.digest),
+                token_ids=change.tokens,
+                block_size=len(change.tokens),
+            )
+        elif change.kind == "removed":
+            events[-1].removed.block_hashes.append(_block_hash(change.digest))
+        last = change
+    return events
+
+
+def _block_hash(digest: bytes) -> int:
+    return int.from_bytes(digest[:8], signed=True)

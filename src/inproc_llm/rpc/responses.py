@@ -1,0 +1,141 @@
+"""Turns the engine's updates into the router's chunks and completions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..engine.job import Outcome, RawLogprob, Update
+from .protocols import Protocol
+from .requests import Generation
+
+
+@dataclass(slots=True)
+class _Sample:
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[RawLogprob] = field(default_factory=list)
+    streamed: int = 0
+    outcome: Outcome | None = None
+
+
+class Responder:
+    """One request's responses.
+
+    The ids always include the token that stopped the sample: the router hides it or not.
+    """
+
+    def __init__(self, protocol: Protocol, generation: Generation) -> None:
+        self._protocol = protocol
+        self._generation = generation
+        self._job = generation.job
+        self._samples = {index: _Sample() for index in range(self._job.sampling.n)}
+        self._prompt_logprobs: list[RawLogprob] | None = None
+
+    @property
+    def finished(self) -> bool:
+        return not self._samples
+
+    def empty_chunk(self) -> Any:
+        return self._chunk(0, _Sample())
+
+    def responses(self, updates: Sequence[Update]) -> Iterator[Any]:
+        """A reader that has fallen behind gets one chunk for all of a sample's new tokens."""
+        for update in updates:
+            sample = self._samples[update.sample]
+            sample.token_ids += update.token_ids
+            sample.logprobs += update.logprobs or ()
+            sample.outcome = update.outcome
+            if update.outcome is not None and update.sample == 0:
+                self._prompt_logprobs = update.outcome.prompt_logprobs
+        if not self._job.stream:
+            # The router numbers choices by their arrival, so each waits for those before it.
+            while self._samples and self._samples[index := next(iter(self._samples))].outcome:
+                yield self._complete(index)
+            return
+        for index in dict.fromkeys(update.sample for update in updates):
+            sample = self._samples[index]
+            unsent = len(sample.token_ids) - sample.streamed
+            if unsent and (sample.outcome or unsent >= self._generation.chunk_tokens):
+                yield self._chunk(index, sample)
+            if sample.outcome:
+                yield self._complete(index)
+
+    def _chunk(self, index: int, sample: _Sample) -> Any:
+        messages = self._protocol.messages
+        first, sample.streamed = sample.streamed, len(sample.token_ids)
+        chunk = messages.GenerateStreamChunk(
+            index=index,
+            token_ids=sample.token_ids[first:],
+            prompt_tokens=len(self._job.prompt),
+            completion_tokens=len(sample.token_ids),
+            output_logprobs=self._output_logprobs(sample.logprobs[first:]),
+        )
+        return messages.GenerateResponse(request_id=self._generation.id, chunk=chunk)
+
+    def _complete(self, index: int) -> Any:
+        sample = self._samples.pop(index)
+        outcome = sample.outcome
+        assert outcome is not None
+        stop = outcome.matched_stop
+        complete = self._protocol.build(
+            "GenerateComplete",
+            index=index,
+            output_ids=sample.token_ids,
+            finish_reason=outcome.reason,
+            matched_token_id=stop if isinstance(stop, int) else None,
+            matched_stop_str=stop if isinstance(stop, str) else None,
+            prompt_tokens=len(self._job.prompt),
+            completion_tokens=len(sample.token_ids),
+            cached_tokens=outcome.cached_tokens,
+            reasoning_tokens=self._reasoning_tokens(sample.token_ids, isinstance(stop, int)),
+            spec_draft_tokens=outcome.drafted_tokens,
+            spec_accepted_tokens=outcome.accepted_tokens,
+            output_logprobs=self._output_logprobs(sample.logprobs),
+            input_logprobs=self._input_logprobs() if index == 0 or not self._job.stream else None,
+            all_hidden_states=self._hidden_states(outcome),
+        )
+        response = self._protocol.messages.GenerateResponse
+        return response(request_id=self._generation.id, complete=complete)
+
+    def _reasoning_tokens(self, token_ids: list[int], has_end_token: bool) -> int:
+        if not self._generation.counts_reasoning:
+            return 0
+        reader = self._generation.prompt.new_reader()
+        reader.feed(token_ids[:-1] if has_end_token else token_ids)
+        reader.finish(token_ids[-1] if has_end_token else None)
+        return reader.reasoning_tokens
+
+    def _output_logprobs(self, entries: list[RawLogprob]) -> dict[str, Any] | None:
+        if not entries:
+            return None
+        return {
+            "token_ids": [entry.token_ids[0] for entry in entries],
+            "token_logprobs": [entry.logprobs[0] for entry in entries],
+            "top_logprobs": _alternatives(entries) if self._job.sampling.logprobs else None,
+        }
+
+    def _input_logprobs(self) -> dict[str, Any] | None:
+        start = self._generation.logprobs_from
+        if start is None or self._prompt_logprobs is None or start == len(self._job.prompt):
+            return None
+        entries = self._prompt_logprobs[start - self._job.inspect_from :]
+        # As in SGLang, the first token that is reported has no logprob.
+        return {
+            "token_ids": self._job.prompt[start:],
+            "token_logprobs": [{}, *({"value": entry.logprobs[0]} for entry in entries)],
+            "top_logprobs": [{}, *_alternatives(entries)] if self._job.sampling.logprobs else None,
+        }
+
+    def _hidden_states(self, outcome: Outcome) -> list[Any]:
+        message = getattr(self._protocol.messages, "HiddenStates", None)
+        return [
+            message(values=row, layer=layer, position=position)
+            for layer, rows in (outcome.hidden_states or {}).items()
+            for position, row in enumerate(rows.numpy(), self._job.inspect_from)
+            if message is not None
+        ]
+
+
+def _alternatives(entries: list[RawLogprob]) -> list[dict[str, Any]]:
+    return [{"token_ids": ids[1:], "values": logprobs[1:]} for ids, logprobs in entries]
