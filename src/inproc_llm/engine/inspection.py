@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable
+from collections import abc
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from .job import RawLogprob
 from .models.model import Model
 from .ops import Ops
+from .out_of_memory import in_pieces
 from .runner import Launched
 from .scheduler import Chunk
 from .sequence import Sequence
@@ -25,21 +26,24 @@ def inspect_step(model: Model, step: Launched) -> None:
     first_row = first_output = 0
     for chunk in step.plan:
         seq, start, token_ids, outputs = chunk
-        if outputs and seq.logprobs is not None:
+        if outputs and seq.logprobs is not None and not seq.ended:
             new_tokens = seq.tokens[start + len(token_ids) - outputs + 1 :]
             wanted += [(seq, first_output + n, token) for n, token in enumerate(new_tokens)]
-        if seq.inspects and seq.error is None:
+        if seq.inspects and seq.error is None and not seq.ended:
             _inspect_rows(model, step, chunk, first_row)
         first_row += len(token_ids)
         first_output += outputs
-    if wanted:
+
+    def add_logprobs(some: abc.Sequence[tuple[Sequence, int, int]]) -> None:
         assert step.logits is not None
-        sequences, rows, tokens = zip(*wanted, strict=True)
+        sequences, rows, tokens = zip(*some, strict=True)
         most = max(seq.sampling.logprobs for seq in sequences)
         entries = _logprobs(model.ops, step.logits, rows, tokens, most)
         for seq, (ids, logprobs) in zip(sequences, entries, strict=True):
             kept = seq.sampling.logprobs + 1
             seq.logprobs.append(RawLogprob(ids[:kept], logprobs[:kept]))
+
+    in_pieces(add_logprobs, wanted)
 
 
 def _inspect_rows(model: Model, step: Launched, chunk: Chunk, first_row: int) -> None:
@@ -55,17 +59,22 @@ def _inspect_rows(model: Model, step: Launched, chunk: Chunk, first_row: int) ->
         parts.append(rows.to("cpu", torch.float32, copy=True))
     if seq.prompt_logprobs is None:
         return
-    end = min(end, seq.prompt_length - 1)
-    for start in range(begin, end, _PROMPT_ROWS_AT_ONCE):
-        stop = min(start + _PROMPT_ROWS_AT_ONCE, end)
+    entries = seq.prompt_logprobs
+
+    def add_logprobs(positions: abc.Sequence[int]) -> None:
+        start, stop = positions[0], positions[-1] + 1
         logits = model.logits(step.hidden[start + shift : stop + shift])
         following = seq.tokens[start + 1 : stop + 1]
         top = seq.sampling.prompt_logprobs or 0
-        seq.prompt_logprobs += _logprobs(ops, logits, range(stop - start), following, top)
+        entries.extend(_logprobs(ops, logits, range(stop - start), following, top))
+
+    end = min(end, seq.prompt_length - 1)
+    for start in range(begin, end, _PROMPT_ROWS_AT_ONCE):
+        in_pieces(add_logprobs, range(start, min(start + _PROMPT_ROWS_AT_ONCE, end)))
 
 
 def _logprobs(
-    ops: Ops, logits: Tensor, rows: Iterable[int], tokens: Iterable[int], top: int
+    ops: Ops, logits: Tensor, rows: abc.Iterable[int], tokens: abc.Iterable[int], top: int
 ) -> list[RawLogprob]:
     chosen = array("i", tokens)
     ids, values = ops.logprobs(logits, ops.upload(array("i", rows)), ops.upload(chosen), top)

@@ -7,18 +7,18 @@ import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
-
-import torch
+from collections.abc import Callable, Iterable
 
 from ..drafts import Drafter
 from ..errors import LLMError
 from ..settings import Settings
 from .channel import Channel, wake
 from .inspection import inspect_step
-from .job import Job, Outcome, Update
+from .job import Job
 from .models.model import Model
+from .out_of_memory import is_out_of_memory
 from .pages import PagePool
+from .publishing import commit_step, take_update
 from .runner import Launched, Runner
 from .sampler import accept_tokens
 from .scheduler import Chunk, Scheduler
@@ -26,6 +26,8 @@ from .sequence import Request, Sequence
 from .sizing import Sizes
 
 logger = logging.getLogger(__name__)
+
+_FREE_MEMORY = "Free some memory on the device."
 
 
 class Loop:
@@ -53,10 +55,12 @@ class Loop:
         self._ids = itertools.count()
         self._deadlines: list[tuple[float, int, Channel]] = []
         self._to_wake: list[Channel] = []
+        self._in_flight: Launched | None = None
+        self._finished = 0.0
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
 
     def accept(self, job: Job, channel: Channel) -> Request:
         """Take on a request. It runs once it is given to `enqueue`."""
@@ -87,15 +91,28 @@ class Loop:
         self._to_wake.append(channel)
 
     def step(self) -> None:
+        """Launch a step. Where steps overlap, it runs on while the one before is published."""
+        self.runner.lane.attach()
         self._expire()
-        self._propose()
-        plan = self.scheduler.schedule()
-        if plan:
-            self._run(plan)
-        elif self.scheduler.waiting:
-            seq = next(iter(self.scheduler.waiting))
-            message = f"Out of memory: the KV cache cannot grow to hold {len(seq.tokens):,} tokens."
-            self.drop(seq.request.channel, LLMError(f"{message} Free some memory on the device."))
+        previous, self._in_flight = self._in_flight, None
+        if previous is None:
+            self._propose()
+            plan = self.scheduler.schedule()
+            if not plan:
+                self._fail_what_cannot_fit()
+        else:
+            plan = self.scheduler.schedule_ahead(previous.plan) if self._may_pass(previous) else []
+        try:
+            self._in_flight = self.runner.launch(plan) if plan else None
+        except Exception as error:
+            if previous is not None:
+                self._finish(previous)
+            self._recover(plan, error)
+            return
+        if previous is None and not self.runner.lane.overlaps:
+            previous, self._in_flight = self._in_flight, None
+        if previous is not None:
+            self._finish(previous)
 
     def wake_callers(self) -> None:
         channels, self._to_wake = self._to_wake, []
@@ -112,102 +129,80 @@ class Loop:
             room = self.scheduler.limits.outputs - len(self.scheduler.running)
             self.drafter.draft(decoding, room, self.scheduler.prompt_rows())
 
-    def _run(self, plan: list[Chunk]) -> None:
-        started = time.monotonic()
+    def _may_pass(self, step: Launched) -> bool:
+        """Whether the next step can be launched without the results of this one."""
+        if not step.tokens_only:
+            return False
+        if self.drafter is None:
+            return True
+        decoding = [seq for seq, _, _, outputs in step.plan if outputs and not seq.ended]
+        return not (decoding and self.drafter.might_draft(decoding))
+
+    def _finish(self, step: Launched) -> None:
         try:
-            step = self.runner.launch(plan)
             sampled = self.runner.collect(step)
             now = time.monotonic()
             if step.logits is not None:
-                accept_tokens(self.model.ops, plan, step.logits, sampled)
-            inspect_step(self.model, step)
+                accept_tokens(self.model.ops, step.plan, step.logits, sampled)
+            if not step.tokens_only:
+                inspect_step(self.model, step)
         except Exception as error:
-            self._fail_step(plan, error)
+            self._in_flight = None  # It was built on this one.
+            self._fail_step(step.plan, error)
             return
         if self.drafter is not None:
-            self.drafter.observe(step.rows, step.outputs, now - started)
-        self._publish(step, now)
-
-    def _fail_step(self, plan: list[Chunk], error: Exception) -> None:
-        logger.error("A step failed, and its requests with it.", exc_info=error)
-        for chunk in plan:
-            self.drop(chunk.sequence.request.channel, LLMError(f"A step failed: {error!r}"))
-        self.scheduler.undo_step()
-
-    def _publish(self, step: Launched, now: float) -> None:
-        totals = self.totals
-        totals["steps"] += 1
-        generated = 0
-        failed, to_report = [], []
-        for chunk in step.plan:
-            seq, start, token_ids, outputs = chunk
-            if seq.error is not None:
-                failed.append(seq)
-                continue
-            self.scheduler.commit(chunk)
-            if outputs:
-                generated += seq.computed - start - len(token_ids) + outputs
-            elif seq.computed == seq.max_length:  # The prompt was all that it asked for.
-                seq.finish_reason = "length"
-            else:
-                continue
-            if not seq.first_token_at:
-                seq.first_token_at = now
-                if seq.index == 0:
-                    totals["prompt_tokens"] += seq.prompt_length
-                    totals["cached_tokens"] += seq.cached_tokens
-            if outputs > 1:
-                accepted = seq.computed - start
-                # A last token that equals its draft was accepted too, though its row goes unused.
-                accepted += token_ids[accepted + 1 : accepted + 2] == seq.tokens[-1:]
-                seq.drafted_tokens += outputs - 1
-                seq.accepted_tokens += accepted
-                totals["drafted_tokens"] += outputs - 1
-                totals["accepted_tokens"] += accepted
-            if seq.finish_reason is not None or seq.request.job.stream:
-                to_report.append(seq)
-        totals["generated_tokens"] += generated
+            self.drafter.observe(step.rows, step.outputs, now - max(step.started, self._finished))
+        self._finished = now
+        failed, to_report = commit_step(self.scheduler, step.plan, self.totals, now)
         for seq in failed:
             self.drop(seq.request.channel, seq.error)
         self._report(to_report, now)
 
+    def _recover(self, plan: list[Chunk], error: Exception) -> None:
+        """After a launch that failed: if for want of memory, go on with steps of half the size."""
+        rows = sum(len(chunk.token_ids) for chunk in plan)
+        if rows == 1 or not is_out_of_memory(error):
+            self._fail_step(plan, error)
+            return
+        logger.warning("Out of memory in a step of %d tokens: going on with %d.", rows, rows // 2)
+        self.runner.replayer.clear()
+        # Writing a page twice is harmless, but recurrent state may have moved on.
+        self.scheduler.undo_step(keep_running=self.rewindable)
+        self.scheduler.shrink_steps(rows // 2)
+
+    def _fail_step(self, plan: Iterable[Chunk], error: Exception) -> None:
+        logger.error("A step failed, and its requests with it.", exc_info=error)
+        message = f"A step failed: {error!r}"
+        if is_out_of_memory(error):
+            message = f"Out of memory, even for one token. {_FREE_MEMORY} ({error!r})"
+        for chunk in plan:
+            if not chunk.sequence.ended:
+                self.drop(chunk.sequence.request.channel, LLMError(message))
+        self.scheduler.undo_step()
+
+    def _fail_what_cannot_fit(self) -> None:
+        if self.scheduler.waiting:
+            seq = next(iter(self.scheduler.waiting))
+            message = f"Out of memory: the KV cache cannot grow to hold {len(seq.tokens):,} tokens."
+            self.drop(seq.request.channel, LLMError(f"{message} {_FREE_MEMORY}"))
+
     def _report(self, sequences: list[Sequence], now: float) -> None:
         for seq in sequences:
-            request = seq.request
-            if seq.index not in request.sequences:  # Another sample has failed the request.
+            if seq.ended:  # Another sample has failed the request.
                 continue
-            first = seq.reported - seq.prompt_length
-            logprobs = None if seq.logprobs is None else seq.logprobs[first:]
-            outcome = None
-            if seq.finish_reason is not None:
-                outcome = _outcome(seq, now)
+            request = seq.request
+            update = take_update(seq, now)
+            if update.outcome is not None:
                 self._remove(seq)
-            update = Update(seq.index, seq.tokens[seq.reported :], logprobs, outcome)
-            seq.reported = len(seq.tokens)
             request.channel.put(update)
             self._to_wake.append(request.channel)
             if not request.sequences:
                 self.drop(request.channel)
 
     def _remove(self, seq: Sequence) -> None:
+        seq.ended = True
         del seq.request.sequences[seq.index]
         self.scheduler.remove(seq)
         self._on_end(seq.request.channel)
         if self.drafter is not None and seq.begun:
             self.drafter.release(seq)
-
-
-def _outcome(seq: Sequence, now: float) -> Outcome:
-    assert seq.finish_reason is not None
-    hidden_states = {layer: torch.cat(parts) for layer, parts in seq.hidden_states.items()}
-    return Outcome(
-        reason=seq.finish_reason,
-        matched_stop=seq.matched_stop,
-        cached_tokens=seq.cached_tokens,
-        drafted_tokens=seq.drafted_tokens,
-        accepted_tokens=seq.accepted_tokens,
-        first_token_at=seq.first_token_at,
-        finished_at=now,
-        prompt_logprobs=seq.prompt_logprobs,
-        hidden_states=hidden_states or None,
-    )

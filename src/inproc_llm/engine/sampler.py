@@ -12,6 +12,7 @@ from torch import Tensor
 from ..errors import LLMError
 from .ops import Ops
 from .ops.values import SAMPLE_ROW_WORDS, LogitEdits
+from .out_of_memory import in_pieces
 from .scheduler import Chunk
 from .sequence import Sequence as Sample
 from .staging import sample_row
@@ -36,7 +37,7 @@ def accept_tokens(ops: Ops, plan: Sequence[Chunk], logits: Tensor, sampled: list
     cursors = []
     row = 0
     for seq, _, token_ids, outputs in plan:
-        if not outputs or seq.error is not None:
+        if not outputs or seq.ended or seq.error is not None:
             pass
         elif seq.steered:
             cursors.append(_Cursor(seq, row, token_ids[len(token_ids) - outputs + 1 :]))
@@ -49,7 +50,8 @@ def accept_tokens(ops: Ops, plan: Sequence[Chunk], logits: Tensor, sampled: list
         row += outputs
     # Steering depends on the tokens before, so these go one draft position at a time.
     while cursors:
-        _resample(ops, [cursor for cursor in cursors if _is_steered_now(cursor)], logits, sampled)
+        steered = [cursor for cursor in cursors if _is_steered_now(cursor)]
+        in_pieces(lambda some: _resample(ops, some, logits, sampled), steered)
         cursors = [cursor for cursor in cursors if _advance(cursor, sampled[cursor.row])]
 
 
@@ -88,7 +90,7 @@ def _is_steered_now(cursor: _Cursor) -> bool:
     return cursor.mask is not None or penalised or bool(seq.sampling.logits_processors)
 
 
-def _resample(ops: Ops, cursors: list[_Cursor], logits: Tensor, sampled: list[int]) -> None:
+def _resample(ops: Ops, cursors: Sequence[_Cursor], logits: Tensor, sampled: list[int]) -> None:
     if not cursors:
         return
     rows = ops.upload(array("i", [cursor.row for cursor in cursors]))
@@ -108,7 +110,7 @@ def _resample(ops: Ops, cursors: list[_Cursor], logits: Tensor, sampled: list[in
     _resample(ops, stuck, logits, sampled)
 
 
-def _edits(ops: Ops, cursors: list[_Cursor], width: int) -> LogitEdits:
+def _edits(ops: Ops, cursors: Sequence[_Cursor], width: int) -> LogitEdits:
     starts, tokens, penalties, shifts = array("i", [0]), array("i"), array("f"), array("f")
     for cursor in cursors:
         if (own := cursor.seq.penalties) is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -12,9 +12,15 @@ from .geometry import PAGE_SIZE, StepLimits, pages_for
 from .pages import PUBLIC_ROOT, PagePool, page_digest
 from .sequence import Sequence
 
+# After running out of memory, try twice the tokens this often.
+_STEPS_BEFORE_RETRY = 256
+
 
 class Chunk(NamedTuple):
-    """A sequence's rows in a step. The last `outputs` are sampled; all but one check a draft."""
+    """A sequence's rows in a step. The last `outputs` are sampled; all but one check a draft.
+
+    The token id `~row` stands for whatever the step before samples at that output row.
+    """
 
     sequence: Sequence
     start: int
@@ -40,6 +46,10 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}  # Oldest first.
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.preemptions = 0
+        self.step_tokens = limits.tokens
+        """The most tokens in a step: below the limit while memory is short."""
+        self._steps_since_resize = 0
+        self._admitted: list[Sequence] = []  # By the latest plan.
         self._grow_slots = grow_slots
         self._free_slots = list(range(1, limits.sequences + 1))
 
@@ -51,6 +61,9 @@ class Scheduler:
             self._stop_running(sequence)
         else:
             self.waiting.pop(sequence, None)
+        if not self.running and not self.waiting:
+            self.step_tokens = self.limits.tokens
+            self._admitted = []
 
     def decoding(self) -> list[Sequence]:
         """The running sequences that owe one token, and so may be given a draft."""
@@ -67,9 +80,13 @@ class Scheduler:
 
         An empty plan with sequences waiting means that the first cannot get its memory.
         """
+        self._admitted = []
+        self._steps_since_resize += 1
+        if self._steps_since_resize > _STEPS_BEFORE_RETRY:
+            self._resize_steps(min(2 * self.step_tokens, self.limits.tokens))
         preempted = self._give_pages_to_running()
         decoding = self.decoding()
-        budget = self.limits.tokens - len(decoding)
+        budget = self.step_tokens - len(decoding)
         prefilling = len(self.running) - len(decoding)
         may_admit = min(len(self.waiting), self.limits.sequences - len(self.running))
         # Drafts leave prompts half of the budget, and an output row each.
@@ -99,6 +116,29 @@ class Scheduler:
                 break
         return plan
 
+    def schedule_ahead(self, in_flight: Iterable[Chunk]) -> list[Chunk]:
+        """As `schedule`, while the plan before, which has no drafts, is not yet committed.
+
+        Each of its samples is taken to go on. One that stops instead wastes a row, which writes
+        past its last published page, before anything of that page's next owner runs.
+        The plan is empty if it would take a preemption, which must wait for the real tokens.
+        """
+        presumed = []
+        row = 0
+        for seq, start, token_ids, outputs in in_flight:
+            if not seq.ended:
+                seq.computed = start + len(token_ids)
+                if outputs and seq.computed + 1 < seq.max_length:
+                    seq.tokens.append(~row)
+                    presumed.append(seq)
+            row += outputs
+        try:
+            fits = all(self._extend(seq, len(seq.tokens)) for seq in self._short_of_pages())
+            return self.schedule() if fits else []
+        finally:
+            for seq in presumed:
+                seq.tokens.pop()
+
     def commit(self, chunk: Chunk) -> None:
         """Account for a chunk that has run, once its accepted tokens are appended."""
         seq = chunk.sequence
@@ -109,18 +149,37 @@ class Scheduler:
             self.pool.release(seq.pages[needed:])
             del seq.pages[needed:]
 
-    def undo_step(self) -> None:
-        """After a step that failed midway, trust nothing in the cache and start everyone again."""
+    def undo_step(self, keep_running: bool = False) -> None:
+        """After the latest plan failed midway, start everyone again, or only those it admitted.
+
+        The plan has published pages that it never wrote, and its newcomers may hold them.
+        """
         self.pool.forget_prefixes()
-        while self.running:
-            self._preempt_newest()
+        for seq in reversed(self._admitted if keep_running else list(self.running)):
+            if seq in self.running:
+                self._preempt(seq)
+        for seq in self.running:
+            seq.published_pages = 0
+
+    def shrink_steps(self, tokens: int) -> None:
+        """Plan at most this many tokens a step, for a while."""
+        self._resize_steps(tokens)
+        while len(self.running) > tokens:
+            self._preempt(next(reversed(self.running)))
+
+    def _resize_steps(self, tokens: int) -> None:
+        self.step_tokens = tokens
+        self._steps_since_resize = 0
+
+    def _short_of_pages(self) -> list[Sequence]:
+        return [seq for seq in self.running if len(seq.pages) * PAGE_SIZE < len(seq.tokens)]
 
     def _give_pages_to_running(self) -> bool:
         """Find a page for each token that needs one, and say whether that took a preemption."""
         before = self.preemptions
-        for seq in [seq for seq in self.running if len(seq.pages) * PAGE_SIZE < len(seq.tokens)]:
+        for seq in self._short_of_pages():
             while seq in self.running and not self._extend(seq, len(seq.tokens)):
-                self._preempt_newest()
+                self._preempt(next(reversed(self.running)))
         return self.preemptions > before
 
     def _extend(self, seq: Sequence, tokens: int) -> bool:
@@ -142,7 +201,7 @@ class Scheduler:
     def _prefilling(self, admit: bool) -> Iterator[Sequence]:
         """Sequences with a prompt to run. Each newcomer is admitted only when it is asked for."""
         yield from [seq for seq in self.running if seq.computed < len(seq.tokens) - 1]
-        while admit and self.waiting and self._free_slots:
+        while admit and self.waiting and self._free_slots and len(self.running) < self.step_tokens:
             seq = next(iter(self.waiting))
             if not self._admit(seq):
                 return
@@ -167,6 +226,7 @@ class Scheduler:
             seq.begin()
         del self.waiting[seq]
         self.running[seq] = None
+        self._admitted.append(seq)
         return True
 
     def _digests(self, seq: Sequence, pages: int) -> list[bytes]:
@@ -191,8 +251,7 @@ class Scheduler:
                     listener.stored(digests[index], parent, page_tokens)
         seq.published_pages = tokens // PAGE_SIZE
 
-    def _preempt_newest(self) -> None:
-        seq = next(reversed(self.running))
+    def _preempt(self, seq: Sequence) -> None:
         self._stop_running(seq)
         self.waiting[seq] = None
         self.waiting.move_to_end(seq, last=False)

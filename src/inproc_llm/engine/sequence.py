@@ -50,6 +50,8 @@ class Sequence:
         asked = context if sampling.max_tokens is None else self.prompt_length + sampling.max_tokens
         self.max_length = min(asked, context)
         self.begun = False
+        self.ended = False
+        """It has left the engine. A step that was launched before may still have rows of it."""
 
         self.computed = 0
         self.draft: list[int] = []
@@ -77,6 +79,8 @@ class Sequence:
         self.inspects = wants_prompt_logprobs or bool(self.hidden_states)
         self.inspected = job.inspect_from
         """Positions before this need no inspection, or have had it."""
+        self.reads_step = False
+        """It needs more of a step than the sampled tokens, so the next step must wait."""
 
         self.reported = self.prompt_length
         self.cached_tokens = 0
@@ -99,6 +103,7 @@ class Sequence:
         except Exception as error:
             self.error = error
         self.steered = bool(self.penalties or self.guide or sampling.logits_processors)
+        self.reads_step = self.steered or self.inspects or self.logprobs is not None
 
     @property
     def reusable_tokens(self) -> int:

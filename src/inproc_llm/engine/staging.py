@@ -6,11 +6,10 @@ import itertools
 from array import array
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from .geometry import PAGE_SIZE, StepLimits, pages_for
-from .memory import map_zeros
+from .ops import Ops, select_lane
 from .ops.values import SAMPLE_ROW, SAMPLE_ROW_WORDS, Batch
 from .scheduler import Chunk
 from .sequence import Sequence as Sample
@@ -27,7 +26,7 @@ def sample_row(seq: Sample, position: int) -> bytes:
 class Staging:
     """The int32 inputs of a step, as views of one tensor on the model's device."""
 
-    def __init__(self, limits: StepLimits, device: torch.device) -> None:
+    def __init__(self, limits: StepLimits, ops: Ops) -> None:
         sizes = {
             "settings": limits.outputs * SAMPLE_ROW_WORDS,
             "output_rows": limits.outputs,
@@ -40,12 +39,8 @@ class Staging:
         self._sequences = limits.sequences
         starts = itertools.accumulate(sizes.values(), initial=0)
         self._start = dict(zip(sizes, starts, strict=False))
-        block = map_zeros(4 * sum(sizes.values()))
-        # Unlike torch and NumPy, a memoryview keeps the GIL while it copies.
-        self._words = memoryview(block).cast("i")
-        self._host = torch.frombuffer(block, dtype=torch.int32)
-        self._device = self._host.to(device)
-        self._views = dict(zip(sizes, self._device.split(list(sizes.values())), strict=True))
+        self.lane = select_lane(ops, sum(sizes.values()), limits.outputs)
+        self._views = dict(zip(sizes, self.lane.inputs.split(list(sizes.values())), strict=True))
 
     def batch(self, rows: int) -> Batch:
         views = self._views
@@ -68,17 +63,24 @@ class Staging:
         settings: list[bytes] = []
         row_starts, lengths, state_slots, page_starts = [0], [], [], []
         pages = array("i")
+        row = 0
         for seq, start, tokens, outputs in plan:
             own_pages = seq.pages
-            end = start + len(tokens)
             token_ids += tokens
-            for position in range(start, end):
-                if position >= end - outputs:
-                    output_rows.append(len(positions))
-                    settings.append(sample_row(seq, position + 1))
-                positions.append(position)
-                slots.append(own_pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
-            row_starts.append(len(positions))
+            end = start + len(tokens)
+            if outputs == end - start == 1:  # Nearly every chunk, so spare it the loops.
+                output_rows.append(row)
+                settings.append(sample_row(seq, end))
+                positions.append(start)
+                slots.append(own_pages[start // PAGE_SIZE] * PAGE_SIZE + start % PAGE_SIZE)
+                row += 1
+            else:
+                row += len(tokens)
+                output_rows += range(row - outputs, row)
+                settings += [sample_row(seq, at + 1) for at in range(end - outputs, end)]
+                positions += range(start, end)
+                slots += _slots(own_pages, start, end)
+            row_starts.append(row)
             lengths.append(end)
             state_slots.append(seq.state_slot)
             page_starts.append(len(pages))
@@ -88,18 +90,23 @@ class Staging:
         self._write("token_ids", array("i", token_ids), padded_rows)
         self._write("positions", array("i", positions), padded_rows)
         self._write("slots", array("i", slots), padded_rows)
-        self._write("row_starts", array("i", row_starts), self._sequences + 1, len(positions))
+        self._write("row_starts", array("i", row_starts), self._sequences + 1, row)
         self._write("lengths", array("i", lengths), self._sequences)
         self._write("state_slots", array("i", state_slots), self._sequences)
         self._write("page_starts", array("i", page_starts), self._sequences)
         self._write("output_rows", array("i", output_rows), padded_outputs)
         self._write("settings", array("i", b"".join(settings)), padded_outputs * SAMPLE_ROW_WORDS)
         self._write("pages", pages, len(pages))
-        if self._device is not self._host:
-            used = self._start["pages"] + len(pages)
-            self._device[:used].copy_(self._host[:used])
+        self.lane.send(self._start["pages"] + len(pages))
 
     def _write(self, name: str, values: array[int], size: int, padding: int = 0) -> None:
         values += array("i", [padding]) * (size - len(values))
         start = self._start[name]
-        self._words[start : start + size] = values
+        self.lane.words[start : start + size] = values
+
+
+def _slots(pages: array[int], start: int, end: int) -> list[int]:
+    slots: list[int] = []
+    for page in pages[start // PAGE_SIZE : pages_for(end)]:
+        slots += range(page * PAGE_SIZE, (page + 1) * PAGE_SIZE)
+    return slots[start % PAGE_SIZE :][: end - start]

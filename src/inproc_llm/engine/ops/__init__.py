@@ -6,7 +6,10 @@ import logging
 
 import torch
 
+from .lane import Lane, OverlappedLane
 from .reference import Ops
+
+__all__ = ["Ops", "select_lane", "select_ops"]
 
 logger = logging.getLogger(__name__)
 
@@ -25,3 +28,11 @@ def select_ops(device: torch.device, dtype: torch.dtype, backend: str = "auto") 
         else:
             return CpuOps(dtype)
     return Ops(device, dtype)
+
+
+def select_lane(ops: Ops, input_words: int, most_tokens: int) -> Lane:
+    if ops.device.type != "cuda":
+        return Lane(ops, input_words)
+    from .cuda.stream import CudaQueue
+
+    return OverlappedLane(ops, CudaQueue(ops.device), input_words, most_tokens)

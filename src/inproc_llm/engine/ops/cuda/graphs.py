@@ -1,0 +1,127 @@
+"""Which sizes of a step are recorded as graphs, and when."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ...out_of_memory import is_out_of_memory
+from ..replay import Stage
+
+logger = logging.getLogger(__name__)
+
+# Another thread can spoil a capture by chance, so one failure is not the end.
+_FAILURES_IN_A_ROW = 3
+_HOST_READS = frozenset(
+    {"tolist", "item", "cpu", "numpy", "nonzero", "unique", "__bool__", "__int__", "__float__"}
+)
+
+
+class Graph(NamedTuple):
+    launch: Callable[[], None]
+    results: tuple[Tensor, ...]
+
+
+class Capturer(Protocol):
+    def capture(self, run: Callable[[], tuple[Tensor, ...]]) -> Graph:
+        """Record the device work of `run` without doing it. Graphs share their scratch memory."""
+
+    def release(self) -> None:
+        """Wait for the graphs that are running, and let go of that memory."""
+
+
+def bucket(rows: int) -> int:
+    """The least size that is recorded and holds `rows`: 1, 2, 4, 8s, then four to a doubling."""
+    step = 1 << (rows - 1).bit_length() if rows <= 8 else max(8, 1 << (rows - 1).bit_length() - 3)
+    return -(-rows // step) * step
+
+
+class GraphReplayer:
+    """The first run of each size is an ordinary one, which also compiles its kernels."""
+
+    def __init__(self, capturer: Capturer) -> None:
+        self._capturer = capturer
+        self._graphs: dict[tuple[Stage, int], Graph | None] = {}
+        self._known_legal: set[tuple[Stage, int]] = set()
+        self._given_up: set[Stage] = set()
+        self._failures = 0
+
+    def padded(self, stage: Stage, rows: int) -> int:
+        return rows if stage in self._given_up else min(bucket(rows), stage.max_rows)
+
+    def prepare(self, stage: Stage) -> None:
+        sizes = {self.padded(stage, rows) for rows in range(1, stage.max_rows + 1)}
+        # Largest first, so that the others fit in its scratch memory.
+        for rows in sorted(sizes, reverse=True):
+            if (stage, rows) not in self._graphs and stage not in self._given_up:
+                self._run_and_capture(stage, rows)
+
+    def run(self, stages: Sequence[tuple[Stage, int]]) -> tuple[Tensor, ...]:
+        results: tuple[Tensor, ...] = ()
+        for key in stages:
+            stage, rows = key
+            if graph := self._graphs.get(key):
+                graph.launch()
+                results = graph.results
+            elif key in self._graphs or stage in self._given_up:
+                results = stage.run(rows)
+            else:
+                results = self._run_and_capture(stage, rows)
+        return results
+
+    def clear(self) -> None:
+        if self._graphs:
+            self._capturer.release()
+            self._graphs.clear()
+
+    def _run_and_capture(self, stage: Stage, rows: int) -> tuple[Tensor, ...]:
+        if (stage, rows) in self._known_legal:
+            results = stage.run(rows)
+        else:
+            with _HostReads() as reads:
+                results = stage.run(rows)
+            if reads.first is not None:
+                self._give_up(stage, f"it reads a tensor on the host, with `{reads.first}`")
+                return results
+            self._known_legal.add((stage, rows))
+        try:
+            self._graphs[stage, rows] = self._capturer.capture(lambda: stage.run(rows))
+            self._failures = 0
+        except Exception as error:
+            if is_out_of_memory(error):
+                logger.info("There is no memory for a graph of %d rows: it runs without.", rows)
+                self._graphs[stage, rows] = None
+                return results
+            self._failures += 1
+            logger.debug("A capture failed.", exc_info=error)
+            if self._failures >= _FAILURES_IN_A_ROW:
+                self._give_up(stage, f"the capture failed with {error!r}")
+        return results
+
+    def _give_up(self, stage: Stage, reason: str) -> None:
+        if not self._given_up:
+            logger.warning(
+                "Part of each step runs without CUDA graphs, which is slower: %s. If other threads "
+                'use the GPU, load with graphs="load"; graphs=None silences this.',
+                reason,
+            )
+        self._given_up.add(stage)
+
+
+class _HostReads(TorchFunctionMode):
+    """Notices what would break a capture, before one is tried."""
+
+    first: str | None = None
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _HOST_READS and self.first is None and isinstance(args[0], torch.Tensor):
+            self.first = name
+        return func(*args, **(kwargs or {}))

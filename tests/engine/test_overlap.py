@@ -1,0 +1,184 @@
+"""Overlapped steps and graphs give the tokens of transformers, or of plain blocking steps."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from inproc_llm import LLMError
+from tests.pretend_gpu import Rig, load_reference, put_on_gpu, tokens_of
+from tests.tiny import oracle_logprobs, random_prompt
+
+
+@pytest.fixture(scope="module")
+def model(tiny_folder):
+    return load_reference(tiny_folder)
+
+
+@pytest.fixture
+def on_gpu(model, monkeypatch):
+    return lambda **settings: Rig(model, put_on_gpu(model, monkeypatch), **settings)
+
+
+def assert_greedy(oracle, prompt, output, count):
+    expected = oracle_logprobs(oracle, prompt + output)[len(prompt) - 1 : -1].argmax(-1)
+    assert len(output) == count
+    assert output == expected.tolist()
+
+
+class Drafts:
+    """Drafts the known continuation while `active`, and checks what it is shown."""
+
+    def __init__(self, text, active):
+        self.text, self.active = text, active
+        self.observed = 0
+
+    def might_draft(self, decoding):
+        assert all(seq.tokens == self.text[: len(seq.tokens)] for seq in decoding)
+        return self.active
+
+    def draft(self, decoding, room, prompt_rows):
+        for seq in decoding if self.active else ():
+            assert seq.tokens == self.text[: len(seq.tokens)]
+            seq.draft = self.text[len(seq.tokens) :][:3]
+
+    def observe(self, rows, outputs, seconds):
+        self.observed += 1
+
+    def release(self, sample):
+        pass
+
+
+def test_a_mixed_chunked_batch_matches_transformers(on_gpu, tiny_oracle):
+    shapes = [(5, 30), (40, 9), (16, 17), (1, 1), (33, 2), (70, 12)]
+    requests = [(random_prompt(n, n), {"max_tokens": count}) for n, count in shapes]
+    rig = on_gpu(max_batch_tokens=24, max_running=4)
+    for (prompt, sampling), updates in zip(requests, rig.run(requests), strict=True):
+        assert_greedy(tiny_oracle, prompt, tokens_of(updates), sampling["max_tokens"])
+    assert rig.loop.totals["generated_tokens"] == sum(count for _, count in shapes)
+
+
+def test_the_next_step_is_launched_before_the_wait_with_one_copy_each_way(on_gpu):
+    rig = on_gpu()
+    rig.submit([1, 2, 3], max_tokens=12)
+    rig.step(4)
+    rig.gpu.log.clear()
+    rig.step(3)
+    assert rig.gpu.log == ["copy", "launch", "launch", "copy", "wait"] * 3
+    assert len(rig.gpu.pending) == 4
+    rig.drain()
+    assert rig.loop.totals["steps"] == 12  # None is wasted on a sample that ends by length.
+
+
+@pytest.mark.parametrize("stop_at", [0, 1, 10, 11])
+def test_the_row_after_a_stop_token_leaves_no_trace(on_gpu, model, stop_at):
+    prompt = random_prompt(21)
+    text = tokens_of(Rig(model).run([(prompt, {"max_tokens": 20})])[0])
+    expected = text[: text.index(text[stop_at]) + 1]
+    rig = on_gpu()
+    [updates] = rig.run([(prompt, {"stop_token_ids": (text[stop_at],)})])
+    assert tokens_of(updates) == expected
+    assert updates[-1].outcome.reason == "stop"
+    assert rig.loop.totals["generated_tokens"] == len(expected)
+    [updates] = rig.run([(prompt + expected, {"max_tokens": 20 - len(expected)})])
+    assert updates[-1].outcome.cached_tokens >= 16
+    assert tokens_of(updates) == text[len(expected) :]
+
+
+def test_pages_of_a_request_aborted_in_flight_can_be_reused_at_once(on_gpu, tiny_oracle):
+    rig = on_gpu(kv_cache_tokens=32)
+    doomed = rig.submit(random_prompt(20), max_tokens=10)
+    rig.step(4)
+    doomed.abort()
+    assert rig.loop.has_work  # Or else weights could be replaced under the step.
+    prompt = random_prompt(22, seed=1)
+    assert_greedy(tiny_oracle, prompt, tokens_of(rig.run([(prompt, {"max_tokens": 9})])[0]), 9)
+
+
+def test_a_sample_with_nan_logits_fails_alone(on_gpu, model, tiny_oracle, monkeypatch):
+    table = model.embedding.data.clone()
+    table[270] = torch.nan
+    monkeypatch.setattr(model, "embedding", type(model.embedding)(table, None, *table.shape))
+    rig = on_gpu()
+    broken, sound = rig.submit([270, 1], max_tokens=5), rig.submit([4, 5], max_tokens=5)
+    rig.drain()
+    with pytest.raises(LLMError, match="NaN"):
+        broken.receive_blocking()
+    assert_greedy(tiny_oracle, [4, 5], tokens_of(sound.receive_blocking()), 5)
+
+
+def test_a_drafter_costs_overlap_only_while_it_drafts(on_gpu, model):
+    prompt = random_prompt(9)
+    text = prompt + tokens_of(Rig(model).run([(prompt, {"max_tokens": 30})])[0])
+    drafter = Drafts(text, active=False)
+    rig = on_gpu(drafter=drafter)
+    channel = rig.submit(prompt, max_tokens=30)
+    rig.step(6)
+    assert rig.loop.totals["steps"] == 5
+    assert rig.gpu.pending
+    drafter.active = True
+    rig.step(7)
+    assert rig.loop.totals["accepted_tokens"] == 9
+    drafter.active = False
+    rig.drain()
+    assert prompt + tokens_of(channel.receive_blocking()) == text
+    assert drafter.observed == rig.loop.totals["steps"]
+
+
+def test_graphs_made_at_load_are_the_only_ones(on_gpu, tiny_oracle):
+    rig = on_gpu(graphs="load", max_batch_tokens=16, max_running=2)
+    assert rig.gpu.log.count("capture") == 10
+    prompt = random_prompt(90)
+    assert_greedy(tiny_oracle, prompt, tokens_of(rig.run([(prompt, {"max_tokens": 6})])[0]), 6)
+    assert rig.gpu.log.count("capture") == 10
+
+
+def test_a_step_that_reads_the_host_stays_out_of_graphs(model, monkeypatch, tiny_oracle, caplog):
+    rig = Rig(model, put_on_gpu(model, monkeypatch, fused=False))
+    assert_greedy(tiny_oracle, [7, 8], tokens_of(rig.run([([7, 8], {"max_tokens": 6})])[0]), 6)
+    assert "capture" not in rig.gpu.log
+    [warning] = caplog.messages
+    assert "reads a tensor on the host" in warning
+
+
+OPTIONS = st.sampled_from(
+    [
+        {},
+        {},
+        {"temperature": 1.0, "top_k": 20},
+        {"temperature": 0.8, "n": 2},
+        {"stop_token_ids": tuple(range(0, 275, 6))},
+        {"logprobs": 2},
+        {"repetition_penalty": 1.3},
+        {"prompt_logprobs": 1},
+        {"hidden_states": (1,)},
+    ]
+)
+ARRIVALS = st.tuples(st.integers(0, 4), st.integers(1, 40), st.integers(0, 20), OPTIONS)
+
+
+@settings(max_examples=8)
+@given(
+    st.lists(ARRIVALS, min_size=3, max_size=6),
+    st.sampled_from([64, 96, 512]),
+    st.sampled_from([8, 32]),
+)
+def test_any_mix_equals_blocking_steps(model, arrivals, cache_tokens, batch_tokens):
+    def play(rig):
+        channels = []
+        for delay, length, count, options in arrivals:
+            prompt = random_prompt(40, seed=length % 2)[:length]  # Many share a prefix.
+            channels.append(rig.submit(prompt, max_tokens=count, seed=3, **options))
+            rig.step(delay)
+        rig.drain()
+        results = [channel.receive_blocking() for channel in channels]
+        entries = [entry for updates in results for u in updates for entry in u.logprobs or ()]
+        tokens = [(tokens_of(updates, 0), tokens_of(updates, 1)) for updates in results]
+        return tokens, torch.tensor([entry.logprobs for entry in entries])
+
+    expected = play(Rig(model))
+    with pytest.MonkeyPatch.context() as patch:
+        gpu = put_on_gpu(model, patch)
+        found = play(Rig(model, gpu, kv_cache_tokens=cache_tokens, max_batch_tokens=batch_tokens))
+    assert found[0] == expected[0]
+    torch.testing.assert_close(found[1], expected[1], atol=1e-4, rtol=0)

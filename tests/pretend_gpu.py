@@ -1,0 +1,216 @@
+"""A stand-in for a CUDA stream and its graphs, on the CPU, as lazy as CUDA is allowed to be.
+
+Queued copies and graph launches run only when something waits for them, so a pinned buffer that is
+reused too early gives wrong tokens. A capture runs nothing and a replay runs none of the model's
+Python, so a stale address or a host read gives wrong tokens too.
+"""
+
+import contextlib
+from collections import deque
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from inproc_llm.engine import kv_cache, staging
+from inproc_llm.engine.channel import Channel
+from inproc_llm.engine.job import Job
+from inproc_llm.engine.loop import Loop
+from inproc_llm.engine.models.loader import load_model
+from inproc_llm.engine.ops.cuda.graphs import Graph, GraphReplayer
+from inproc_llm.engine.ops.lane import OverlappedLane
+from inproc_llm.engine.sizing import choose_sizes
+from inproc_llm.options import Sampling
+from inproc_llm.settings import Settings
+
+_aten = torch.ops.aten
+_DEPEND_ON_DATA = {
+    _aten._local_scalar_dense.default,
+    _aten.nonzero.default,
+    _aten.masked_select.default,
+    _aten.bincount.default,
+}
+
+
+def poisoned(shape, dtype):
+    return torch.full(shape, torch.nan if dtype.is_floating_point else 2**7 - 1, dtype=dtype)
+
+
+@contextlib.contextmanager
+def unobserved():
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+class PretendGpu(TorchDispatchMode):
+    """A `DeviceQueue` and a `Capturer`. While it is entered, torch calls keep the queue's order."""
+
+    def __init__(self):
+        super().__init__()
+        self.pending = deque()
+        self.given = self.done = 0
+        self.log = []
+        self.tape = None
+
+    def give(self, work):
+        self.pending.append(work)
+        self.given += 1
+
+    def run_until(self, place):
+        with unobserved():
+            while self.done < place:
+                self.done += 1
+                self.pending.popleft()()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func.is_view or func is _aten._unsafe_view.default:
+            return func(*args, **kwargs)
+        if self.tape is None:
+            self.wait()
+            return func(*args, **kwargs)
+        if func._schema.is_mutable:
+            self.tape.append(lambda: func(*args, **kwargs))
+            return kwargs.get("out", args[0])
+        if func in _DEPEND_ON_DATA:
+            raise RuntimeError(f"{func} is not permitted while a stream is capturing")
+        return self._record(lambda: func(*args, **kwargs), func(*args, **kwargs))
+
+    def _record(self, call, like):
+        def blank(x):  # Integers may be used as indices before the capture ends.
+            return torch.full_like(x, torch.nan if x.is_floating_point() else 0)
+
+        results = tree_map_only(torch.Tensor, blank, like)
+
+        def replay():
+            for target, value in zip(tree_leaves(results), tree_leaves(call()), strict=True):
+                if target is not None:
+                    target.copy_(value)
+
+        self.tape.append(replay)
+        return results
+
+    def kernel(self, function, like=lambda *args, **kwargs: None):
+        """`function` as one launch, whatever it does inside. `like` gives its result's shape."""
+
+        def launch(*args, **kwargs):
+            with unobserved():
+                if self.tape is not None:
+                    return self._record(lambda: function(*args, **kwargs), like(*args, **kwargs))
+                self.wait()
+                return function(*args, **kwargs)
+
+        return launch
+
+    # DeviceQueue
+
+    def attach(self):
+        pass
+
+    def pinned(self, words):
+        return poisoned((words,), torch.int32)
+
+    def copy(self, target, source, words):
+        self.log.append("copy")
+        self.give(lambda: target[:words].copy_(source[:words]))
+
+    def new_marker(self):
+        return _Marker(self)
+
+    def wait(self):
+        self.run_until(self.given)
+
+    # Capturer
+
+    def capture(self, run):
+        self.log.append("capture")
+        tape = self.tape = []
+        try:
+            results = run()
+        finally:
+            self.tape = None
+
+        def launch():
+            self.log.append("launch")
+            self.give(lambda: [work() for work in tape])
+
+        return Graph(launch, results)
+
+    def release(self):
+        self.wait()
+
+
+class _Marker:
+    def __init__(self, gpu):
+        self.gpu, self.place = gpu, 0
+
+    def set(self):
+        self.place = self.gpu.given
+
+    def wait(self):
+        if self.place > self.gpu.done:
+            self.gpu.log.append("wait")
+        self.gpu.run_until(self.place)
+
+
+def load_reference(folder):
+    return load_model(folder, Settings(device="cpu", backend="reference")).model
+
+
+class Rig:
+    """An engine loop that the test drives by hand, with or without a pretended GPU."""
+
+    def __init__(self, model, gpu=None, drafter=None, **settings):
+        settings = Settings(**{"kv_cache_tokens": 2048, "max_running": 8} | settings)
+        self.gpu = gpu or contextlib.nullcontext()
+        with self.gpu:
+            sizes = choose_sizes(model, 512, settings)
+            self.loop = Loop(model, sizes, settings, drafter, lambda channel: None)
+
+    def submit(self, prompt, **sampling):
+        channel = Channel(None, self.loop.drop)
+        job = Job(prompt, Sampling(**sampling), stream=True)
+        self.loop.enqueue(self.loop.accept(job, channel))
+        return channel
+
+    def step(self, count=1):
+        with self.gpu, torch.no_grad():
+            for _ in range(count):
+                self.loop.step()
+
+    def drain(self):
+        while self.loop.has_work:
+            self.step()
+        assert self.loop.pool.used == 0
+        assert not self.loop.requests
+
+    def run(self, requests):
+        """The updates of each `(prompt, sampling)`, all submitted at once."""
+        channels = [self.submit(prompt, **sampling) for prompt, sampling in requests]
+        self.drain()
+        return [channel.receive_blocking() for channel in channels]
+
+
+def tokens_of(updates, sample=0):
+    return [token for update in updates if update.sample == sample for token in update.token_ids]
+
+
+def put_on_gpu(model, patch, fused=True):
+    """Give `model` overlapped steps, graphs, and a cache that moves, with NaN in unused pages.
+
+    With `fused`, the reference operations that read the host count as kernels, which do not.
+    """
+    gpu, ops = PretendGpu(), model.ops
+    patch.setattr(staging, "select_lane", lambda ops, *sizes: OverlappedLane(ops, gpu, *sizes))
+    patch.setattr(kv_cache, "grows_by_copying", lambda device: True)
+    patch.setattr(kv_cache, "_FIRST_SIZE", {"page": 4, "slot": 1})
+    patch.setattr(torch.Tensor, "new_empty", _new_poisoned)
+    patch.setattr(ops, "new_replayer", lambda: GraphReplayer(gpu))
+    if fused:
+        patch.setattr(ops, "attention", gpu.kernel(ops.attention, lambda queries, *_: queries))
+        patch.setattr(ops, "sample", gpu.kernel(ops.sample, lambda _, rows: rows[:, 0].clone()))
+    return gpu
+
+
+def _new_poisoned(x, *shape, dtype=None):
+    return poisoned(shape if isinstance(shape[0], int) else shape[0], dtype or x.dtype)
