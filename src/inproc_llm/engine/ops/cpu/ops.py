@@ -11,35 +11,22 @@ from torch import Tensor
 from ...geometry import PAGE_SIZE
 from ..reference import Ops
 from ..replay import Replayer
-from ..values import SAMPLE_ROW_WORDS, Batch, Heads, LogitEdits, Matrix, Norm
-from .buffers import WeightArena
+from ..values import (
+    SAMPLE_ROW_WORDS,
+    Batch,
+    DeltaHeads,
+    Experts,
+    Format,
+    Heads,
+    LogitEdits,
+    Matrix,
+    Norm,
+)
+from .checks import checked, indices, optional
+from .matrices import FORMATS, PANEL, SIDE, Matrices
 from .program import Argument, Machine, ProgramReplayer
 
-# As in native/square.h and native/tile.h.
-_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_SIDE = 16
-_PANEL = 32
-assert PAGE_SIZE == _SIDE
-
-# Weights are converted in pieces, so that loading needs little more memory than they do.
-_VALUES_AT_ONCE = 1 << 22
-
-
-def checked(x: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    if x.shape != shape or x.dtype != dtype or not x.is_cpu or not x.is_contiguous():
-        raise ValueError(
-            f"Expected a contiguous {dtype} tensor of shape {shape} on the CPU, but got "
-            f"{x.dtype} of shape {tuple(x.shape)} and strides {x.stride()} on {x.device}."
-        )
-    return x
-
-
-def indices(x: Tensor, *shape: int) -> Tensor:
-    return checked(x, *shape, dtype=torch.int32)
-
-
-def optional(x: Tensor | None, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor | None:
-    return None if x is None else checked(x, *shape, dtype=dtype)
+assert PAGE_SIZE == SIDE
 
 
 class CpuOps(Ops):
@@ -53,28 +40,26 @@ class CpuOps(Ops):
         super().__init__(torch.device("cpu"), dtype)
         self.activation_dtype = torch.float32
         self.machine = Machine(instruction_set, threads)
-        self._format = _FORMATS[dtype]
-        self._arena = WeightArena()
+        self._format = FORMATS[dtype]
+        self._matrices = Matrices(self.machine, dtype)
 
     def new_replayer(self) -> Replayer:
         return ProgramReplayer(self.machine)
 
     def new_matrix(self, outputs: int, inputs: int, bias: bool) -> Matrix:
-        data = self._arena.zeros(_packed_shape(outputs, inputs), self.dtype)
-        return Matrix(data, self.new_vector(outputs) if bias else None, outputs, inputs)
+        return self._matrices.new(outputs, inputs, bias, "dense")
+
+    def new_quantized_matrix(self, outputs: int, inputs: int, bias: bool, format: Format) -> Matrix:
+        return self._matrices.new(outputs, inputs, bias, format)
 
     def write_matrix(self, matrix: Matrix, first_output: int, values: Tensor) -> None:
-        if not 0 <= first_output <= matrix.outputs - len(values):
-            raise ValueError(f"{len(values)} rows from {first_output} on are outside the matrix.")
-        for piece in values.detach().split(max(_VALUES_AT_ONCE // matrix.inputs, 1)):
-            plain = piece.to("cpu", self.dtype).contiguous()
-            checked(plain, len(piece), matrix.inputs, dtype=self.dtype)
-            layout = (self._format, matrix.inputs, first_output)
-            self.machine.call("pack_matrix", len(piece), self._packed(matrix), plain, *layout)
-            first_output += len(piece)
+        self._matrices.write(matrix, first_output, values)
+
+    def write_scales(self, matrix: Matrix, first_output: int, scales: Tensor) -> None:
+        self._matrices.write_scales(matrix, first_output, scales)
 
     def page_shape(self, heads: Heads) -> tuple[int, ...]:
-        return (heads.kv_heads, 2, -(-heads.head_dim // _PANEL) * 2, _SIDE * _SIDE)
+        return (heads.kv_heads, 2, -(-heads.head_dim // PANEL) * 2, SIDE * SIDE)
 
     def download(self, x: Tensor, rows: int) -> list[Any]:
         # Every torch method that could do this gives up the GIL.
@@ -86,19 +71,18 @@ class CpuOps(Ops):
 
     def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
         rows = len(token_ids)
+        if table.format == "mxfp4":
+            raise ValueError("An embedding table cannot be MXFP4.")
         out = self.machine.empty(rows, table.inputs)
-        layout = (self._format, table.outputs, table.inputs)
-        self.machine.call(
-            "embed", rows, out, indices(token_ids, rows), self._packed(table), *layout
-        )
+        inputs = (indices(token_ids, rows), *self._matrices.arguments(table))
+        self.machine.call("embed", rows, out, *inputs)
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         rows = len(x)
         out = self.machine.empty(rows, matrix.outputs)
-        weights = (self._packed(matrix), optional(matrix.bias, matrix.outputs))
-        layout = (self._format, matrix.outputs, matrix.inputs)
-        self.machine.call("linear", rows, out, checked(x, rows, matrix.inputs), *weights, *layout)
+        inputs = (checked(x, rows, matrix.inputs), *self._matrices.arguments(matrix))
+        self.machine.call("linear", rows, out, *inputs)
         return out
 
     def add_rms_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
@@ -113,6 +97,59 @@ class CpuOps(Ops):
         rows, width = len(gate_up), gate_up.shape[1] // 2
         out = self.machine.empty(rows, width)
         self.machine.call("gated_activation", rows, out, checked(gate_up, rows, 2 * width), width)
+        return out
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor, addend: Tensor | None = None) -> Tensor:
+        rows, width = x.shape
+        gate_width = 1 if gate.shape[1] == 1 else width
+        out = self.machine.empty(rows, width)
+        inputs = (checked(x, rows, width), checked(gate, rows, gate_width))
+        self.machine.call(
+            "sigmoid_gate", rows, out, *inputs, optional(addend, rows, width), width, gate_width
+        )
+        return out
+
+    def gated_rms_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
+        rows, size = len(x), len(norm.weight)
+        heads = x.shape[1] // size
+        out = self.machine.empty(rows, heads * size)
+        inputs = (checked(x, *out.shape), checked(gate, *out.shape), *_norm(norm, size))
+        self.machine.call("gated_rms_norm", rows, out, *inputs, heads, size)
+        return out
+
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        rows, width = len(x), experts.gate_up.inputs
+        out = self.machine.empty(rows, width)
+        inputs = (checked(x, rows, width), checked(router_logits, rows, experts.count))
+        self.machine.call("mix_experts", rows, out, *inputs, *self._matrices.of_experts(experts))
+        return out
+
+    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:
+        rows, (taps, width) = len(x), weight.shape
+        out = self.machine.empty(rows, width)
+        inputs = (checked(x, rows, width), checked(weight, taps, width))
+        sequences = _recurrent(state, (taps - 1, width), batch)
+        self.machine.call("causal_conv", rows, out, *inputs, *sequences, taps, width)
+        return out
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, heads: DeltaHeads, state: Tensor, batch: Batch
+    ) -> Tensor:
+        rows, count = len(qkv), heads.value_heads
+        if count % heads.key_heads:
+            raise ValueError(f"{heads.key_heads} key heads cannot serve {count} value heads.")
+        out = self.machine.empty(rows, count * heads.value_dim)
+        self.machine.call(
+            "delta_rule",
+            rows,
+            out,
+            checked(qkv, rows, 2 * heads.key_heads * heads.key_dim + out.shape[1]),
+            checked(gates, rows, 2 * count),
+            checked(heads.log_rates, count),
+            checked(heads.step_bias, count),
+            *_recurrent(state, (count, heads.key_dim, heads.value_dim), batch),
+            *(heads.key_heads, count, heads.key_dim, heads.value_dim),
+        )
         return out
 
     def rotary_angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
@@ -216,9 +253,6 @@ class CpuOps(Ops):
         self.machine.call("logprobs", count, ids, values, *inputs, top)
         return ids, values
 
-    def _packed(self, matrix: Matrix) -> Tensor:
-        return checked(matrix.data, *_packed_shape(matrix.outputs, matrix.inputs), dtype=self.dtype)
-
     def _cache(self, cache: Tensor, heads: Heads) -> tuple[Argument, ...]:
         if heads.query_heads % heads.kv_heads:
             raise ValueError(f"{heads.kv_heads} kv heads cannot serve {heads.query_heads} heads.")
@@ -226,8 +260,11 @@ class CpuOps(Ops):
         return cache, len(cache), self._format, heads.query_heads, heads.kv_heads, heads.head_dim
 
 
-def _packed_shape(outputs: int, inputs: int) -> tuple[int, ...]:
-    return (-(-outputs // _PANEL), -(-inputs // _SIDE), 2, _SIDE * _SIDE)
+def _recurrent(state: Tensor, shape: tuple[int, ...], batch: Batch) -> tuple[Argument, ...]:
+    count = len(batch.lengths)
+    by_sequence = (indices(batch.lengths, count), indices(batch.state_slots, count))
+    starts = indices(batch.row_starts, count + 1)
+    return checked(state, len(state), *shape), starts, *by_sequence, count, len(state)
 
 
 def _norm(norm: Norm | None, width: int) -> tuple[Argument, ...]:

@@ -7,19 +7,30 @@
 #include "square.h"
 #include "tile.h"
 
+#include "quantized.h"
+
 #include "attention.h"
 #include "linear.h"
 #include "rowwise.h"
 #include "sampling.h"
 
+#include "delta.h"
+#include "experts.h"
+#include "gates.h"
 #include "rotary.h"
 
 const Kernel KERNELS[] = {
     {"pack_matrix", "PPqqq", pack_matrix},
-    {"embed", "PPPqqq", embed},
-    {"linear", "PPPPqqq", linear},
+    {"pack_pieces", "PPqqq", pack_pieces},
+    {"embed", "PP" "PPPqqq", embed},
+    {"linear", "PP" "PPPqqq", linear},
+    {"mix_experts", "PPP" "PPPqqq" "PPPqqq" "qqqdd", mix_experts},
     {"add_rms_norm", "PPPPPddq", add_rms_norm},
     {"gated_activation", "PPq", gated_activation},
+    {"sigmoid_gate", "PPPPqq", sigmoid_gate},
+    {"gated_rms_norm", "PPPPddqq", gated_rms_norm},
+    {"causal_conv", "PPPP" "PPPqq" "qq", causal_conv},
+    {"delta_rule", "PPPPPP" "PPPqq" "qqqq", delta_rule},
     {"gather_rows", "PPPqq", gather_rows},
     {"rotary_angles", "PPPdq", rotary_angles},
     {"rotate_and_cache", "PPPPq" "Pdd" "Pdd" "Pqqqqq", rotate_and_cache},

@@ -1,10 +1,28 @@
-/* Matrices, packed as [panel of 32 outputs][chunk of 16 inputs][2 squares], zero past their edges. */
+/* Matrices, packed as [panel of 32 outputs][chunk of 16 inputs][2 squares], zero past their edges,
+ * or quantised as quantized.h describes. */
 
 /* How far ahead of its reads a single pass over the weights prefetches. */
 #define STREAM_AHEAD 4096
 
-INLINE int64_t panel_bytes(Format format, int64_t inputs) {
-    return divide_up(inputs, SIDE) * 2 * square_bytes(format);
+typedef struct {
+    const char *data, *scales;
+    const float *bias;
+    int64_t format, outputs, inputs;
+} Matrix;
+
+INLINE int64_t panel_bytes(const Matrix *matrix) {
+    if (is_quantized(matrix->format)) return panel_code_bytes(matrix->format, matrix->inputs);
+    return divide_up(matrix->inputs, SIDE) * 2 * square_bytes(matrix->format);
+}
+
+/* The part of a matrix from one of its panels on. */
+INLINE Matrix from_panel(const Matrix *matrix, int64_t panel) {
+    Matrix rest = *matrix;
+    rest.data += panel * panel_bytes(matrix);
+    if (rest.scales) rest.scales += panel * panel_scale_bytes(rest.format, rest.inputs);
+    if (rest.bias) rest.bias += panel * PANEL;
+    rest.outputs -= panel * PANEL;
+    return rest;
 }
 
 INLINE int64_t place_in_matrix(Format format, int64_t inputs, uint64_t output, uint64_t input) {
@@ -56,49 +74,39 @@ static void pack_matrix(Team *team, const void *arguments, int64_t rows) {
 typedef struct {
     float *out;
     const int32_t *token_ids;
-    const char *matrix;
-    int64_t format, outputs, inputs;
+    Matrix table; /* Not MXFP4. */
 } Embed;
 
 static void embed_row(const void *arguments, int64_t row, Worker *worker) {
     const Embed *args = arguments;
-    int64_t token = args->token_ids[row], inputs = args->inputs;
-    if (token < 0 || token >= args->outputs) return worker_fail(worker, FAULT_INDEX);
+    const int64_t token = args->token_ids[row], inputs = args->table.inputs;
+    if (token < 0 || token >= args->table.outputs) return worker_fail(worker, FAULT_INDEX);
+    const Matrix own = from_panel(&args->table, token / PANEL);
     for (int64_t input = 0; input < inputs; input++) {
-        int64_t place = place_in_matrix(args->format, inputs, token, input);
-        args->out[row * inputs + input] = read_value(args->format, args->matrix, place);
+        int64_t place = place_in_matrix(own.format, inputs, token % PANEL, input);
+        args->out[row * inputs + input] = own.format == INT8
+                                              ? int8_weight(own.data, own.scales, token % PANEL, input)
+                                              : read_value(own.format, own.data, place);
     }
 }
 
 static void embed(Team *team, const void *arguments, int64_t rows) {
-    each_row(team, embed_row, arguments, rows, SIDE * ((const Embed *)arguments)->inputs);
+    each_row(team, embed_row, arguments, rows, SIDE * ((const Embed *)arguments)->table.inputs);
 }
 
-typedef struct {
-    float *out;
-    const float *x;
-    const char *matrix;
-    const float *bias;
-    int64_t format, outputs, inputs;
-} Linear;
-
-typedef struct {
-    Linear args;
-    int64_t rows, tile_rows;
-    char *packed;
-    int64_t packed_row_bytes;
-} LinearJob;
-
-INLINE void pack_tile_as(Format format, const LinearJob *job, int64_t first) {
-    int64_t rows = lesser(job->tile_rows, job->rows - first), inputs = job->args.inputs;
-    char *packed = job->packed + first * job->packed_row_bytes;
-    for (int64_t row = 0; row < rows; row++)
-        pack_row(format, packed, rows, row, job->args.x + (first + row) * inputs, inputs);
+INLINE int64_t packed_row_bytes(const Matrix *matrix) {
+    if (is_quantized(matrix->format)) return rounded_row_bytes(matrix->format, matrix->inputs);
+    return divide_up(matrix->inputs, SIDE) * packed_chunk_bytes(matrix->format);
 }
 
-static void pack_tile(const void *argument, int64_t index, Worker *worker) {
-    const LinearJob *job = argument;
-    WITH_CONSTANT_FORMAT(job->args.format, pack_tile_as, job, index * job->tile_rows)
+/* Packs one of the `rows` that are to be multiplied by a matrix, into its tile. */
+static void pack_input(const Matrix *matrix, char *packed, int64_t rows, int64_t row, const float *x) {
+    const int64_t step = rows_per_tile(rows), first = row - row % step;
+    const int64_t count = lesser(step, rows - first);
+    char *tile = packed + first * packed_row_bytes(matrix);
+    if (is_quantized(matrix->format))
+        return round_row(matrix->format, tile, count, row - first, x, matrix->inputs);
+    WITH_CONSTANT_FORMAT(matrix->format, pack_row, tile, count, row - first, x, matrix->inputs)
 }
 
 /* Adds the bias to a tile's sums, and stores those that are inside the matrix. */
@@ -112,37 +120,67 @@ INLINE void store_panel(float *out, int64_t outputs, const float *bias, int64_t 
     }
 }
 
-static void linear_panel(const void *argument, int64_t panel, Worker *worker) {
-    const LinearJob *job = argument;
-    const Linear *args = &job->args;
-    int64_t bytes = panel_bytes(args->format, args->inputs), square = square_bytes(args->format);
-    int64_t tiles = divide_up(job->rows, job->tile_rows);
-    const char *weights = args->matrix + panel * bytes;
+/* One panel's outputs for all the packed rows. A row of `out` has room for the whole matrix's. */
+static void multiply_panel(const Matrix *matrix, int64_t panel, const char *packed, int64_t rows,
+                           float *out) {
+    const Matrix own = from_panel(matrix, panel);
+    const int64_t step = rows_per_tile(rows), tiles = divide_up(rows, step);
+    const int64_t bytes = panel_bytes(matrix), square = square_bytes(own.format);
     _Alignas(64) float sums[TILE_ROWS * PANEL];
     /* With several tiles, this panel is in the cache, and each tile fetches a part of the next. */
-    Tile tile = {
-        .out = sums,
-        .out_stride = PANEL,
-        .chunks = divide_up(args->inputs, SIDE),
-        .columns = {weights, weights + square},
-        .chunk_stride = 2 * square,
-        .ahead = (uintptr_t)weights + (tiles == 1 ? STREAM_AHEAD : bytes),
-        .ahead_bytes = bytes / tiles,
-    };
-    for (int64_t first = 0; first < job->rows; first += job->tile_rows) {
-        int64_t rows = lesser(job->tile_rows, job->rows - first);
-        tile.activations = job->packed + first * job->packed_row_bytes;
-        multiply_tile(args->format, &tile, rows);
-        store_panel(args->out + first * args->outputs, args->outputs, args->bias, panel, sums, rows);
-        tile.ahead += tile.ahead_bytes;
+    uintptr_t ahead = (uintptr_t)own.data + (tiles == 1 ? STREAM_AHEAD : bytes);
+    for (int64_t first = 0; first < rows; first += step, ahead += bytes / tiles) {
+        const int64_t count = lesser(step, rows - first);
+        const char *activations = packed + first * packed_row_bytes(matrix);
+        if (is_quantized(own.format)) {
+            QuantizedTile tile = {sums, activations, own.data, own.scales, own.inputs, ahead, bytes / tiles};
+            multiply_quantized(own.format, &tile, count);
+        } else {
+            Tile tile = {
+                .out = sums,
+                .out_stride = PANEL,
+                .activations = activations,
+                .chunks = divide_up(own.inputs, SIDE),
+                .columns = {own.data, own.data + square},
+                .chunk_stride = 2 * square,
+                .ahead = ahead,
+                .ahead_bytes = bytes / tiles,
+            };
+            multiply_tile(own.format, &tile, count);
+        }
+        store_panel(out + first * matrix->outputs, matrix->outputs, matrix->bias, panel, sums, count);
     }
 }
 
+typedef struct {
+    float *out;
+    const float *x;
+    Matrix matrix;
+} Linear;
+
+typedef struct {
+    const Linear *args;
+    int64_t rows;
+    char *packed;
+} LinearJob;
+
+static void pack_tile(const void *argument, int64_t index, Worker *worker) {
+    const LinearJob *job = argument;
+    const Matrix *matrix = &job->args->matrix;
+    const int64_t step = rows_per_tile(job->rows);
+    for (int64_t row = index * step; row < lesser((index + 1) * step, job->rows); row++)
+        pack_input(matrix, job->packed, job->rows, row, job->args->x + row * matrix->inputs);
+}
+
+static void linear_panel(const void *argument, int64_t panel, Worker *worker) {
+    const LinearJob *job = argument;
+    multiply_panel(&job->args->matrix, panel, job->packed, job->rows, job->args->out);
+}
+
 static void linear(Team *team, const void *arguments, int64_t rows) {
-    LinearJob job = {.args = *(const Linear *)arguments, .rows = rows};
-    job.tile_rows = rows_per_tile(rows);
-    job.packed_row_bytes = divide_up(job.args.inputs, SIDE) * packed_chunk_bytes(job.args.format);
-    if (!(job.packed = team_scratch(team, rows * job.packed_row_bytes))) return;
-    team_run(team, pack_tile, &job, divide_up(rows, job.tile_rows));
-    team_run(team, linear_panel, &job, divide_up(job.args.outputs, PANEL));
+    const Linear *args = arguments;
+    LinearJob job = {args, rows, team_scratch(team, rows * packed_row_bytes(&args->matrix))};
+    if (!job.packed) return;
+    team_run(team, pack_tile, &job, divide_up(rows, rows_per_tile(rows)));
+    team_run(team, linear_panel, &job, divide_up(args->matrix.outputs, PANEL));
 }

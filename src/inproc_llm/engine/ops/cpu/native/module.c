@@ -11,7 +11,8 @@ static const Kernel *kernels_for(const char *name) {
 #ifdef __x86_64__
     int avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     int avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                 __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bf16");
+                 __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bf16") &&
+                 __builtin_cpu_supports("avx512vnni");
     if (avx512 && !strcmp(name, "avx512")) return avx512_kernels;
     if (avx2 && !strcmp(name, "avx2")) return avx2_kernels;
 #endif

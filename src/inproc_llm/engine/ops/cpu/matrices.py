@@ -1,0 +1,118 @@
+"""Matrices in the layouts of native/linear.h and native/quantized.h."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..values import GROUP_SIZES, Experts, Format, Matrix
+from .buffers import WeightArena
+from .checks import checked, optional
+from .program import Argument, Machine
+
+# As in native/square.h and native/tile.h.
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+SIDE = 16
+PANEL = 32
+
+# Weights are converted in pieces, so that loading needs little more memory than they do.
+_VALUES_AT_ONCE = 1 << 22
+
+
+@dataclass(frozen=True)
+class _Quantized:
+    number: int
+    code_dtype: torch.dtype
+    codes_in_byte: int
+    piece_bytes: int
+    scale_dtype: torch.dtype
+
+
+_QUANTIZED = {
+    "int8": _Quantized(3, torch.int8, 1, 2, torch.float32),
+    "mxfp4": _Quantized(4, torch.uint8, 2, 4, torch.uint8),
+}
+
+
+class Matrices:
+    """Makes and writes the matrices of one back end, and describes them to its kernels."""
+
+    def __init__(self, machine: Machine, dtype: torch.dtype) -> None:
+        self._machine = machine
+        self._dtype = dtype
+        self._arena = WeightArena()
+
+    def new(self, outputs: int, inputs: int, bias: bool, format: Format) -> Matrix:
+        data, *scales = (self._arena.zeros(*part) for part in self._parts(outputs, inputs, format))
+        vector = torch.zeros(outputs, dtype=torch.float32, device="cpu") if bias else None
+        return Matrix(data, vector, outputs, inputs, format, *scales)
+
+    def write(self, matrix: Matrix, first: int, values: Tensor) -> None:
+        self._check_outputs(matrix, first, len(values))
+        for block in values.detach().split(max(_VALUES_AT_ONCE // matrix.inputs, 1)):
+            if kind := _QUANTIZED.get(matrix.format):
+                width = matrix.inputs // kind.codes_in_byte
+                codes = checked(block.cpu().contiguous(), len(block), width, dtype=kind.code_dtype)
+                padding = matrix.data.shape[1] * kind.piece_bytes - width
+                self._pack_pieces(matrix.data, first, F.pad(codes, (0, padding)), kind.piece_bytes)
+            else:
+                plain = block.to("cpu", self._dtype).contiguous()
+                checked(plain, len(block), matrix.inputs, dtype=self._dtype)
+                layout = (FORMATS[self._dtype], matrix.inputs, first)
+                self._machine.call("pack_matrix", len(block), matrix.data, plain, *layout)
+            first += len(block)
+
+    def write_scales(self, matrix: Matrix, first: int, scales: Tensor) -> None:
+        self._check_outputs(matrix, first, len(scales))
+        panels = matrix.scales
+        assert panels is not None
+        plain = checked(scales.cpu().contiguous(), len(scales), panels.shape[1], dtype=panels.dtype)
+        self._pack_pieces(panels, first, plain, panels.element_size())
+
+    def arguments(self, matrix: Matrix) -> tuple[Argument, ...]:
+        """The fields of the C struct `Matrix`."""
+        parts = self._parts(matrix.outputs, matrix.inputs, matrix.format)
+        tensors = [tensor for tensor in (matrix.data, matrix.scales) if tensor is not None]
+        for tensor, (shape, dtype) in zip(tensors, parts, strict=True):
+            checked(tensor, *shape, dtype=dtype)
+        kind = _QUANTIZED.get(matrix.format)
+        number = kind.number if kind else FORMATS[self._dtype]
+        bias = optional(matrix.bias, matrix.outputs)
+        return matrix.data, matrix.scales, bias, number, matrix.outputs, matrix.inputs
+
+    def of_experts(self, experts: Experts) -> tuple[Argument, ...]:
+        """The fields of the C struct `MixExperts`, from its matrices on."""
+        gate_up, down, count = experts.gate_up, experts.down, experts.count
+        if not 0 < experts.active <= count:
+            raise ValueError(f"Cannot choose {experts.active} of {count} experts.")
+        for stack, outputs in ((gate_up, 2 * down.inputs), (down, gate_up.inputs)):
+            if stack.outputs % (count * PANEL) or stack.outputs < count * outputs:
+                raise ValueError(f"{stack.outputs} outputs do not stack {count} of {outputs}.")
+        settings = (count, experts.active, experts.renormalize, experts.limit, experts.alpha)
+        return *self.arguments(gate_up), *self.arguments(down), *settings
+
+    def _parts(
+        self, outputs: int, inputs: int, format: Format
+    ) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and dtype of the data, and of any scales."""
+        panels, chunks = -(-outputs // PANEL), -(-inputs // SIDE)
+        if format == "dense":
+            return [((panels, chunks, 2, SIDE * SIDE), self._dtype)]
+        kind = _QUANTIZED[format]
+        pieces = chunks * SIDE // kind.codes_in_byte // kind.piece_bytes
+        return [
+            ((panels, pieces, PANEL, kind.piece_bytes), kind.code_dtype),
+            ((panels, -(-inputs // GROUP_SIZES[format]), PANEL), kind.scale_dtype),
+        ]
+
+    def _check_outputs(self, matrix: Matrix, first: int, count: int) -> None:
+        self.arguments(matrix)
+        if not 0 <= first <= matrix.outputs - count:
+            raise ValueError(f"{count} rows from {first} on are outside the matrix.")
+
+    def _pack_pieces(self, panels: Tensor, first: int, plain: Tensor, piece_bytes: int) -> None:
+        layout = (panels.shape[1], piece_bytes, first)
+        self._machine.call("pack_pieces", len(plain), panels, plain, *layout)
