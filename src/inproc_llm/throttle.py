@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+from typing import Any
 
 from . import checks
 
@@ -15,12 +16,12 @@ class Throttle:
     """
 
     def __init__(self, per_second: float, name: str = "per_second") -> None:
-        from asyncio_throttle import Throttler
+        from asyncio_throttle.throttler import Throttler
 
         rate = checks.positive(name, per_second, 10**9)
         # The library counts whole calls, so 2.5 a second is 2 in 0.8 s, and 0.5 is 1 in 2 s.
         calls = max(1, math.floor(rate))
-        self._throttler = Throttler(rate_limit=calls, period=calls / rate)
+        self._throttler: Any = Throttler(rate_limit=calls, period=calls / rate)
         # It also polls, in no order: with the lock, only the first in line does.
         self._line = asyncio.Lock()
 

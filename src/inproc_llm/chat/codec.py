@@ -112,7 +112,9 @@ class Codec:
         layout = self._layout(ids, format_, start, markers)
         layout = replace(layout, continues=request.open_reasoning is not None)
         continued = bool(given.get("continue_final_message"))
-        conversation = functools.partial(with_reply, copied, continued=continued)
+        conversation = functools.partial(
+            with_reply, copied, continued=continued, markers=format_.thinking
+        )
         return self._prompt(layout, demands, sampling, conversation)
 
     def encode_text(
@@ -169,6 +171,10 @@ class Codec:
         except UnenforceableError as error:
             raise InvalidRequestError(f"structural_tag cannot be enforced: {error}") from None
 
+    def encode_plain(self, text: str) -> list[int]:
+        """Text that follows other text, so with no start token."""
+        return self._encoder.encode(bounds.checked_text("text", text, bounds.MAX_PROMPT_CHARACTERS))
+
     def token_text(self, token_id: int) -> str:
         """One token as text: U+FFFD for part of a character, and "" if the tokenizer lacks it."""
         return self._vocabulary.token_bytes(token_id).decode(errors="replace")
@@ -185,8 +191,7 @@ class Codec:
         if constraint is not None and layout.format.thinking is not None:
             # Newlines after the reasoning are part of the answer if it may start with one.
             answer = self._rule_maker.answer(constraint)
-            newlines = self._rule_maker.newline_tokens()
-            layout = replace(layout, trims_answer=not any(map(answer.may_start_with, newlines)))
+            layout = replace(layout, trims_answer=not answer.may_start(self._encoder.spell("\n")))
         rules = self._rule_maker.rules(layout, demands, sampling.min_tokens)
         starts_text = conversation is not None and layout.start is Phase.OPENING
         reader = functools.partial(
@@ -201,10 +206,12 @@ class Codec:
         return Prompt(
             token_ids=list(layout.prompt),
             new_reader=lambda: reader(stops),
-            new_guide=rules and (lambda: GrammarGuide(compiler, rules, layout, reader(None))),
-            new_stop_watcher=stops and (lambda: reader(stops)),
+            new_guide=(lambda: GrammarGuide(compiler, rules, layout, reader(None)))
+            if rules
+            else None,
+            new_stop_watcher=(lambda: reader(stops)) if stops else None,
             end_token_ids=self.end_token_ids | self._ids_of(layout.format.ends),
-            parse=constraint and constraint.parse,
+            parse=constraint.parse if constraint else None,
             conversation=conversation,
         )
 

@@ -66,7 +66,8 @@ class GrammarGuide:
             return self._compiler.mask(self._compiler.end_token_ids)
         if self._phase is Phase.REASONING:
             return self._reasoning_mask()
-        masks = [matcher.compute_bitmask() for matcher in self._matchers]
+        # llguidance's masks have a spare word when the logits fill the last one.
+        masks = [m.compute_bitmask()[: self._compiler.mask_bytes] for m in self._matchers]
         if any(matcher.is_error() for matcher in self._matchers):
             self._keep([matcher for matcher in self._matchers if not matcher.is_error()])
             return self.mask()
@@ -148,7 +149,8 @@ class GrammarGuide:
         # A closing marker made of ordinary tokens must not end inside one that starts the answer.
         thinking, held = self._layout.format.thinking, self._reader.parser.source.unread
         if held and thinking is not None and thinking.close.startswith(held):
-            banned |= self._compiler.overshooting(thinking.close[len(held) :])
+            harmless = b"\n" if self._rules.gap_tokens else b""
+            banned |= self._compiler.overshooting(thinking.close[len(held) :], harmless)
         return self._compiler.mask(banned, allowed=False)
 
     def _check_budget(self) -> None:

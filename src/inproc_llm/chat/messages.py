@@ -10,6 +10,7 @@ from .. import checks
 from ..errors import InvalidRequestError
 from ..results import Message
 from . import bounds
+from .formats.base import Thinking
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
@@ -55,12 +56,29 @@ def normalize(messages: list[Message]) -> list[Message]:
     return normal
 
 
-def with_reply(messages: list[Message], reply: Message, *, continued: bool) -> list[Message]:
+def split_reasoning(message: Message, markers: Thinking | None) -> bool:
+    """Move a reasoning block that starts an assistant's text to its field. True if it is closed."""
+    if markers is None or message["role"] != "assistant" or "reasoning_content" in message:
+        return False
+    content = message["content"].lstrip()
+    if not content.startswith(markers.open):
+        return False
+    inside = content.removeprefix(markers.open).removeprefix(markers.label)
+    reasoning, close, answer = inside.partition(markers.close)
+    message["reasoning_content"] = reasoning.strip() if close else reasoning.lstrip()
+    message["content"] = answer.lstrip("\n")
+    return bool(close)
+
+
+def with_reply(
+    messages: list[Message], reply: Message, *, continued: bool, markers: Thinking | None
+) -> list[Message]:
     """A copy of the conversation, with `reply` appended or joined to the last message."""
     copied: list[Message] = json.loads(json.dumps(messages))
     if not continued:
         return [*copied, reply]
     last = _with_text("The last message", copied.pop())
+    split_reasoning(last, markers)
     joined = {**last, **reply, "role": last["role"]}
     for key in ("content", "reasoning_content"):
         if key in joined:

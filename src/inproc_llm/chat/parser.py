@@ -59,6 +59,7 @@ class Parser:
         self._call_header = ""
         self._committed = self._previewed = 0
         self._held_space = ""
+        self._has_text = self._call_is_last = False
         self._steps = self._messages() if layout.format.channels else self._turn()
         next(self._steps, None)
 
@@ -96,7 +97,7 @@ class Parser:
         call_id = "call_" + hashlib.blake2b(seed.encode(), digest_size=12).hexdigest()
         self.piece.tool_calls.append(ToolCall(call_id, name, arguments))
         self._committed += 1
-        self._held_space = ""
+        self._call_is_last = True
         self.source.record()
 
     # A turn of reasoning, then text and calls.
@@ -115,7 +116,8 @@ class Parser:
             space = ""
         if self.phase is Phase.AFTER_REASONING and layout.trims_answer:
             gap = yield from source.space()
-            space = gap.rpartition("\n")[2] if "\n" in gap or layout.bound else ""
+            indentation = gap.rpartition("\n")[2] if "\n" in gap else ""
+            space = gap.lstrip("\n") if layout.bound else indentation
         if from_calls_on:
             self._settle_reasoning(from_calls_on, answered=bool((yield from source.peek())))
         if layout.tools:
@@ -160,19 +162,20 @@ class Parser:
         source, syntax = self.source, self._layout.format.calls
         text = self._trimmed(self._text)
         text(space + (yield from source.space()))
-        may_be_bare = syntax.bare and self.phase is not Phase.ANSWER
         self.phase = Phase.ANSWER
-        if may_be_bare and (yield from source.sees("{")):
+        if syntax.bare and (yield from source.sees("{")):
             yield from self._calls(read_bare(source, self), text)
         if self._layout.bound and not (yield from source.sees(syntax.opener)):
-            self._text(self._held_space)
+            self._text("" if self._call_is_last else self._held_space)
             yield from source.until((), self._text)
             return
         while (yield from source.until((syntax.opener,), text)):
             self._enter_call()
             if (yield from self._calls(syntax.read(source, self), text)):
-                yield from source.space()
-        self._text(self._held_space)
+                # Whitespace around calls is layout, unless it parts two pieces of text.
+                space = yield from source.space()
+                self._held_space = (self._held_space or space) if self._has_text else ""
+        self._text("" if self._call_is_last else self._held_space)
 
     def _calls(self, reading: Steps[None], text: Callable[[str], None]) -> Steps[bool]:
         """Whether the calls were sound. What was read of a broken one becomes text."""
@@ -198,7 +201,7 @@ class Parser:
         while header is not None or (yield from source.peek()):
             source.record()
             header = header or (yield from harmony.read_header(source))
-            raw_header = source.stop_recording()
+            raw_header = source.stop_recording().removeprefix(harmony.NEXT_MESSAGE)
             if header.recipient:
                 header = yield from self._call_message(header, raw_header)
             if header is not None:
@@ -234,8 +237,10 @@ class Parser:
 
         add(header.loose_text)
         # A new header also ends a message whose end marker is missing.
-        ends = (*harmony.ENDINGS, harmony.START, harmony.CHANNEL)
-        yield from self.source.until(() if self._layout.bound and not is_reasoning else ends, add)
+        ends: tuple[str, ...] = (*harmony.ENDINGS, harmony.START, harmony.CHANNEL)
+        if self._layout.bound and not is_reasoning:
+            ends = tuple(end for end in ends if self._layout.markers.fold(end) != end)
+        yield from self.source.until(ends, add)
         self.phase = Phase.AFTER_REASONING
 
     def _enter_call(self) -> None:
@@ -254,7 +259,9 @@ class Parser:
         return add
 
     def _text(self, text: str) -> None:
-        self.piece.text += text
+        if text:
+            self.piece.text += text
+            self._has_text, self._call_is_last = True, False
 
     def _thought(self, text: str) -> None:
         self.piece.reasoning += text

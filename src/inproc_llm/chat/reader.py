@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..options import Sampling
 from ..results import ToolCallFragment
@@ -34,7 +34,7 @@ class Reader:
         self.reasoning_tokens = 0
         self._vocabulary = vocabulary
         self._sampling = sampling
-        self._cutter = stops and StopCutter(stops, include_stop=sampling.include_stop)
+        self._cutter = StopCutter(stops, include_stop=sampling.include_stop) if stops else None
         self._drops_space = drops_first_space
         self._matched: str | None = None
 
@@ -82,14 +82,13 @@ class Reader:
 def _joined(pieces: list[Piece]) -> Piece:
     if len(pieces) == 1 and not pieces[0].fragments:
         return pieces[0]
-    fragments = [fragment for piece in pieces for fragment in piece.fragments]
     # A fragment with a name starts a call; those after it go on with that call.
-    calls = itertools.accumulate(fragment.name is not None for fragment in fragments)
-    merged = []
-    for _, pairs in itertools.groupby(zip(calls, fragments, strict=True), lambda pair: +pair[0]):
-        run = [fragment for _, fragment in pairs]
-        arguments = "".join(fragment.arguments for fragment in run)
-        merged.append(ToolCallFragment(run[0].index, run[0].name, arguments))
+    runs: list[list[ToolCallFragment]] = []
+    for fragment in (fragment for piece in pieces for fragment in piece.fragments):
+        if fragment.name is not None or not runs:
+            runs.append([])
+        runs[-1].append(fragment)
+    merged = [replace(run[0], arguments="".join(part.arguments for part in run)) for run in runs]
     return Piece(
         "".join(piece.text for piece in pieces),
         "".join(piece.reasoning for piece in pieces),

@@ -52,10 +52,6 @@ class RuleMaker:
         except UnenforceableError as error:
             raise InvalidRequestError(f"{constraint.option} cannot be enforced: {error}") from None
 
-    def newline_tokens(self) -> frozenset[int]:
-        spell = self._compiler.encoder.spell
-        return frozenset(spell("\n") + spell("\n\n"))
-
     def rules(self, layout: Layout, demands: Demands, min_tokens: int) -> Rules | None:
         """None if the output is free throughout."""
         format_, tools = layout.format, demands.tools
@@ -98,12 +94,13 @@ class RuleMaker:
             close = layout.markers.fold(harmony.END)
             banned |= {id_ for char, id_ in layout.markers.id_of.items() if char != close}
         has_gap = demands.bind and reasons and layout.trims_answer and not format_.channels
+        spell = self._compiler.encoder.spell
         return Rules(
             entering,
             optional_call=self._compile(layout, calls) if calls and not demands.bind else None,
             parallel_calls=tools.parallel,
             banned_in_reasoning=banned,
-            gap_tokens=self.newline_tokens() if has_gap else frozenset(),
+            gap_tokens=frozenset(spell("\n") + spell("\n\n") if has_gap else ()),
             budget=budget,
             closing_tokens=self._closing_tokens(layout) if budget is not None else (),
             after_budget=alternatives(lead) if format_.channels and budget is not None else (),

@@ -21,7 +21,7 @@ class Vocabulary:
     def __init__(self, tokenizer: Any, logits_width: int) -> None:
         self.tokenizer = tokenizer
         self.logits_width = logits_width
-        self.backend = getattr(tokenizer, "backend_tokenizer", None)
+        self.backend: Any = getattr(tokenizer, "backend_tokenizer", None)
         added = tokenizer.added_tokens_decoder
         self.added: dict[str, int] = {token.content: id_ for id_, token in added.items()}
         self.special_ids = frozenset(

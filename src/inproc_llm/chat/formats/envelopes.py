@@ -86,7 +86,7 @@ class ListedEnvelopes(CallSyntax):
 
 def read_bare(source: Source, calls: CallSink) -> Steps[None]:
     """Calls with no marker count only if nothing else follows them."""
-    found = []
+    found: list[Call] = []
     while not found or (yield from source.peek()):
         found.append((yield from _read_envelope(source, calls, needs_arguments=True)))
         yield from source.space()

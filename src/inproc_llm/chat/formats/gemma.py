@@ -15,7 +15,7 @@ from .base import NAME, Call, CallSink, CallSyntax
 from .source import MalformedError, Sink, Source, Steps, load_json
 
 _OPEN, _CLOSE, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
-_KEY = re.compile("[^:{}<\ud800-\udfff]*")
+_KEY = re.compile("[^:,{}<\ud800-\udfff]*")
 _SCALAR = re.compile(r"[\w.+-]*")
 
 
@@ -143,7 +143,7 @@ class _Rules:
             return f'"[" {items} "]"'
         if schema["type"] == "object":
             if any(_key(key) != key for key in schema.get("properties", {})):
-                raise UnenforceableError("this model's calls cannot hold keys with : { } or <")
+                raise UnenforceableError("this model's calls cannot hold keys with : , { } or <")
             members = self._values.members(schema, self._member, '","', _in_order)
             return f'"{{" {members} "}}"'
         return self._values.json(schema)

@@ -15,6 +15,7 @@ from .source import MalformedError, Source, Steps, load_json
 
 # Qwen's templates write these the Python way.
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
+_CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 
 
 @dataclass(frozen=True)
@@ -110,9 +111,9 @@ class KeyValues(CallSyntax):
                     return text  # Any other value is some text too.
                 choices.append(text)
                 continue
-            constants = {"boolean": [True, False], "null": [None]}.get(branch.get("type", ""))
-            if "const" in branch or constants:
-                words = [w for value in constants or [branch["const"]] for w in _spellings(value)]
+            constants = [branch["const"]] if "const" in branch else _CONSTANTS.get(branch["type"])
+            if constants:
+                words = [word for value in constants for word in _spellings(value)]
                 choices.append(f"{either(map(quoted, words))} {closer}")
             else:
                 choices.append(f"{values.json(branch)} {closer}")

@@ -23,11 +23,11 @@ class Grammar:
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
-        # This also warms the lexer that each sample copies.
-        self._first_mask = matcher.compute_bitmask()
+        # Finds a grammar that admits nothing, and warms the lexer that each sample copies.
+        matcher.compute_bitmask()
 
-    def may_start_with(self, token: int) -> bool:
-        return bool(self._first_mask[token // 8] >> token % 8 & 1)
+    def may_start(self, tokens: list[int]) -> bool:
+        return self.new_matcher().validate_tokens(tokens) == len(tokens)
 
     def new_matcher(self) -> LLMatcher:
         return self._matcher.deep_copy()
@@ -39,6 +39,7 @@ class Compiler:
     def __init__(self, encoder: Encoder, end_token_ids: frozenset[int]) -> None:
         self.encoder = encoder
         self._width = encoder.vocabulary.logits_width
+        self.mask_bytes = 4 * -(-self._width // 32)
         self.end_token_ids = frozenset(id_ for id_ in end_token_ids if id_ < self._width)
         self._tables = Once(self._build_tables)
         self.compile = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
@@ -68,16 +69,16 @@ class Compiler:
             bits |= 1 << token
         if not allowed:
             bits ^= (1 << self._width) - 1
-        return bits.to_bytes(4 * -(-self._width // 32), "little")
+        return bits.to_bytes(self.mask_bytes, "little")
 
-    def _overshooting(self, rest: str) -> frozenset[int]:
-        """The tokens that start with `rest` and go on with more than newlines."""
+    def _overshooting(self, rest: str, harmless: bytes) -> frozenset[int]:
+        """The tokens that start with `rest` and go on with more than `harmless` bytes."""
         start = rest.encode()
         every = map(self.encoder.vocabulary.token_bytes, range(self._width))
         return frozenset(
             token
             for token, text in enumerate(every)
-            if text.startswith(start) and text[len(start) :].strip(b"\n")
+            if text.startswith(start) and text[len(start) :].strip(harmless)
         )
 
     def _compile(self, source: str) -> Grammar:

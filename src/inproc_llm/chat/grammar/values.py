@@ -57,7 +57,9 @@ class Values:
 
     def json(self, schema: Schema) -> str:
         """A part of the schema, as JSON."""
-        shared = {key: self.root[key] for key in ("$defs", "definitions") if key in self.root}
+        shared: Schema = {
+            key: self.root[key] for key in ("$defs", "definitions") if key in self.root
+        }
         if any(part.get("$ref") == "#" for part in subschemas({**schema, **shared})):
             raise UnenforceableError("it refers to its own root")
         return self.lark.json({**schema, **shared})

@@ -86,15 +86,18 @@ def _fit_calls(
 
 
 def _turns(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:
-    """Each message with the tool results that follow it."""
-    head, results = messages[0], list[Message]()
-    for message in messages[1:]:
-        if message["role"] == "tool":
-            results.append(message)
+    """Each message with the tool results that follow it, in the order of its calls."""
+    turns: list[tuple[Message, list[Message]]] = []
+    for message in messages:
+        if turns and message["role"] == "tool":
+            turns[-1][1].append(message)
         else:
-            yield head, results
-            head, results = message, []
-    yield head, results
+            turns.append((message, []))
+    for message, results in turns:
+        # Most templates print no ids, so a result is known by its place.
+        places = {call["id"]: place for place, call in enumerate(message.get("tool_calls", ()))}
+        ranks = [places.get(result.get("tool_call_id"), len(places)) for result in results]
+        yield message, [results[n] for n in sorted(range(len(results)), key=ranks.__getitem__)]
 
 
 def _native_turn(
@@ -105,9 +108,6 @@ def _native_turn(
         for call in calls:
             function = call["function"]
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-    # Most templates print no ids, so a result is known by its place.
-    places = {call["id"]: place for place, call in enumerate(calls)}
-    results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(calls)))
     turn = []
     if message["content"] and not template.shows_text_beside_calls:
         if template.shows_two_answers_in_a_row:

@@ -51,7 +51,7 @@ class Template:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         try:
-            rendered, _ = render_jinja_template(
+            rendered = render_jinja_template(
                 [messages],
                 chat_template=self.text,
                 add_generation_prompt=not continues,
@@ -63,7 +63,7 @@ class Template:
             raise InvalidRequestError(
                 f"The chat template failed on this request: {type(error).__name__}: {reason}"
             ) from error
-        return str(rendered[0])
+        return str(rendered[0][0])
 
     def check(self) -> None:
         """Raise unless this is Jinja that renders a user's message."""

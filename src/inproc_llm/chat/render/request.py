@@ -12,7 +12,7 @@ from ...errors import InvalidRequestError
 from ...results import Message
 from .. import bounds
 from ..formats.base import Thinking
-from ..messages import normalize
+from ..messages import normalize, split_reasoning
 
 # What the renderer sets itself, and the option to use instead.
 _RESERVED = {
@@ -47,7 +47,7 @@ def read_request(
 ) -> ChatRequest:
     normal = normalize(messages)
     continues = checks.flag("continue_final_message", given.get("continue_final_message", False))
-    closed = [_split_reasoning(message, markers) for message in normal][-1]
+    closed = [split_reasoning(message, markers) for message in normal][-1]
     last, open_reasoning = normal[-1], None
     if continues and (last["role"] == "tool" or "tool_calls" in last):
         raise InvalidRequestError(
@@ -90,20 +90,6 @@ def documents_text(documents: list[dict[str, Any]]) -> str:
         )
         written.append("\n".join([f"Document {number}", *fields]))
     return "\n\n".join(written)
-
-
-def _split_reasoning(message: Message, markers: Thinking | None) -> bool:
-    """Move a reasoning block that starts an assistant's text to its field. True if it is closed."""
-    if markers is None or message["role"] != "assistant" or "reasoning_content" in message:
-        return False
-    content = message["content"].lstrip()
-    if not content.startswith(markers.open):
-        return False
-    inside = content.removeprefix(markers.open).removeprefix(markers.label)
-    reasoning, close, answer = inside.partition(markers.close)
-    message["reasoning_content"] = reasoning.strip() if close else reasoning.lstrip()
-    message["content"] = answer.lstrip("\n")
-    return bool(close)
 
 
 def _documents(value: Any) -> list[dict[str, Any]]:
