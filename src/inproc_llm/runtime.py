@@ -64,8 +64,7 @@ class Runtime:
         )
         sizes = choose_sizes(model, self.info.context, settings)
         self.engine = Engine(model, sizes, settings, make_drafter(loaded, sizes, settings))
-        digests = getattr(self.info, "weight_digests", {})
-        self.upkeep = Upkeep(self.engine, model.weights, digests, self._variant())
+        self.upkeep = Upkeep(self.engine, model.weights, self.info.weight_digests, self._variant())
         self.pace = 2 * sizes.step.sequences
         """How many samples a call with many keeps open: a full batch, and one to replace it."""
         self.on_close: list[Callable[[], object]] = []

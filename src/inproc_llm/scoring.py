@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from . import checks
+from .chat import bounds
 from .engine.job import Job, Outcome
 from .errors import InvalidRequestError
 from .inputs import iterate_rows
@@ -107,6 +108,7 @@ def _prompt_ids(runtime: Runtime, prompt: Any) -> list[int]:
 
 def _continuation_ids(runtime: Runtime, continuation: Any) -> list[int]:
     if isinstance(continuation, str):
+        bounds.checked_text("the continuation", continuation, bounds.MAX_PROMPT_CHARACTERS)
         # Some tokenizers put a space before a text, so it is encoded after a line break.
         encode = runtime.codec._encoder.encode
         before, joined = encode("\n"), encode("\n" + continuation)
