@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
+from .options import Sampling
 from .steering import Guide
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,17 +42,26 @@ class Draftable(Protocol):
     max_length: int
     guide: Guide | None
     draft: list[int]
-    temperature: float
+    sampling: Sampling
     seed: int
 
 
 class Drafter(Protocol):
-    """Decides each step's drafts. Called on the engine's thread only."""
+    """Decides each step's drafts. Called on the engine's thread only, and never raises."""
+
+    tensors: Sequence[Tensor]
+    """Its own weights, which leave the device with the model's."""
 
     def draft(self, decoding: Sequence[Draftable], room: int, prompt_rows: int) -> None:
         """Set `draft` on some samples, to valid ids, about `room` in all.
 
         `prompt_rows` is how many prompt tokens are waiting to share the step.
+        """
+
+    def might_draft(self, decoding: Sequence[Draftable]) -> bool:
+        """Where steps overlap: is it worth waiting for the token that each sample still lacks?
+
+        If not, the next step is launched at once, and `draft` is not called for it.
         """
 
     def observe(self, rows: int, outputs: int, seconds: float) -> None:

@@ -25,6 +25,9 @@ class DraftModel:
     revision: str | None = None
     quantize: Literal["int8"] | None = None
 
+    def __post_init__(self) -> None:
+        parse_settings({"quantize": self.quantize})
+
 
 class LLMSettings(TypedDict, total=False):
     """Settings:

@@ -2,14 +2,33 @@
 
 from __future__ import annotations
 
-from ..drafts import Drafter, Proposer
+from ..drafts import Drafter
 from ..engine.models.loader import LoadedModel
 from ..engine.sizing import Sizes
-from ..settings import Settings
-from .custom import CustomDrafter
+from ..errors import InvalidRequestError
+from ..settings import DraftModel, Settings
+from .custom import Custom
+from .draft_model import load_draft_model
+from .forced import Forced
+from .lookup import Lookup
+from .policy import Policy
+from .source import Source, can_rewind
 
 
 def make_drafter(target: LoadedModel, sizes: Sizes, settings: Settings) -> Drafter | None:
-    if isinstance(settings.speculate, Proposer):
-        return CustomDrafter(settings.speculate, settings.draft_tokens, target.model.vocab_size)
-    return None
+    speculate, length = settings.speculate, settings.draft_tokens
+    if speculate is None or length == 0:
+        return None
+    if not can_rewind(target.model):
+        if speculate == "auto" and length is None:
+            return None
+        raise InvalidRequestError(
+            f"{target.info.name} has recurrent layers, whose state cannot be rewound past a wrong "
+            "draft. Leave `speculate` and `draft_tokens` unset."
+        )
+    sources: list[Source] = [Forced()]
+    if isinstance(speculate, DraftModel):
+        small = load_draft_model(speculate, target, sizes, settings)
+        return Policy([*sources, Lookup(), small], length, small.model.weights.tensors)
+    sources.append(Lookup() if speculate == "auto" else Custom(speculate, target.model.vocab_size))
+    return Policy(sources, length)

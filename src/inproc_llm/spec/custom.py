@@ -1,35 +1,76 @@
-"""Asks a user's proposer for drafts, and trusts nothing that it returns."""
+"""Drafts from a user's proposer, of which nothing is trusted."""
 
 from __future__ import annotations
 
 import itertools
 import logging
-import operator
-from collections.abc import Sequence
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from ..drafts import Draftable, DraftRequest, Proposer
+from .acceptance import TrackRecord
+from .source import Guess, Terms, draft_limit
 
 logger = logging.getLogger(__name__)
 
+# The first token of a draft, and those that follow a right one.
+_PRIORS = (0.8, 0.85)
 
-class CustomDrafter:
-    def __init__(self, proposer: Proposer, length: int | None, vocab_size: int) -> None:
+
+class Custom:
+    is_cheap = False
+
+    def __init__(self, proposer: Proposer, vocab_size: int) -> None:
         self._proposer = proposer
-        self._length = 8 if length is None else length
         self._vocab_size = vocab_size
+        self._records: dict[int, TrackRecord] = {}
+        self._has_warned = False
 
-    def draft(self, decoding: Sequence[Draftable], room: int, prompt_rows: int) -> None:
-        requests = [DraftRequest(s.id, s.tokens[:], self._length) for s in decoding]
-        for sample, draft in zip(decoding, self._proposer.propose(requests), strict=True):
-            ids = map(operator.index, itertools.islice(draft, self._length))
-            sample.draft = list(itertools.takewhile(lambda t: 0 <= t < self._vocab_size, ids))
-
-    def observe(self, rows: int, outputs: int, seconds: float) -> None:
-        pass
+    def guess(self, samples: Sequence[Draftable], terms: Terms) -> list[Guess]:
+        requests = []
+        for sample in samples:
+            record = self._records.setdefault(sample.id, TrackRecord(_PRIORS))
+            record.begin(sample.tokens)
+            limit = _worthwhile(record, draft_limit(sample, terms), terms.least_chance)
+            if limit:
+                requests.append(DraftRequest(sample.id, sample.tokens[:], limit))
+            else:
+                record.fade()
+        drafts = self._proposer.propose(requests) if requests else ()
+        # One draft too many is enough to see the mistake, and an endless iterator cannot hang us.
+        for request, draft in zip(
+            requests, itertools.islice(drafts, len(requests) + 1), strict=True
+        ):
+            for place, token in enumerate(self._clipped(draft, request.limit)):
+                self._records[request.id].add(token, min(place, 1))
+        return [self._records[sample.id].latest for sample in samples]
 
     def release(self, sample: Draftable) -> None:
-        if hasattr(self._proposer, "release"):
-            self._proposer.release(sample.id)
+        self._records.pop(sample.id, None)
+        if (release := getattr(self._proposer, "release", None)) is not None:
+            release(sample.id)
 
     def free_memory(self) -> None:
         pass
+
+    def _clipped(self, draft: Any, limit: int) -> list[int]:
+        """The valid ids at the start of a draft."""
+        draft = draft.tolist() if hasattr(draft, "tolist") else draft
+        tokens = []
+        for token in itertools.islice(draft if isinstance(draft, Iterable) else [draft], limit):
+            if not isinstance(token, numbers.Integral) or not 0 <= int(token) < self._vocab_size:
+                if not self._has_warned:
+                    self._has_warned = True
+                    logger.warning("A draft was cut at %r, which is not a token id.", token)
+                break
+            tokens.append(int(token))
+        return tokens
+
+
+def _worthwhile(record: TrackRecord, limit: int, least_chance: float) -> int:
+    """How many tokens are likely enough to pay for their rows."""
+    length, chance = 0, record.rates[0]
+    while length < limit and chance >= least_chance:
+        length, chance = length + 1, chance * record.rates[1]
+    return length

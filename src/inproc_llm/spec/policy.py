@@ -1,0 +1,152 @@
+"""Chooses each step's drafts: those that raise the tokens made in a second, and no others."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ..drafts import Draftable
+from .cost import StepCost
+from .source import Guess, Source, Terms
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+_LONGEST = 24
+# With a first token this likely, later and dearer sources are not asked.
+_CONFIDENT = 0.7
+# What a row costs at the least, in tokens, apart from the model: staging, sampling, a mask.
+_ROW_OVERHEAD = 0.04
+# Waiting for a step's tokens leaves the device idle while the host plans the next.
+_WORTH_LOSING_OVERLAP = 1.2
+_STEPS_BETWEEN_PROBES = 64
+_SAMPLES_FOR_A_STEP_OF_REST = 16
+
+
+class Policy:
+    """A `Drafter` over sources, cheapest first. `fixed_length` turns the adapting off."""
+
+    def __init__(
+        self, sources: Sequence[Source], fixed_length: int | None, tensors: Sequence[Tensor] = ()
+    ) -> None:
+        self.tensors = tensors
+        self._sources = sources
+        self._fixed_length = fixed_length
+        self._cost = StepCost()
+        self._steps_since_draft = 0
+        self._resting_steps = 0
+        self._has_warned = False
+
+    def draft(self, decoding: Sequence[Draftable], room: int, prompt_rows: int) -> None:
+        if room <= 0:
+            return
+        if self._fixed_length is not None:
+            terms = Terms(min(self._fixed_length, room), 0, 0)
+            for sample, guess in self._guesses(decoding, terms):
+                sample.draft = guess.tokens[:]
+            return
+        for sample, draft in self._plan(decoding, room, len(decoding) + prompt_rows)[1]:
+            sample.draft = draft
+            self._steps_since_draft = 0
+
+    def might_draft(self, decoding: Sequence[Draftable]) -> bool:
+        rows = len(decoding)
+        if self._fixed_length is not None:
+            return True
+        if not all(source.is_cheap for source in self._sources):
+            return self._row_price(rows) < _CONFIDENT
+        return self._plan(decoding, _LONGEST * rows, rows)[0] > _WORTH_LOSING_OVERLAP
+
+    def observe(self, rows: int, outputs: int, seconds: float) -> None:
+        self._cost.observe(rows, seconds)
+        self._steps_since_draft += 1
+        self._resting_steps -= 1
+
+    def release(self, sample: Draftable) -> None:
+        for source in self._sources:
+            try:
+                source.release(sample)
+            except BaseException as error:
+                self._warn(error)
+
+    def free_memory(self) -> None:
+        for source in self._sources:
+            source.free_memory()
+
+    def _row_price(self, rows: int) -> float:
+        """The tokens that one more row would cost a step of `rows` useful ones."""
+        relative = self._cost.relative
+        return rows * (relative(rows + 1) / relative(rows) - 1) + _ROW_OVERHEAD
+
+    def _plan(
+        self, decoding: Sequence[Draftable], room: int, rows: int
+    ) -> tuple[float, list[tuple[Draftable, list[int]]]]:
+        """The best drafts for a step that has `rows` without them, and the speed-up they give."""
+        # The cost of wider steps is learnt only from wider steps.
+        probing = self._steps_since_draft >= _STEPS_BETWEEN_PROBES
+        price = self._row_price(rows)
+        if not probing and (price >= 1 or self._resting_steps > 0):
+            return 1, []
+        seconds = self._cost.seconds(rows)
+        least_chance = min(price, _CONFIDENT) if probing else price
+        terms = Terms(min(_LONGEST, room), least_chance, rows / seconds if seconds else 0)
+        guesses = self._guesses(decoding, terms)
+        # A draft's chances fall along it, so every prefix of this ranking is a set of drafts.
+        ranked = sorted(
+            (-chance, index)
+            for index, (_, guess) in enumerate(guesses)
+            for chance in guess.chances
+            if chance >= least_chance
+        )[:room]
+        speed_up, count = self._best_prefix([-chance for chance, _ in ranked], rows)
+        if probing:
+            self._steps_since_draft = 0
+            count = max(count, rows // 8 + 1)
+        if speed_up < 1.02:  # For a large batch, looking is itself a cost.
+            self._resting_steps = len(decoding) // _SAMPLES_FOR_A_STEP_OF_REST
+        lengths = Counter(index for _, index in ranked[:count])
+        return speed_up, [(guesses[i][0], guesses[i][1].tokens[:n]) for i, n in lengths.items()]
+
+    def _best_prefix(self, chances: list[float], rows: int) -> tuple[float, int]:
+        relative = self._cost.relative
+        plain_rate = rows / relative(rows)
+        tokens, best = float(rows), (1.0, 0)
+        for count, chance in enumerate(chances, 1):
+            tokens += chance - _ROW_OVERHEAD
+            speed_up = tokens / relative(rows + count) / plain_rate
+            if speed_up < best[0]:
+                break
+            best = (speed_up, count)
+        return best
+
+    def _guesses(self, samples: Sequence[Draftable], terms: Terms) -> list[tuple[Draftable, Guess]]:
+        best: dict[int, tuple[Draftable, Guess]] = {}
+        for source in self._sources:
+            try:
+                guesses = source.guess(samples, terms) if samples else ()
+            except BaseException as error:  # Even SystemExit from a proposer costs only speed.
+                self._warn(error)
+                continue
+            unsure = []
+            for sample, guess in zip(samples, guesses, strict=True):
+                if guess is None or not guess.tokens:
+                    unsure.append(sample)
+                    continue
+                if sample.id not in best or sum(guess.chances) > sum(best[sample.id][1].chances):
+                    best[sample.id] = (sample, guess)
+                if guess.chances[0] < _CONFIDENT:
+                    unsure.append(sample)
+            samples = unsure
+        return list(best.values())
+
+    def _warn(self, error: BaseException) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "Drafting failed, which costs speed only. Later failures are not logged.",
+                exc_info=error,
+            )
