@@ -1,0 +1,50 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+BIN := .venv/bin
+NATIVE := $(wildcard src/inproc_llm/engine/ops/cpu/native/*)
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+
+.PHONY: demo test test-slow lint format sanitize bench dist
+
+demo: .venv/.built
+	$(BIN)/python examples/chat.py $(MODEL)
+
+test: .venv/.built
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-slow: .venv/.built
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: .venv/.built
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.built
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+# Needs GCC. Python itself is not instrumented, so the runtime is preloaded and leaks are not counted.
+sanitize: .venv/.built
+	CFLAGS="$(SANITIZERS)" LDFLAGS="$(SANITIZERS)" \
+		$(BIN)/python setup.py -q build --build-base build/sanitize --build-lib build/sanitize/lib
+	test -f build/sanitize/lib/inproc_llm/engine/ops/cpu/_native.abi3.so
+	PYTHONPATH=build/sanitize/lib ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+		$(BIN)/pytest -s tests/engine/ops/test_cpu*.py
+
+bench: .venv/.built
+	$(BIN)/python -m benchmarks $(ARGS)
+
+dist: .venv/.built
+	$(BIN)/python -m build
+
+.venv/.installed: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r requirements-dev.txt
+	touch $@
+
+.venv/.built: .venv/.installed pyproject.toml setup.py $(NATIVE)
+	$(BIN)/pip install -q --no-build-isolation -e ".[grpc]"
+	touch $@
