@@ -65,8 +65,10 @@ def is_known(model_type: Any) -> bool:
 def read_config(folder: Path, raw: Mapping[str, Any], name: str, trust_remote_code: bool) -> Any:
     """`raw` is the content of the folder's config.json."""
     model_type = raw.get("model_type")
-    # MLX writes the second key.
-    check_quantization(raw.get("quantization_config") or raw.get("quantization"), model_type, name)
+    for part in (raw, raw.get("text_config")):
+        if isinstance(part, Mapping):  # MLX writes the second key.
+            quantization = part.get("quantization_config") or part.get("quantization")
+            check_quantization(quantization, model_type, name)
     if not is_known(model_type) and not (trust_remote_code and "auto_map" in raw):
         advice = (
             "It brings its own code, which trust_remote_code=True would run."
@@ -105,12 +107,20 @@ def _check_sizes(config: Any, name: str) -> None:
         size = vars(config).get(field)
         if isinstance(size, int) and size <= 0:
             raise ModelLoadError(f"The config.json of {name} has {field}={size}, not a size.")
+    heads, shared = (vars(config).get(f"num_{kind}_heads") for kind in ("attention", "key_value"))
+    if isinstance(heads, int) and isinstance(shared, int) and heads % shared:
+        raise ModelLoadError(
+            f"The config.json of {name} has {heads} attention heads, which {shared} key and value "
+            "heads cannot serve evenly."
+        )
 
 
 def check_quantization(quantization: Any, model_type: Any, name: str) -> None:
     if not quantization:
         return
-    fields = quantization if isinstance(quantization, Mapping) else vars(quantization)
+    fields = (
+        quantization if isinstance(quantization, Mapping) else getattr(quantization, "__dict__", {})
+    )
     method = fields.get("quant_method")
     method = getattr(method, "value", method)
     if method == "mxfp4" and model_type == "gpt_oss":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ class ModelInfo:
     end_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, Any]
     """The options that `generation_config.json` sets."""
+    weight_digests: Mapping[str, bytes] = field(default_factory=dict)
+    """The `tensor_digest` of each weight as it was loaded, by the model's name for it."""
 
 
 def describe(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +15,7 @@ from ...settings import Settings
 from ..memory import available_bytes, format_bytes
 from ..ops import Ops, select_ops
 from .decoder import build_decoder, why_not_native
+from .digest import tensor_digest
 from .info import ModelInfo, describe
 from .model import Model
 from .placement import Placement, resolve_dtype, room_for_weights, runnable_dtype, single_device
@@ -50,9 +51,29 @@ def load_model(source: Any, settings: Settings) -> LoadedModel:
             )
         plan.check_room()
         try:
-            return LoadedModel(plan.build(info.context), tokenizer, info)
+            model = plan.build(info.context)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise ModelLoadError(f"{opened.name} does not fit in memory: {error}") from error
+    return LoadedModel(model, tokenizer, replace(info, weight_digests=plan.digests))
+
+
+class _Digesting(Mapping[str, Tensor]):
+    """Takes the digest of each tensor that is read, while it is at hand."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+        self.digests: dict[str, bytes] = {}
+
+    def __getitem__(self, name: str) -> Tensor:
+        tensor = self._tensors[name]
+        self.digests[name] = tensor_digest(tensor)
+        return tensor
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
 
 
 class _Plan:
@@ -63,14 +84,23 @@ class _Plan:
     ) -> None:
         """Without a `device`, the settings' `device_map` decides."""
         self._source, self._settings, self._dtype = source, settings, dtype
+        self.digests: dict[str, bytes] = {}
         self._stored_dtype = torch.int8 if settings.quantize else dtype
         self._skeleton: Skeleton | None = None
         """Set if transformers' code will run the model, and not our decoder."""
         reason = "It has its own class." if source.custom_class else why_not_native(source.config)
         if device is None and reason is None and self._fits_first_gpu():
             device = torch.device("cuda", 0)
-        if device is None or reason is not None:
-            self._skeleton = self._make_skeleton(reason or "device_map uses several devices.")
+        if reason is not None:
+            self._skeleton = self._make_skeleton(reason)
+        elif device is None:
+            try:
+                self._skeleton = self._make_skeleton("device_map may use several devices.")
+            except UnsupportedModelError as error:
+                raise UnsupportedModelError(
+                    f"{source.name} runs on one device only, so device_map cannot spread it. "
+                    "Pass `device=`, with quantize='int8' if memory is short."
+                ) from error
         self._placement = self._spread() if device is None else Placement({"": device})
         if reason is None and self._placement.only_device is not None:
             self._skeleton = None
@@ -112,12 +142,17 @@ class _Plan:
 
     def _fill(self, weights: Weights, tensors: Mapping[str, Tensor]) -> None:
         name = self._source.name
-        if self._source.folder is None and (extra := weights.match(tensors)[2]):
+        extra = weights.match(tensors)[2]
+        if extra and self._source.folder is None:
             raise UnsupportedModelError(
                 f"{name} has tensors that its config does not describe, such as {extra[0]}, so a "
                 "copy would not behave like it."
             )
-        weights.fill(tensors, name)
+        digesting = _Digesting(tensors)
+        weights.fill(digesting, name)
+        for stored, digest in digesting.digests.items():
+            own = weights.rename(stored) or stored
+            self.digests[weights.aliases.get(own, own)] = digest
 
     def _decoder_bytes(self) -> int:
         ops = Ops(torch.device("meta"), self._dtype)
@@ -135,8 +170,8 @@ class _Plan:
         source, settings = self._source, self._settings
         if getattr(source.config, "quantization_config", None):
             raise UnsupportedModelError(
-                f"The MXFP4 weights of {source.name} run only in this engine's own decoder, on "
-                f"one device. {reason}"
+                f"The MXFP4 weights of {source.name} run only in this engine's own decoder. "
+                f"{reason}"
             )
         logger.info("%s runs through transformers' modelling code. %s", source.name, reason)
         return Skeleton(

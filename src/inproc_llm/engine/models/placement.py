@@ -70,7 +70,8 @@ def single_device(settings: Settings) -> torch.device | None:
 def room_for_weights() -> dict[int | str, int]:
     """The bytes that a strategy may use on each GPU and on the host, as accelerate takes them."""
     names: list[int | str] = [*range(torch.cuda.device_count()), "cpu"]
-    return {name: int(available_bytes(torch.device(name)) * _WEIGHTS_SHARE) for name in names}
+    rooms = (available_bytes(resolve_device(name, "device_map")) for name in names)
+    return {name: int(room * _WEIGHTS_SHARE) for name, room in zip(names, rooms, strict=True)}
 
 
 def resolve_device(name: Any, setting: str) -> torch.device:

@@ -41,7 +41,7 @@ class Socket:
         # The functions hold no state and only our names reach them, so this may be repeated.
         AttentionInterface.register(PAGED, _attend)
         AttentionInterface.register(SURVEY, _attend)
-        AttentionMaskInterface.register(SURVEY, _MaskRule)
+        AttentionMaskInterface.register(SURVEY, MaskRule)
 
     @contextlib.contextmanager
     def plugged(self, handler: Handler) -> Iterator[None]:
@@ -60,7 +60,7 @@ def _attend(
     return handler(module, query, key, value, attention_mask, keywords), None
 
 
-class _MaskRule:
+class MaskRule:
     """Given to the model in place of a mask, during the survey."""
 
     def __init__(self, mask_function: Callable[..., Tensor], **details: Any) -> None:
@@ -98,7 +98,7 @@ class Survey:
         self.parts: list[CachePart] = []
         self._ops, self._context = ops, context
         self._cached: list[tuple[Tensor, Tensor]] = []
-        self._windows: dict[_MaskRule, int] = {}
+        self._windows: dict[MaskRule, int] = {}
 
     def __call__(
         self,
@@ -112,7 +112,7 @@ class Survey:
         given = {name for name, set_to in keywords.items() if not _is_off(set_to)}
         if unknown := given - _UNDERSTOOD - _IRRELEVANT:
             raise NotImplementedError(f"its attention takes {', '.join(sorted(unknown))}")
-        if not isinstance(mask, _MaskRule):
+        if not isinstance(mask, MaskRule):
             raise NotImplementedError("it builds its own attention mask")
         if key.shape[2] != query.shape[2] or value.shape[-1] > key.shape[-1]:
             raise NotImplementedError("its keys or values have an unusual shape")

@@ -27,7 +27,7 @@ def infer_device_map(
         limits = get_balanced_memory(
             module, limits, low_zero=strategy == "balanced_low_0", **shared
         )
-    device_map = dict(infer_auto_device_map(module, limits, **shared))
+    device_map = dict(infer_auto_device_map(module, limits, offload_buffers=True, **shared))
     if "disk" in device_map.values():
         size = sum(parameter.numel() for parameter in module.parameters()) * dtype.itemsize
         raise ModelLoadError(

@@ -15,7 +15,7 @@ from ...ops.values import Batch
 from ..model import CachePart
 from ..placement import Placement
 from ..weights import Weights
-from .attention import PAGED, SURVEY, Call, Socket, Step, Survey
+from .attention import PAGED, SURVEY, Call, MaskRule, Socket, Step, Survey
 from .comparison import compare_with_eager
 from .device_map import placed_modules
 from .model_types import RECORDABLE, TESTED, refusal
@@ -76,16 +76,18 @@ class Adapter:
         except NotImplementedError as error:
             raise refusal(self._config, str(error)) from error
         except Exception as error:  # Whatever the model's own code raises.
-            raise refusal(self._config, f"its code fails in this engine ({error!r})") from error
+            reason = f"its code fails in this engine ({error!r})"
+            if MaskRule.__name__ in str(error):
+                reason = "it applies its attention mask itself"
+            raise refusal(self._config, reason) from error
 
     def forward(
         self, batch: Batch, cache: Sequence[Tensor], taps: dict[int, Tensor] | None = None
     ) -> Tensor:
         with self._socket.plugged(Step(self._calls, batch, cache)):
             output = self._run_trunk(batch.token_ids, batch.positions, all_layers=bool(taps))
-        for layer in taps or ():
-            assert taps is not None
-            taps[layer] = output.hidden_states[layer][0]
+        if taps:
+            taps.update({layer: output.hidden_states[layer][0] for layer in taps})
         return self._as_rows(output.last_hidden_state)
 
     def logits(self, hidden: Tensor) -> Tensor:
