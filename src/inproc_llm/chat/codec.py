@@ -104,8 +104,6 @@ class Codec:
             start = Phase.ANSWER if request.continues else Phase.REASONING
         else:
             start = starting_phase(ids, format_, self._vocabulary)
-        if start is Phase.ANSWER and format_.channels and tools.forced:
-            raise InvalidRequestError("A forced tool call cannot continue a Harmony answer.")
         # Where the template has no switch, thinking is turned off by closing it at once.
         demands = Demands(constraint, tools, 0 if request.thinking is False else budget)
         markers = format_.calls.markers if tools.callable else ()

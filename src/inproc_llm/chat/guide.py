@@ -116,9 +116,9 @@ class GrammarGuide:
             self._gap = _MOST_GAP_TOKENS if rules.gap_tokens else 0
         elif phase is Phase.REASONING:
             self._bind(())
-        elif phase is Phase.ANSWER and self._layout.format.channels:
+        elif phase is Phase.ANSWER and self._layout.format.channels and phase in rules.entering:
             # Harmony's headers have grammars of their own; elsewhere the answer's is running.
-            self._bind(rules.entering.get(phase, ()))
+            self._bind(rules.entering[phase])
 
     def _follow_calls(self, grammar: Grammar) -> None:
         parser = self._reader.parser

@@ -82,12 +82,15 @@ class RuleMaker:
         entering: dict[Phase, tuple[Grammar, ...]] = {}
         if demands.bind:
             entering[Phase.OPENING] = alternatives("")
-            entering[Phase.ANSWER] = entering[Phase.OPENING]
+            if not format_.channels:
+                entering[Phase.ANSWER] = entering[Phase.OPENING]
             entering[Phase.AFTER_REASONING] = alternatives(lead)
-            if format_.channels:
-                entering[Phase.ANSWER] = (answer,) if answer and answers else ()
             if format_.thinking is not None and layout.start is Phase.OPENING:
                 entering[Phase.OPENING] += (self._compile(layout, _reasoning_opener(layout)),)
+        if format_.channels and answers:
+            entering[Phase.ANSWER] = (answer,) if answer else ()
+        elif format_.channels and layout.start is Phase.ANSWER:
+            raise InvalidRequestError("A forced call or tag cannot continue a Harmony answer.")
 
         banned = self._compiler.end_token_ids if demands.bind else frozenset()
         if demands.bind and format_.channels:

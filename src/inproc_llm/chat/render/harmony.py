@@ -115,7 +115,7 @@ def _developer(instructions: list[str], tools: list[dict[str, Any]]) -> Iterator
     described = []
     for function in (tool["function"] for tool in tools):
         parameters = {"type": "object", **simplified(function["parameters"])}
-        shown = None if parameters == {"type": "object", "properties": {}} else parameters
+        shown = None if parameters.get("properties") == {} else parameters
         described.append(ToolDescription.new(function["name"], function["description"], shown))
     if described:
         content = content.with_function_tools(described)
