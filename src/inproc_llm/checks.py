@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 import operator
@@ -26,9 +27,10 @@ def integer(name: str, value: Any, low: float = 0, high: float = math.inf) -> in
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        real = float(value) if abs(value) < 1e300 else math.nan
-        if low <= real <= high:
-            return real
+        with contextlib.suppress(OverflowError):
+            real = float(value)
+            if math.isfinite(real) and low <= real <= high:
+                return real
     raise invalid(name, f"a finite number{_span(low, high)}", value)
 
 

@@ -168,8 +168,8 @@ def _without_aliases(given: Mapping[str, Any]) -> dict[str, Any]:
     """Fold OpenAI's spellings into ours."""
     values = dict(given)
     if "max_completion_tokens" in values:
-        alias = values.pop("max_completion_tokens")
-        if values.setdefault("max_tokens", alias) is not alias and values["max_tokens"] != alias:
+        alias = checks.integer("max_completion_tokens", values.pop("max_completion_tokens"))
+        if checks.integer("max_tokens", values.setdefault("max_tokens", alias)) != alias:
             raise InvalidRequestError("max_tokens and max_completion_tokens differ: give one.")
     if "top_logprobs" in values:
         if values.get("logprobs", True) is not True:
