@@ -44,10 +44,11 @@ INLINE float soften(Format format, const Attention *args, float *scores, int64_t
                     int32_t begin, int32_t end, float sink, char *packed, int64_t rows,
                     int64_t row) {
     const float cap = args->soft_cap, scale = args->scale;
+    const int is_capped = cap > 0;
     Floats most = splat(sink), sum = splat(0);
     for (int32_t n = 0; n < tokens; n += LANES) {
         Floats score = load(scores + n) * scale;
-        if (cap) score = hyperbolic_tangent(score / cap) * cap;
+        if (is_capped) score = hyperbolic_tangent(score / cap) * cap;
         if (n < begin || n + LANES > end) {
             Ints token = lane_numbers() + n;
             score = choose((token >= begin) & (token < end), score, splat(-INFINITY));
@@ -77,6 +78,8 @@ INLINE void attend_as(Format format, const Attention *args, QueryTile part, Work
         int64_t token = (part.first + row) / group;
         heads[row] = part.head * group + (part.first + row) % group;
         places[row] = ((first_row + token) * cache->query_heads + heads[row]) * size;
+        prefetch_floats(args->queries + places[row], size);
+        prefetch_floats(args->out + places[row], size);
         ends[row] = first_position + token + 1;
         begins[row] = args->window ? greater(ends[row] - args->window, 0) : 0;
     }

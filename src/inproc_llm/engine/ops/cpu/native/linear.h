@@ -132,6 +132,8 @@ static void multiply_panel(const Matrix *matrix, int64_t panel, const char *pack
     for (int64_t first = 0; first < rows; first += step, ahead += bytes / tiles) {
         const int64_t count = lesser(step, rows - first);
         const char *activations = packed + first * packed_row_bytes(matrix);
+        for (int64_t row = first; row < first + count; row++)
+            prefetch_floats(out + row * matrix->outputs + panel * PANEL, PANEL);
         if (is_quantized(own.format)) {
             QuantizedTile tile = {sums, activations, own.data, own.scales, own.inputs, ahead, bytes / tiles};
             multiply_quantized(own.format, &tile, count);

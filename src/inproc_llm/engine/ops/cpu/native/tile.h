@@ -28,6 +28,11 @@ INLINE void pack_row(Format format, char *packed, int64_t rows, int64_t row, con
     }
 }
 
+/* A tile's rows lie far apart, so its stores would each wait for a cache line. */
+INLINE void prefetch_floats(const float *x, int64_t count) {
+    for (int64_t n = 0; n < count; n += 16) __builtin_prefetch((const void *)((uintptr_t)x + 4 * n), 1);
+}
+
 typedef struct {
     float *out; /* PANEL sums for each row */
     int64_t out_stride;
