@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from . import checks
-from .chat import bounds
 from .engine.job import Job, Outcome
 from .errors import InvalidRequestError
 from .inputs import iterate_rows
@@ -108,9 +107,8 @@ def _prompt_ids(runtime: Runtime, prompt: Any) -> list[int]:
 
 def _continuation_ids(runtime: Runtime, continuation: Any) -> list[int]:
     if isinstance(continuation, str):
-        bounds.checked_text("the continuation", continuation, bounds.MAX_PROMPT_CHARACTERS)
         # Some tokenizers put a space before a text, so it is encoded after a line break.
-        encode = runtime.codec._encoder.encode
+        encode = runtime.codec.encode_plain
         before, joined = encode("\n"), encode("\n" + continuation)
         apart = joined[: len(before)] == before
         ids = joined[len(before) :] if apart else encode(continuation)

@@ -49,6 +49,7 @@ class Engine:
         self.vocab_size = model.vocab_size
         self.layer_count = model.layer_count
         self.hidden_size = model.hidden_size
+        self.cache_parts = tuple(model.cache_parts)
         self.asleep = False
         """While set, new requests are refused."""
         self.busy_since: float | None = None

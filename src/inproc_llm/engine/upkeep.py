@@ -121,13 +121,15 @@ class Upkeep:
             )
 
     def _park(self, loop: Loop) -> None:
+        tensors = list(loop.model.weights.tensors)
         if loop.drafter is not None:
             loop.drafter.free_memory()
+            tensors += loop.drafter.tensors
         loop.pool.shrink()
         loop.runner.cache.release()
         self._released = True
         # Emptying the storages leaves every tensor and view that the model holds in place.
-        for storage in device_storages(loop.model.weights.tensors):
+        for storage in device_storages(tensors):
             if storage.nbytes():
                 host = torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
                 storage.resize_(0)
