@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tests.tiny import save_tiny
+from tests.tiny import byte_tokenizer, random_model
 
 _HYBRID = {
     "num_hidden_layers": 3,
@@ -47,8 +47,20 @@ CONFIGS = {
 }
 
 
-def save_family(folder, model_type, **config):
-    return save_tiny(folder, model_type, **{**CONFIGS.get(model_type, {}), **config})
+def random_family(model_type, seed=0, **config):
+    model = random_model(model_type, seed, **{**CONFIGS.get(model_type, {}), **config})
+    # Qwen3.5 adds 1 to these weights. Gains near 2 would magnify rounding at every layer.
+    for module in model.modules():
+        if type(module).__name__ in ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm"):
+            module.weight.data -= 1
+    return model
+
+
+def save_family(folder, model_type, tokenizer=None, shard_size="1GB", **config):
+    model = random_family(model_type, **config)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    (tokenizer or byte_tokenizer()).save_pretrained(folder)
+    return model
 
 
 def rewrite(folder, tensors, config):
@@ -94,3 +106,15 @@ def save_multimodal(folder, model_type, **config):
 
     rewrite(folder, tensors, nest)
     return model
+
+
+def round_to_int8(model):
+    """Move a transformers model's weights to the values that `quantize="int8"` gives them."""
+    exact = ("gate.weight", "router.weight", "in_proj_a.weight", "in_proj_b.weight")
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 1 or name.endswith((*exact, "conv1d.weight", "_bias")):
+            continue
+        is_transposed = model.config.model_type == "gpt_oss" and parameter.ndim == 3
+        for group in (parameter.data.mT if is_transposed else parameter.data).split(128, dim=-1):
+            step = group.abs().amax(dim=-1, keepdim=True) / 127
+            group.copy_((group / step).round() * step)

@@ -136,7 +136,7 @@ class Weights:
         if unused:
             raise InvalidRequestError(
                 f"The model has no weight named {unused[0]!r} ({len(unused)} unknown in all). "
-                f"Use the names of a transformers state dict, such as {next(iter(self.parameters))}."
+                f"Use the names of a transformers state dict, like {next(iter(self.parameters))}."
             )
         for name, parameter in found.items():
             if problem := _mismatch(name, tensors[name], parameter):
