@@ -45,6 +45,16 @@ typedef struct {
     int64_t ahead_bytes;
 } Tile;
 
+/* As `fused`, with the sum kept in its register: left to itself, GCC spills a full AVX2 tile. */
+INLINE Floats accumulate(Floats a, Floats b, Floats sum) {
+#if LANES == 8
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+#else
+    return fused(a, b, sum);
+#endif
+}
+
 /* Sums that fit in registers beside the operands. */
 #define TILE_SUMS (LANES == 16 ? 24 : 12)
 
@@ -82,6 +92,8 @@ INLINE void multiply_columns(const Tile *tile, Format format, int rows, int firs
 #endif
             UNROLLED for (int input = 0; input < step; input++) {
                 Floats weights[2 * SIDE_VECTORS];
+                /* Makes the compiler load a bf16 pair again, not hold it and spill a sum. */
+                if (LANES < 16) __asm__ volatile("" ::: "memory");
                 UNROLLED for (int v = 0; v < vectors; v++) {
                     const char *inputs = squares[v / SIDE_VECTORS] + 64 * line;
                     weights[v] = widen(format, inputs, input, v % SIDE_VECTORS * LANES);
@@ -89,7 +101,7 @@ INLINE void multiply_columns(const Tile *tile, Format format, int rows, int firs
                 UNROLLED for (int row = 0; row < rows; row++) {
                     Floats x = splat(((const float *)activations)[row * SIDE + line * step + input]);
                     UNROLLED for (int v = 0; v < vectors; v++)
-                        sums[row * vectors + v] = fused(weights[v], x, sums[row * vectors + v]);
+                        sums[row * vectors + v] = accumulate(weights[v], x, sums[row * vectors + v]);
                 }
             }
         }
@@ -101,7 +113,8 @@ INLINE void multiply_columns(const Tile *tile, Format format, int rows, int firs
 }
 
 INLINE void multiply_rows(const Tile *tile, Format format, int rows) {
-    if (rows * 2 * SIDE_VECTORS <= TILE_SUMS) return multiply_columns(tile, format, rows, 0, 2);
+    if (LANES == 16 || rows * 2 * SIDE_VECTORS < TILE_SUMS)
+        return multiply_columns(tile, format, rows, 0, 2);
     _Pragma("GCC unroll 1") for (int column = 0; column < 2; column++)
         multiply_columns(tile, format, rows, column, 1);
 }
