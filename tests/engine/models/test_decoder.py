@@ -9,7 +9,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from inproc_llm.engine.models.decoder import build_decoder, why_not_native
+from inproc_llm.engine.models.sources import open_source
 from inproc_llm.engine.ops import Ops
+from inproc_llm.settings import Settings
 from tests.chat import real_assets
 from tests.families import (
     CONFIGS,
@@ -177,7 +179,7 @@ def test_an_mxfp4_gpt_oss_calls_a_tool_in_harmony(tmp_path, make_llm):
 def real_config(name):
     if not (REAL_CONFIGS / name).is_dir():
         pytest.skip("the published configs are not beside the repository")
-    return AutoConfig.from_pretrained(REAL_CONFIGS / name)
+    return open_source(REAL_CONFIGS / name, Settings()).config
 
 
 def meta_weights(config, quantize=None):
@@ -192,8 +194,8 @@ def meta_weights(config, quantize=None):
     ],
 )
 def test_a_published_config_has_the_tensors_that_transformers_expects(name):
-    config = real_config(name)
-    weights = meta_weights(config)
+    weights = meta_weights(real_config(name))
+    config = AutoConfig.from_pretrained(REAL_CONFIGS / name)
     with torch.device("meta"):
         expected = AutoModelForCausalLM.from_config(config.get_text_config()).state_dict()
     shapes = {name: parameter.shape for name, parameter in weights.parameters.items()}

@@ -53,7 +53,7 @@ class LlamaConfig(PreTrainedConfig):
     def __post_init__(self, **extra: Any) -> None:
         self.head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
-        super().__post_init__(**extra)
+        super().__post_init__(**extra)  # type: ignore[no-untyped-call]
         self.validate_rope()
 
 

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import glob
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import RevisionNotFoundError
+from tqdm.std import TqdmDefaultWriteLock, tqdm
 
 from ...errors import ModelLoadError
+
+logger = logging.getLogger(__name__)
 
 _SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 _PATIENCE_SECONDS = 5
@@ -24,53 +28,65 @@ def is_small_file(name: str) -> bool:
     )
 
 
+class _NoBar(tqdm):  # type: ignore[misc]
+    # Even a hidden bar would start a thread for good, and fix multiprocessing's start method.
+    monitor_interval = 0
+    _lock = TqdmDefaultWriteLock.th_lock
+
+    def __init__(self, *args: Any, name: str | None = None, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
+
+
 class HubModel:
     """One commit of a model, with its small files at hand in `folder`."""
 
     def __init__(self, name: str, revision: str | None, token: Any) -> None:
         self._name, self._token = name, token
         self.files: Sequence[str] = ()
-        """All that the commit holds. Empty if the hub could not be asked."""
+        """All that the commit holds. Empty if the hub could not be used."""
+        self._hub_error: str | None = None
         cached = None
         try:
             config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
             cached = Path(config).parent if isinstance(config, str) else None
-            info = huggingface_hub.model_info(
-                name, revision=revision, token=token, timeout=_PATIENCE_SECONDS if cached else None
-            )
+            self.folder, self.files = self._newest(revision, cached)
         except Exception as error:  # The hub's errors share no base class.
             if cached is None or isinstance(error, RevisionNotFoundError):
                 raise self._failure(error) from error
-            self.folder = cached
-            return
-        self.files = [file.rfilename for file in info.siblings or ()]
-        small = list(filter(is_small_file, self.files))
-        # A snapshot's folder is named after its commit.
-        if cached and cached.name == info.sha and all((cached / file).exists() for file in small):
-            self.folder = cached
-        else:
-            self.folder = self._download(revision, small or ["config.json"])
+            logger.info("Using the cached copy of %s: %s", name, error)
+            self.folder, self._hub_error = cached, str(error)
 
     def fetch(self, files: Sequence[str]) -> None:
         missing = [file for file in files if not (self.folder / file).exists()]
-        if missing and not self.files:
+        if missing and self._hub_error is not None:
             raise ModelLoadError(
-                f"The weights of {self._name} are not in the local cache, and the hub cannot be "
-                "reached. Load it once while online."
+                f"The weights of {self._name} are not in the local cache, and could not be "
+                f"fetched from the Hugging Face hub: {self._hub_error}"
             )
         if wanted := [file for file in missing if file in self.files]:
-            self._download(self.folder.name, wanted)
+            try:
+                self._download(self.folder.name, wanted)
+            except Exception as error:
+                raise self._failure(error) from error
 
-    def _download(self, revision: str | None, files: Sequence[str]) -> Path:
-        try:
-            folder = huggingface_hub.snapshot_download(
-                self._name,
-                revision=revision,
-                token=self._token,
-                allow_patterns=list(map(glob.escape, files)),
-            )
-        except Exception as error:
-            raise self._failure(error) from error
+    def _newest(self, revision: str | None, cached: Path | None) -> tuple[Path, list[str]]:
+        patience = _PATIENCE_SECONDS if cached else None
+        info = huggingface_hub.model_info(
+            self._name, revision=revision, token=self._token, timeout=patience
+        )
+        files = [file.rfilename for file in info.siblings or ()]
+        small = list(filter(is_small_file, files))
+        # A snapshot's folder is named after its commit.
+        if cached and cached.name == info.sha and all((cached / file).exists() for file in small):
+            return cached, files
+        # A cache that transformers filled lacks a few of these, and is warm to its owner.
+        return self._download(revision, small or ["config.json"], tqdm_class=_NoBar), files
+
+    def _download(self, revision: str | None, files: Sequence[str], **options: Any) -> Path:
+        patterns = list(map(glob.escape, files))
+        folder = huggingface_hub.snapshot_download(
+            self._name, revision=revision, token=self._token, allow_patterns=patterns, **options
+        )
         return Path(folder)
 
     def _failure(self, error: Exception) -> ModelLoadError:

@@ -18,7 +18,14 @@ from .decoder import build_decoder, why_not_native
 from .digest import tensor_digest
 from .info import ModelInfo, describe
 from .model import Model
-from .placement import Placement, resolve_dtype, room_for_weights, runnable_dtype, single_device
+from .placement import (
+    Placement,
+    resolve_dtype,
+    room_for_weights,
+    runnable_dtype,
+    single_device,
+    without_callers_modes,
+)
 from .sources import Source, open_source
 from .weights import Weights
 
@@ -38,8 +45,7 @@ class LoadedModel:
 def load_model(source: Any, settings: Settings) -> LoadedModel:
     """Whatever can be refused without the weights is refused before they are fetched."""
     device, wanted_dtype = single_device(settings), resolve_dtype(settings.dtype)
-    # The caller's modes must not end up in tensors that the engine's thread will write to.
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with without_callers_modes():
         opened = open_source(source, settings)
         plan = _Plan(opened, settings, wanted_dtype or runnable_dtype(opened.stored_dtype), device)
         tokenizer = opened.tokenizer()
@@ -54,6 +60,8 @@ def load_model(source: Any, settings: Settings) -> LoadedModel:
             model = plan.build(info.context)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise ModelLoadError(f"{opened.name} does not fit in memory: {error}") from error
+    if settings.graphs == "load" and not model.recordable:
+        logger.warning("graphs='load' has no effect: steps of %s cannot be recorded.", info.name)
     return LoadedModel(model, tokenizer, replace(info, weight_digests=plan.digests))
 
 
@@ -174,9 +182,8 @@ class _Plan:
                 f"{reason}"
             )
         logger.info("%s runs through transformers' modelling code. %s", source.name, reason)
-        return Skeleton(
-            source.config, settings.max_context, settings.trust_remote_code, source.custom_class
-        )
+        trusted = source.folder if settings.trust_remote_code else None
+        return Skeleton(source.config, settings.max_context, trusted, source.custom_class)
 
     def _spread(self) -> Placement:
         from .adapter.device_map import infer_device_map, place

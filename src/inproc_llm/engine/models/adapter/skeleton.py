@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,18 +25,20 @@ class Skeleton:
         self,
         config: Any,
         max_context: int | None,
-        trust_remote_code: bool = False,
+        trusted_folder: Path | None = None,
         model_class: type[PreTrainedModel] | None = None,
     ) -> None:
-        """`model_class` replaces the config's stock class. Its code counts as untested."""
+        """The code is `model_class`, or transformers' own, or else that in `trusted_folder`."""
         text_config = text_config_of(config)
         check_config(text_config)
         self.rename = renamer(wrapped=text_config.model_type != config.model_type)
         self.config = config = _private_config(text_config, max_context)
+        remote = trusted_folder is not None and not is_known(config.model_type)
+        if remote:
+            config.name_or_path = str(trusted_folder)
         try:
             with torch.device("meta"):
                 if model_class is None:
-                    remote = trust_remote_code and not is_known(config.model_type)
                     self.module = AutoModelForCausalLM.from_config(config, trust_remote_code=remote)
                 else:
                     self.module = model_class(config)
@@ -106,7 +109,7 @@ def _compute_buffers(module: nn.Module, owner: PreTrainedModel) -> None:
     for child in module.children():
         _compute_buffers(child, owner)
     computed = {
-        name: torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device="cpu")
+        name: _unset_like(buffer)
         for name, buffer in module.named_buffers(recurse=False)
         if name in module._non_persistent_buffers_set
     }
@@ -120,6 +123,13 @@ def _compute_buffers(module: nn.Module, owner: PreTrainedModel) -> None:
         if name in computed and buffer.isnan().any():
             where = f"{type(module).__name__}.{name}"
             raise refusal(owner.config, f"its `_init_weights` gives {where} no value")
+
+
+def _unset_like(buffer: Tensor) -> Tensor:
+    if not buffer.is_floating_point():
+        return torch.zeros_like(buffer, device="cpu")
+    # Whatever torch's default dtype was when the module was built.
+    return torch.full_like(buffer, torch.nan, dtype=torch.float32, device="cpu")
 
 
 def _freeze_rotary(module: Any) -> None:

@@ -1,0 +1,47 @@
+"""Every family in docs/models.md against transformers, through the whole engine."""
+
+from functools import partial
+
+import pytest
+
+from inproc_llm.engine.models.adapter.model_types import TESTED
+from inproc_llm.engine.models.architecture import MODEL_TYPES
+from tests import adapter_families
+from tests.engine.models import test_decoder
+from tests.engine.models.test_decoder import CROWDED, PROMPTS, HalfRightDrafts, generate_together
+from tests.tiny import assert_greedy_matches, save_tiny
+
+CHECKPOINTS = {
+    "llama": save_tiny,
+    "mistral": partial(save_tiny, model_type="mistral", sliding_window=9),
+    "qwen2": partial(save_tiny, model_type="qwen2"),
+    "qwen3": partial(save_tiny, model_type="qwen3", head_dim=16),
+    **test_decoder.CHECKPOINTS,
+    **adapter_families.CHECKPOINTS,
+}
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_a_mixed_chunked_preempted_batch_matches_transformers(name, tmp_path, make_llm, caplog):
+    oracle = CHECKPOINTS[name](tmp_path)
+    prompts = PROMPTS[:5]
+    can_draft = not name.startswith("qwen3_5")
+    drafts = {}
+    if can_draft:
+        plain = generate_together(make_llm(tmp_path, speculate=None), prompts)
+        drafts = {"speculate": HalfRightDrafts(plain), "draft_tokens": 4}
+    llm = make_llm(tmp_path, **CROWDED, **drafts)
+    assert "unused" not in caplog.text
+    for reply in generate_together(llm, prompts):
+        assert_greedy_matches(oracle, reply)
+    stats = llm.stats()
+    assert stats.preemptions > 0
+    assert (0 < stats.accepted_tokens < stats.drafted_tokens) == can_draft
+
+
+def test_every_type_that_loads_unchecked_has_a_row():
+    rows = {name.partition("-")[0] for name in CHECKPOINTS}
+    assert {kind for kind in (*TESTED, *MODEL_TYPES) if kind not in rows} == {
+        "qwen3_5_text",  # These two are the rows without "-published".
+        "qwen3_5_moe_text",
+    }
