@@ -1,6 +1,7 @@
 """The real router, and workers in processes of their own, all on loopback."""
 
 import contextlib
+import http.client
 import json
 import os
 import socket
@@ -8,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import urllib.error
 import urllib.request
 
 import openai
@@ -72,6 +72,7 @@ def worker_processes(model, *flags_of_each, protocol="sglang"):
 
 class Router:
     def __init__(self, port):
+        self.port = port
         self.url = f"http://127.0.0.1:{port}"
         self.openai = openai.OpenAI(
             base_url=f"{self.url}/v1",
@@ -94,12 +95,21 @@ class Router:
         with _direct.open(request, timeout=240) as response:
             return json.load(response)
 
+    @contextlib.contextmanager
+    def abandoned_chat(self, question, **options):
+        """Sends a request, and on leaving hangs up without having read the answer."""
+        body = {"model": MODEL, "messages": [{"role": "user", "content": question}], **options}
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            headers = {"content-type": "application/json"}
+            connection.request("POST", "/v1/chat/completions", json.dumps(body), headers)
+            yield
+
     def ready(self, workers):
         try:
             self.http("/readiness")
             healthy = [w for w in self.http("/workers")["workers"] if w["is_healthy"]]
             return len(healthy) == workers and bool(self.http("/v1/tokenizers")["tokenizers"])
-        except urllib.error.URLError:
+        except (OSError, http.client.HTTPException):
             return False
 
 

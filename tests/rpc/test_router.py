@@ -1,6 +1,5 @@
 """The real `smg` router, driven by the `openai` client, in front of real workers."""
 
-import itertools
 import json
 import shutil
 
@@ -155,15 +154,10 @@ def test_a_bad_request_is_a_400_also_when_streamed(smol):
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_ends_its_request(smol, smol_llm, stream):
     before = smol_llm.stats().generated_tokens
-    options = {"max_tokens": 4000, "extra_body": {"ignore_eos": True}}
-    if stream:
-        with smol.chat(QUESTION, stream=True, **options) as chunks:
-            list(itertools.islice(chunks, 3))
-    else:
-        with pytest.raises(openai.APITimeoutError):
-            smol.chat(QUESTION, timeout=1, **options)
+    with smol.abandoned_chat(QUESTION, stream=stream, max_tokens=4000, ignore_eos=True):
+        wait_until(lambda: smol_llm.stats().generated_tokens > before + 2)
     assert_idle(smol_llm)
-    assert 0 < smol_llm.stats().generated_tokens - before < 4000
+    assert smol_llm.stats().generated_tokens - before < 4000
 
 
 @pytest.mark.parametrize("elsewhere", [False, True], ids=["same host", "another host"])
@@ -264,7 +258,7 @@ def test_qwen3_round_trips(qwen, protocol, monkeypatch):
 
 
 def test_harmony_round_trips(make_llm, harmony_folder, protocol, monkeypatch):
-    llm = make_llm(harmony_folder)
+    llm = make_llm(harmony_folder, backend="reference")
     tap = Tap(llm, monkeypatch)
     thought = "<|channel|>analysis<|message|>It is Paris.<|end|><|start|>assistant<|channel|>"
     call = 'commentary to=functions.weather<|constrain|>json<|message|>{"city":"Rome"}<|call|>'
@@ -289,7 +283,9 @@ def test_harmony_round_trips(make_llm, harmony_folder, protocol, monkeypatch):
 
 def test_the_router_leaves_harmony_off_when_the_engine_does(make_llm, harmony_folder, monkeypatch):
     template = "{% for m in messages %}Asked: {{ m.content }}{% endfor %}"
-    llm = make_llm(harmony_folder, chat_format="template", chat_template=template)
+    llm = make_llm(
+        harmony_folder, backend="reference", chat_format="template", chat_template=template
+    )
     tap = Tap(llm, monkeypatch)
     with router([llm.serve_grpc(0, served_name=MODEL)]) as gateway:
         assert _answer(gateway, tap, "Paris.<|return|>").content == "Paris."

@@ -12,6 +12,8 @@ from ..steering import Guide, StopWatcher
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from .transfer import Arrival
+
 
 @dataclass(frozen=True)
 class Job:
@@ -31,6 +33,10 @@ class Job:
 
     What lies before it may come from the prefix cache.
     """
+    exports_cache: bool = False
+    """Hand over the prompt's cache in the outcome. `max_tokens` must be 1."""
+    arrival: Arrival | None = None
+    """The prompt's cache and first tokens, from another engine."""
 
 
 class RawLogprob(NamedTuple):
@@ -54,6 +60,8 @@ class Outcome:
     prompt_logprobs: list[RawLogprob] | None
     """In sample 0 only, for the prompt's tokens from `inspect_from + 1` on."""
     hidden_states: dict[int, Tensor] | None
+    exported_cache: list[memoryview] | None = None
+    """In sample 0 only: the prompt's bytes in each part of the cache."""
 
 
 class Update(NamedTuple):

@@ -24,6 +24,7 @@ from .sampler import accept_tokens
 from .scheduler import Chunk, Scheduler
 from .sequence import Request, Sequence
 from .sizing import Sizes
+from .transfer import Transfers
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class Loop:
         self.totals: Counter[str] = Counter()
         self.rewindable = all(part.per == "page" for part in model.cache_parts)
         self.drafter = drafter if self.rewindable else None
+        self.transfers = Transfers(self.scheduler, cache, self.totals)
         self._prefix_cache = settings.prefix_cache
         self._on_end = on_end
         self._ids = itertools.count()
@@ -94,6 +96,7 @@ class Loop:
         """Launch a step. Where steps overlap, it runs on while the one before is published."""
         self.runner.lane.attach()
         self._expire()
+        arrived = self._place_arrivals()
         previous, self._in_flight = self._in_flight, None
         if previous is None:
             self._propose()
@@ -101,7 +104,8 @@ class Loop:
             if not plan:
                 self._fail_what_cannot_fit()
         else:
-            plan = self.scheduler.schedule_ahead(previous.plan) if self._may_pass(previous) else []
+            ahead = self._may_pass(previous, arrived)
+            plan = self.scheduler.schedule_ahead(previous.plan) if ahead else []
         try:
             self._in_flight = self.runner.launch(plan) if plan else None
         except Exception as error:
@@ -123,19 +127,33 @@ class Loop:
             channel = heapq.heappop(self._deadlines)[2]
             self.drop(channel, channel.timeout_error())
 
+    def _place_arrivals(self) -> list[Sequence]:
+        """Start the samples whose prompt another engine has run, and return them."""
+        placed = []
+        while (seq := self.scheduler.admit_arrival()) is not None:
+            now = time.monotonic()
+            if self.transfers.place(seq, now):
+                placed.append(seq)
+            if seq.error is not None:
+                self.drop(seq.request.channel, seq.error)
+            elif seq.first_token_at and (seq.finish_reason or seq.request.job.stream):
+                self._report([seq], now)
+        return placed
+
     def _propose(self) -> None:
         """Drafts are set before scheduling, so that they count against the budget and pages."""
         if self.drafter is not None and (decoding := self.scheduler.decoding()):
             room = self.scheduler.limits.outputs - len(self.scheduler.running)
             self.drafter.draft(decoding, room, self.scheduler.prompt_rows())
 
-    def _may_pass(self, step: Launched) -> bool:
+    def _may_pass(self, step: Launched, arrived: list[Sequence]) -> bool:
         """Whether the next step can be launched without the results of this one."""
         if not step.tokens_only:
             return False
         if self.drafter is None:
             return True
         decoding = [seq for seq, _, _, outputs in step.plan if outputs and not seq.ended]
+        decoding += [seq for seq in arrived if not seq.ended]
         return not (decoding and self.drafter.might_draft(decoding))
 
     def _finish(self, step: Launched) -> None:
@@ -191,7 +209,8 @@ class Loop:
             if seq.ended:  # Another sample has failed the request.
                 continue
             request = seq.request
-            update = take_update(seq, now)
+            exports = request.job.exports_cache and seq.index == 0
+            update = take_update(seq, now, self.transfers.export(seq) if exports else None)
             if update.outcome is not None:
                 self._remove(seq)
             request.channel.put(update)

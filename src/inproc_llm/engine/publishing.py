@@ -46,10 +46,10 @@ def commit_step(
     return failed, to_report
 
 
-def take_update(seq: Sequence, now: float) -> Update:
+def take_update(seq: Sequence, now: float, exported_cache: list[memoryview] | None) -> Update:
     """What the caller has not yet been told."""
     logprobs = None if seq.logprobs is None else seq.logprobs[seq.reported - seq.prompt_length :]
-    outcome = None if seq.finish_reason is None else _outcome(seq, now)
+    outcome = None if seq.finish_reason is None else _outcome(seq, now, exported_cache)
     update = Update(seq.index, seq.tokens[seq.reported :], logprobs, outcome)
     seq.reported = len(seq.tokens)
     return update
@@ -66,9 +66,9 @@ def _count_draft(chunk: Chunk, totals: Counter[str]) -> None:
     totals["accepted_tokens"] += accepted
 
 
-def _outcome(seq: Sequence, now: float) -> Outcome:
+def _outcome(seq: Sequence, now: float, exported_cache: list[memoryview] | None) -> Outcome:
     assert seq.finish_reason is not None
-    hidden_states = {layer: torch.cat(parts) for layer, parts in seq.hidden_states.items()}
+    hidden_states = {layer: torch.cat(parts) for layer, parts in seq.hidden_states.items() if parts}
     return Outcome(
         reason=seq.finish_reason,
         matched_stop=seq.matched_stop,
@@ -79,4 +79,5 @@ def _outcome(seq: Sequence, now: float) -> Outcome:
         finished_at=now,
         prompt_logprobs=seq.prompt_logprobs,
         hidden_states=hidden_states or None,
+        exported_cache=exported_cache,
     )

@@ -133,11 +133,25 @@ class Scheduler:
                     presumed.append(seq)
             row += outputs
         try:
-            fits = all(self._extend(seq, len(seq.tokens)) for seq in self._short_of_pages())
-            return self.schedule() if fits else []
+            return self.schedule() if self._extend_running() else []
         finally:
             for seq in presumed:
                 seq.tokens.pop()
+
+    def admit_arrival(self) -> Sequence | None:
+        """Admit the next in line, if another engine has run its prompt and there is room.
+
+        `schedule` leaves these alone: they decode at once, so they must get their drafts first.
+        """
+        seq = self._next_to_admit()
+        if seq is None or seq.arrival is None:
+            return None
+        return seq if self._extend_running() and self._admit(seq) else None
+
+    def skip_prompt(self, seq: Sequence) -> None:
+        """Account for a prompt whose cache was written from outside."""
+        seq.computed = seq.prompt_length
+        self._publish(seq, seq.computed)
 
     def commit(self, chunk: Chunk) -> None:
         """Account for a chunk that has run, once its accepted tokens are appended."""
@@ -174,6 +188,9 @@ class Scheduler:
     def _short_of_pages(self) -> list[Sequence]:
         return [seq for seq in self.running if len(seq.pages) * PAGE_SIZE < len(seq.tokens)]
 
+    def _extend_running(self) -> bool:
+        return all(self._extend(seq, len(seq.tokens)) for seq in self._short_of_pages())
+
     def _give_pages_to_running(self) -> bool:
         """Find a page for each token that needs one, and say whether that took a preemption."""
         before = self.preemptions
@@ -201,11 +218,12 @@ class Scheduler:
     def _prefilling(self, admit: bool) -> Iterator[Sequence]:
         """Sequences with a prompt to run. Each newcomer is admitted only when it is asked for."""
         yield from [seq for seq in self.running if seq.computed < len(seq.tokens) - 1]
-        while admit and self.waiting and self._free_slots and len(self.running) < self.step_tokens:
-            seq = next(iter(self.waiting))
-            if not self._admit(seq):
-                return
+        while admit and (seq := self._next_to_admit()) and not seq.arrival and self._admit(seq):
             yield seq
+
+    def _next_to_admit(self) -> Sequence | None:
+        has_room = self._free_slots and len(self.running) < self.step_tokens
+        return next(iter(self.waiting), None) if has_room else None
 
     def _admit(self, seq: Sequence) -> bool:
         """Give a sequence pages for all its tokens at once, so that its prefill never stalls."""
@@ -213,7 +231,7 @@ class Scheduler:
             return False
         hits = self.pool.lookup(self._digests(seq, seq.reusable_tokens // PAGE_SIZE))
         self.pool.share(hits)
-        fresh = self.pool.take(pages_for(len(seq.tokens)) - len(hits))
+        fresh = self.pool.take(pages_for(len(seq.tokens) + bool(seq.arrival)) - len(hits))
         if fresh is None:
             self.pool.release(hits)
             return False

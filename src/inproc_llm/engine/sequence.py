@@ -59,6 +59,8 @@ class Sequence:
         self.digests: list[bytes] = []
         self.published_pages = 0
         self.state_slot = 0
+        self.arrival = job.arrival
+        """Set until it is admitted. After a preemption it runs its prompt like any other."""
 
         self.temperature = sampling.temperature
         key = f"{request.seed:x} {job.row} {index}".encode()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -37,7 +37,7 @@ class Calls:
     def __init__(self, limit: int, requests_per_second: float | None) -> None:
         self.count = 0
         self.draining = False
-        self._limit = limit
+        self.limit = limit
         self._by_id: dict[str, set[_Call]] = {}
         self._rate = requests_per_second
         self._throttle = None if self._rate is None else Throttle(self._rate, "requests_per_second")
@@ -51,7 +51,7 @@ class Calls:
     async def open(self, request_id: str) -> AsyncIterator[None]:
         """The body is cancelled, and `CallError` raised, when the call is aborted."""
         self.check_serving()
-        if self.count >= self._limit:
+        if self.count >= self.limit:
             raise QueueFullError(
                 f"{self.count:,} calls are open, which is max_running plus max_waiting. "
                 "Try again later, or raise max_waiting."
@@ -72,17 +72,18 @@ class Calls:
             if not self._by_id[request_id]:
                 del self._by_id[request_id]
 
-    async def wait_for_turn(self) -> None:
-        if self._throttle is None or self._rate is None:
-            return
-        if self._throttled >= math.ceil(self._rate * _THROTTLE_QUEUE_SECONDS):
+    async def wait_for_turn(self, once_queued: Callable[[], Awaitable[None]] | None = None) -> None:
+        if self._rate and self._throttled >= math.ceil(self._rate * _THROTTLE_QUEUE_SECONDS):
             raise QueueFullError(
                 f"{self._throttled:,} calls already wait for their turn at "
                 f"requests_per_second={self._rate:g}. Try again later."
             )
         self._throttled += 1
         try:
-            await self._throttle.wait()
+            if once_queued is not None:
+                await once_queued()
+            if self._throttle is not None:
+                await self._throttle.wait()
         finally:
             self._throttled -= 1
 

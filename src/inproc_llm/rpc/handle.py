@@ -43,7 +43,7 @@ class GrpcServer:
         return self._worker.wait(None if timeout is None else checks.number("timeout", timeout, 0))
 
     def stop(self, grace: float = 5) -> None:
-        """Refuse new requests, give open ones `grace` seconds, and free the port. Harmless twice."""
+        """Refuse new requests, give open ones `grace` seconds, free the port. Harmless twice."""
         self._worker.stop(checks.number("grace", grace, 0))
 
     def __enter__(self) -> Self:

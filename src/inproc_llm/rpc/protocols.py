@@ -59,6 +59,9 @@ class Protocol:
         known = message.DESCRIPTOR.fields_by_name
         return message(**{key: value for key, value in fields.items() if key in known})
 
+    def empty_chunk(self, request_id: str) -> Any:
+        return self.messages.GenerateResponse(request_id=request_id, chunk={})
+
 
 def load_protocol(name: str) -> Protocol:
     messages = importlib.import_module(f"smg_grpc_proto.generated.{name}_scheduler_pb2")
@@ -99,6 +102,7 @@ def with_status(handler: Handler) -> Handler:
             code, details = _status(error)
         # Outside `except`, so that a peer that does not read keeps none of the handler's frames.
         await context.abort(code, details.encode()[:_MAX_DETAIL_BYTES].decode(errors="ignore"))
+        return None
 
     return guarded
 

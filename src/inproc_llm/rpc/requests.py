@@ -12,6 +12,7 @@ from ..engine.job import Job
 from ..errors import InvalidRequestError
 from ..options import given_options, resolve_sampling
 from ..runtime import Runtime, make_job
+from .protocols import Protocol
 
 _UNSUPPORTED = {
     "mm_inputs": "images, video and audio",
@@ -37,6 +38,7 @@ _QUICK_TOKENS = 4096
 class Generation:
     """A checked Generate request."""
 
+    protocol: Protocol
     id: str
     job: Job
     prompt: Prompt
@@ -53,7 +55,7 @@ def is_quick(request: Any) -> bool:
     return not constrained and len(request.tokenized.input_ids) <= _QUICK_TOKENS
 
 
-def read_generate(runtime: Runtime, request: Any) -> Generation:
+def read_generate(runtime: Runtime, protocol: Protocol, request: Any) -> Generation:
     params = request.sampling_params
     refuse_unsupported(request)
     refuse_unsupported(params)
@@ -84,7 +86,9 @@ def read_generate(runtime: Runtime, request: Any) -> Generation:
     job = make_job(prompt, sampling, stream=request.stream, inspect_from=inspect_from)
     runtime.engine.check_fits(job)
     chunk_tokens = checks.integer("stream_interval", getattr(params, "stream_interval", 0))
-    return Generation(request.request_id, job, prompt, logprobs_from, reasons, chunk_tokens)
+    return Generation(
+        protocol, request.request_id, job, prompt, logprobs_from, reasons, chunk_tokens
+    )
 
 
 def refuse_unsupported(message: Any) -> None:

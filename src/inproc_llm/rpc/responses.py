@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..engine.channel import Channel
 from ..engine.job import Outcome, RawLogprob, Update
-from .protocols import Protocol
+from .calls import send
 from .requests import Generation
 
 
@@ -25,21 +26,28 @@ class Responder:
     The ids always include the token that stopped the sample: the router hides it or not.
     """
 
-    def __init__(self, protocol: Protocol, generation: Generation) -> None:
-        self._protocol = protocol
+    def __init__(self, generation: Generation) -> None:
+        self._protocol = generation.protocol
         self._generation = generation
         self._job = generation.job
         self._samples = {index: _Sample() for index in range(self._job.sampling.n)}
         self._prompt_logprobs: list[RawLogprob] | None = None
 
-    @property
-    def finished(self) -> bool:
-        return not self._samples
+    async def relay(self, channel: Channel, context: Any, *, send_headers: bool = False) -> None:
+        """Send a request's updates until it ends. However this returns, the request is over."""
+        try:
+            if send_headers:
+                await context.send_initial_metadata(())
+            while updates := await channel.receive():
+                await self.send(updates, context)
+        finally:
+            channel.abort()
 
-    def empty_chunk(self) -> Any:
-        return self._chunk(0, _Sample())
+    async def send(self, updates: Sequence[Update], context: Any) -> None:
+        for response in self._responses(updates):
+            await send(context, response)
 
-    def responses(self, updates: Sequence[Update]) -> Iterator[Any]:
+    def _responses(self, updates: Sequence[Update]) -> Iterator[Any]:
         """A reader that has fallen behind gets one chunk for all of a sample's new tokens."""
         for update in updates:
             sample = self._samples[update.sample]
@@ -128,12 +136,10 @@ class Responder:
         }
 
     def _hidden_states(self, outcome: Outcome) -> list[Any]:
-        message = getattr(self._protocol.messages, "HiddenStates", None)
         return [
-            message(values=row, layer=layer, position=position)
+            self._protocol.messages.HiddenStates(values=row, layer=layer, position=position)
             for layer, rows in (outcome.hidden_states or {}).items()
             for position, row in enumerate(rows.numpy(), self._job.inspect_from)
-            if message is not None
         ]
 
 

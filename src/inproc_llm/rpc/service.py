@@ -10,19 +10,23 @@ import grpc
 from grpc_health.v1 import health_pb2
 from smg_grpc_proto.generated import common_pb2
 
-from ..engine.channel import Channel
 from ..runtime import Runtime
 from ..scoring import embed_ids
 from .calls import Calls, send
 from .config import WorkerConfig
+from .decode import DecodeLeg
 from .identity import Identity
 from .kv_events import KvEvents
+from .kv_wire import Bootstrap
+from .leg import Leg
+from .prefill import PrefillLeg
 from .protocols import CallError, bind, load_protocol
 from .requests import Generation, is_quick, read_generate, refuse_unsupported
 from .responses import Responder
 from .status import Status
 
 _ZIP_PIECE_BYTES = 1 << 20
+_SILENT_SECONDS = 1.0
 
 
 class Service:
@@ -35,7 +39,12 @@ class Service:
         self._identity = Identity(runtime, config.served_name)
         limit = self._engine.sizes.step.sequences + runtime.settings.max_waiting
         self.calls = Calls(limit, config.requests_per_second)
-        self._status = Status(runtime, config, self._protocol, self.calls)
+        self._leg: Leg | None = None
+        if config.role == "prefill":
+            self._leg = PrefillLeg(runtime, self.calls)
+        elif config.role == "decode":
+            self._leg = DecodeLeg(runtime, self.calls, config)
+        self._status = Status(runtime, config, self._protocol, self.calls, self._leg)
         self._health = health_pb2.DESCRIPTOR.services_by_name["Health"]
         self.names = [self._protocol.service.full_name, self._health.full_name]
 
@@ -56,22 +65,31 @@ class Service:
         return [
             bind(self._protocol.service, methods),
             bind(self._health, {"Check": status.check, "Watch": status.watch}),
+            *(self._leg.handlers() if self._leg else ()),
         ]
 
     @property
     def idle(self) -> bool:
-        return not self.calls.count
+        return not (self.calls.count or (self._leg and self._leg.transfers))
 
     async def close(self) -> None:
         self._identity.close()
+        if self._leg is not None:
+            await self._leg.close()
 
     async def generate(self, request: Any, context: Any) -> None:
         async with self.calls.open(request.request_id):
-            if request.HasField(self._protocol.bootstrap_field):
-                raise CallError(grpc.StatusCode.FAILED_PRECONDITION, "No role.")
+            pairing = self._leg_for(request)
+            if pairing is not None:
+                leg, bootstrap = pairing
+                generation = await self._read_without_silence(request, context)
+                await leg.generate(generation, bootstrap, context)
+                return
             generation = await self._read(request)
             await self.calls.wait_for_turn()
-            await self._relay(self._engine.submit(generation.job), generation, context)
+            # Headers come after every check: once the router has them, it answers with HTTP 200.
+            channel = self._engine.submit(generation.job)
+            await Responder(generation).relay(channel, context, send_headers=True)
 
     async def embed(self, request: Any, context: Any) -> Any:
         async with self.calls.open(request.request_id):
@@ -108,16 +126,32 @@ class Service:
 
     async def _read(self, request: Any) -> Generation:
         if is_quick(request):
-            return read_generate(self._runtime, request)
-        return await asyncio.to_thread(read_generate, self._runtime, request)
+            return read_generate(self._runtime, self._protocol, request)
+        return await asyncio.to_thread(read_generate, self._runtime, self._protocol, request)
 
-    async def _relay(self, channel: Channel, generation: Generation, context: Any) -> None:
-        responder = Responder(self._protocol, generation)
+    async def _read_without_silence(self, request: Any, context: Any) -> Generation:
+        """A grammar may take longer to compile than the router lets a pair say nothing."""
+        reading = asyncio.ensure_future(self._read(request))
         try:
-            # Only now: once the router has headers, it reports an error to a stream as a success.
-            await context.send_initial_metadata(())
-            while not responder.finished:
-                for response in responder.responses(await channel.receive()):
-                    await send(context, response)
+            await asyncio.wait([reading], timeout=_SILENT_SECONDS)
+            if not reading.done():
+                await send(context, self._protocol.empty_chunk(request.request_id))
+            return await reading
         finally:
-            channel.abort()
+            reading.cancel()
+
+    def _leg_for(self, request: Any) -> tuple[Leg, Bootstrap] | None:
+        """None for a request that is not one of a pair, which any worker serves whole."""
+        field = self._protocol.bootstrap_field
+        if not request.HasField(field):
+            return None
+        if self._leg is None:
+            raise CallError(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                f"{field} is set, but this worker has no role. Serve it with role='prefill' or "
+                "role='decode'.",
+            )
+        given = getattr(request, field)
+        return self._leg, Bootstrap(
+            given.bootstrap_host, given.bootstrap_port, given.bootstrap_room
+        )

@@ -13,12 +13,14 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2
 
+from ..engine.engine import Engine
 from ..engine.geometry import PAGE_SIZE
 from ..engine.loop import Loop
 from ..errors import EngineClosedError, InvalidRequestError
 from ..runtime import Runtime
 from .calls import Calls, send
 from .config import WorkerConfig
+from .leg import Leg
 from .protocols import CallError, Protocol
 
 STUCK_SECONDS = 120.0
@@ -28,17 +30,30 @@ _WATCH_SECONDS = 0.25
 _STEP_WAIT_SECONDS = 0.25
 
 
+def stuck_because(engine: Engine) -> str | None:
+    since = engine.busy_since
+    if since is not None and (seconds := time.monotonic() - since) > STUCK_SECONDS:
+        return f"The engine is stuck: one step has run for {seconds:.0f} seconds."
+    return None
+
+
 class Status:
     """None of these answers waits for a long step."""
 
     def __init__(
-        self, runtime: Runtime, config: WorkerConfig, protocol: Protocol, calls: Calls
+        self,
+        runtime: Runtime,
+        config: WorkerConfig,
+        protocol: Protocol,
+        calls: Calls,
+        leg: Leg | None,
     ) -> None:
         self._runtime = runtime
         self._engine = runtime.engine
         self._config = config
         self._protocol = protocol
         self._calls = calls
+        self._leg = leg
         self._started = datetime.now(UTC)
         self._last_count = (time.monotonic(), self._engine.stats().generated_tokens)
         self._throughput = 0.0
@@ -55,10 +70,7 @@ class Status:
             return "The worker is stopping."
         if self._engine.asleep:
             return "The engine is asleep."
-        since = self._engine.busy_since
-        if since is not None and (seconds := time.monotonic() - since) > STUCK_SECONDS:
-            return f"The engine is stuck: one step has run for {seconds:.0f} seconds."
-        return None
+        return stuck_because(self._engine)
 
     async def health_check(self, request: Any, context: Any) -> Any:
         problem = self.problem()
@@ -92,10 +104,14 @@ class Status:
                 "max_total_tokens": capacity,
                 "page_size": PAGE_SIZE,
                 "disaggregation_mode": config.role or "null",
-                # Otherwise the router puts free text for the reasoning into a forced call's grammar.
+                # Otherwise the router adds free text, for reasoning, to a forced call's grammar.
                 "constrained_decoding_start": "after_reasoning",
             },
-            scheduler_info=dataclasses.asdict(self._engine.stats()),
+            scheduler_info={
+                **dataclasses.asdict(self._engine.stats()),
+                "open_transfers": self._leg.transfers if self._leg else 0,
+                "transfer_bytes": self._leg.held_bytes if self._leg else 0,
+            },
             active_requests=self._calls.count,
             is_paused=self._engine.asleep,
             start_time=self._started,
@@ -131,6 +147,7 @@ class Status:
             gen_throughput=self._throughput,
             cache_hit_rate=stats.cached_tokens / max(stats.prompt_tokens, 1),
             queues={"waiting": waiting},
+            disaggregation=self._leg.metrics() if self._leg else None,
             speculative={"accept_rate": stats.accepted_tokens / max(stats.drafted_tokens, 1)},
         )
         return self._protocol.build(

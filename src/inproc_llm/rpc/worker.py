@@ -140,6 +140,6 @@ def _probe(host: str, port: int) -> None:
 
 
 def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    # All of a process's gRPC event loops watch one socket, and those that come second find it empty.
+    # All of a process's gRPC event loops watch one socket, and all but the first find it empty.
     if not isinstance(context.get("exception"), BlockingIOError):
         loop.default_exception_handler(context)

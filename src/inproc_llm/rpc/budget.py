@@ -1,0 +1,51 @@
+"""Bounds the host memory that transfers hold."""
+
+from __future__ import annotations
+
+import asyncio
+
+
+class Share:
+    """Bytes that were asked of a budget. They may be used once `granted` is done."""
+
+    def __init__(self, budget: Budget, size: int) -> None:
+        self.size = size
+        self.granted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._budget = budget
+
+    def release(self) -> None:
+        """Give the bytes back, or stop waiting for them. Harmless twice."""
+        self._budget.release(self)
+
+
+class Budget:
+    """First come, first served. A share larger than the whole is granted when it is alone."""
+
+    def __init__(self, limit: int) -> None:
+        self.used = 0
+        self._limit = limit
+        self._waiting: dict[Share, None] = {}
+        self._holders: set[Share] = set()
+
+    def ask(self, size: int) -> Share:
+        share = Share(self, size)
+        self._waiting[share] = None
+        self._grant()
+        return share
+
+    def release(self, share: Share) -> None:
+        self._waiting.pop(share, None)
+        if share in self._holders:
+            self._holders.remove(share)
+            self.used -= share.size
+        self._grant()
+
+    def _grant(self) -> None:
+        while self._waiting:
+            share = next(iter(self._waiting))
+            if self._holders and self.used + share.size > self._limit:
+                return
+            del self._waiting[share]
+            self._holders.add(share)
+            self.used += share.size
+            share.granted.set_result(None)
