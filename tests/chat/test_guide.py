@@ -330,3 +330,51 @@ def test_an_optional_tool_that_cannot_be_enforced_takes_any_object(name, caplog)
     assert ["'odd'" in record.message for record in caplog.records] == [True]
     assert chat.admits(prompt, family.one_call.replace("dim", "odd"))
     assert not chat.admits(prompt, family.one_call.replace("3", "x"))
+
+
+def chain(links, link):
+    definitions = {f"d{n}": link({"$ref": f"#/$defs/d{n + 1}"}) for n in range(links)}
+    return {"$ref": "#/$defs/d0", "$defs": {**definitions, f"d{links}": {"type": "null"}}}
+
+
+def holder(inner):
+    return {"type": "object", "properties": {"a": inner}, "required": ["a"]}
+
+
+def rules(links, sign):
+    lines = (f'r{n} {sign} (r{n + 1} "a")' for n in range(links))
+    return "\n".join([*lines, f'r{links} {sign} "b"'])
+
+
+@pytest.mark.parametrize(
+    ("make", "allowed"),
+    [
+        (lambda n: {"response_format": chain(n, holder)}, 245),
+        (lambda n: {"response_format": chain(n, lambda inner: {"allOf": [inner]})}, 50),
+        (lambda n: {"grammar": "start: %json " + json.dumps(chain(n, holder))}, 245),
+        (lambda n: {"grammar": "start: r0\n" + rules(n, ":")}, 495),
+        (lambda n: {"grammar": "start: T0\n" + rules(n, ":").replace("r", "T")}, 495),
+        (lambda n: {"grammar": "root ::= r0\n" + rules(n, "::=")}, 100),
+        (
+            lambda n: {
+                "tools": [{"name": "f", "parameters": chain(n, holder)}],
+                "tool_choice": "f",
+            },
+            50,
+        ),
+        (lambda n: {"response_format": {"properties": {f"p{k}": {} for k in range(n)}}}, 200),
+    ],
+    ids=range(8),
+)
+def test_chains_that_would_overflow_the_native_stack_are_refused(make, allowed):
+    chat = small_chat("gemma4_v10")
+    assert chat.prompt(**make(allowed)).new_guide().mask() is not None
+    with pytest.raises(InvalidRequestError, match="the limit of"):
+        chat.prompt(**make(5000))
+
+
+def test_a_wide_schema_is_not_taken_for_a_deep_one():
+    definitions = {f"d{n}": holder({"type": "null"}) for n in range(600)}
+    schema = {"anyOf": [{"$ref": f"#/$defs/{name}"} for name in definitions], "$defs": definitions}
+    chat = small_chat("qwen3")
+    assert chat.admits(chat.text_prompt(response_format=schema), '{"a": null}')

@@ -269,7 +269,7 @@ def nested(depth, width=1):
         ([user([{"type": "image_url", "image_url": {"url": "x"}}])], {}, "only text"),
         ([user([{"type": "input_audio", "input_audio": {}}])], {}, "only text"),
         ([user([{"type": "image", "image": object()}])], {}, "images and audio"),
-        ([{"role": "robot", "content": "Hi"}], {}, "no role 'robot'"),
+        ([{"role": "robot", "content": "Hi"}], {}, "Unknown role 'robot'"),
         ([user("a"), assistant("", call("dim", "{oops"))], {}, "a JSON object"),
         ([user("a"), {"role": "assistant", "function_call": {}}], {}, "old function-calling"),
         ("\ud800", {}, "lone surrogate"),
@@ -317,6 +317,9 @@ def test_a_huge_prompt_is_refused_before_it_is_tokenized():
 def test_errors_that_depend_on_the_model():
     with pytest.raises(InvalidRequestError, match="knows no reasoning"):
         small_chat("smollm2").prompt(thinking=True)
+    with pytest.raises(InvalidRequestError, match="Did you mean 'user'"):
+        small_chat("smollm2").prompt([{"role": "usr", "content": "Hi"}])
+    assert "WORD" in small_chat("llama3_1").rendered([{"role": "ipython", "content": "WORD"}])
     with pytest.raises(InvalidRequestError, match="must alternate"):
         small_chat("gemma3").prompt([user("a"), user("b")])
     with pytest.raises(InvalidRequestError, match="Did you mean 'hermes'"):

@@ -18,6 +18,9 @@ MAX_CONSTRAINT_CHARACTERS = 1_000_000
 MAX_TEMPLATE_CHARACTERS = 1_000_000
 MAX_CHOICES = 50_000
 MAX_NESTING = 100
+MAX_PROPERTIES = 1000
+MAX_SCHEMA_DEPTH = 500
+MAX_RULE_DEPTH = 1000
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # What a value costs besides its text, so that millions of empty ones are refused too.

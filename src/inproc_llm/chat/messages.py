@@ -12,6 +12,7 @@ from ..results import Message
 from . import bounds
 from .formats.base import Thinking
 
+ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 

@@ -11,7 +11,7 @@ from ..errors import InvalidRequestError
 from .formats import harmony
 from .grammar.compiler import Compiler, Grammar
 from .grammar.constraints import Constraint
-from .grammar.lark import Lark, UnenforceableError, json_value
+from .grammar.lark import Lark, UnenforceableError, either
 from .guide import Rules
 from .parser import Layout, Phase
 from .schemas import Schema
@@ -44,7 +44,7 @@ class RuleMaker:
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
-        self._unenforceable: set[int] = set()
+        self._reported: set[int] = set()
 
     def answer(self, constraint: Constraint) -> Grammar:
         try:
@@ -120,48 +120,48 @@ class RuleMaker:
         return (token,) if token is not None else tuple(self._compiler.encoder.spell(close))
 
     def _calls_writer(self, layout: Layout, tools: ToolOffer) -> RuleWriter:
-        syntax = layout.format.calls
-        schemas = {
-            name: self._enforceable(layout, name, schema, forced=tools.forced)
-            for name, schema in tools.callable.items()
-        }
-
-        def write(lark: Lark) -> str:
-            return syntax.rule(lark, schemas, parallel=tools.parallel)
-
-        try:
-            self._compile(layout, write)
-        except UnenforceableError as error:
-            raise InvalidRequestError(
-                f"The {len(schemas):,} tools are too much for one grammar: {error}. Offer fewer."
-            ) from None
-        return write
-
-    def _enforceable(
-        self, layout: Layout, name: str, parameters: Schema, *, forced: bool
-    ) -> Schema:
-        """The parameters, or any object if the call is optional and they cannot be enforced."""
-        schema = {"type": "object", **parameters}
-        if schema.get("properties") == {} and not schema.get("required"):
-            schema.setdefault("additionalProperties", False)
-        try:
-            # As JSON first: the other syntaxes rely on a schema that llguidance has accepted.
-            self._compiler.check(f"start: {json_value(schema, fixed_layout=False)}")
+        def writer(schemas: dict[str, Schema]) -> RuleWriter:
+            # As JSON first: the other syntaxes rely on schemas that llguidance has accepted.
             lark = Lark(layout.markers)
-            rule = layout.format.calls.rule(lark, {name: schema}, parallel=False)
-            self._compiler.check(lark.source(rule))
-        except (UnenforceableError, RecursionError) as error:
-            problem = f"The parameters of the tool {name!r} cannot be enforced: {error}."
-            if forced:
+            self._compiler.check(lark.source(either(map(lark.json, schemas.values()))))
+            return lambda lark: layout.format.calls.rule(lark, schemas, parallel=tools.parallel)
+
+        def fault(schemas: dict[str, Schema]) -> str:
+            try:
+                lark = Lark(layout.markers)
+                self._compiler.check(lark.source(writer(schemas)(lark)))
+            except (UnenforceableError, RecursionError) as error:
+                return str(error)
+            return ""
+
+        schemas = {name: _arguments_schema(schema) for name, schema in tools.callable.items()}
+        if fault(schemas):
+            for name, schema in schemas.items():
+                if reason := fault({name: schema}):
+                    self._report(name, schema, reason, forced=tools.forced)
+                    schemas[name] = _ANY_OBJECT
+            if reason := fault(schemas):
                 raise InvalidRequestError(
-                    f"{problem} Simplify them, or use tool_choice='auto'."
-                ) from None
-            key = hash((name, json.dumps(schema)))
-            if key not in self._unenforceable and len(self._unenforceable) < _MOST_REMEMBERED:
-                self._unenforceable.add(key)
-                logger.warning("%s Its arguments may be any object.", problem)
-            return _ANY_OBJECT
-        return schema
+                    f"The {len(schemas):,} tools are too much for a grammar: {reason}. Offer fewer."
+                )
+        return writer(schemas)
+
+    def _report(self, name: str, schema: Schema, reason: str, *, forced: bool) -> None:
+        problem = f"The parameters of the tool {name!r} cannot be enforced: {reason}."
+        if forced:
+            raise InvalidRequestError(f"{problem} Simplify them, or use tool_choice='auto'.")
+        key = hash((name, json.dumps(schema)))
+        if key not in self._reported and len(self._reported) < _MOST_REMEMBERED:
+            self._reported.add(key)
+            logger.warning("%s Its arguments may be any object.", problem)
+
+
+def _arguments_schema(parameters: Schema) -> Schema:
+    """A function that lists no parameters takes none."""
+    schema = {"type": "object", **parameters}
+    if schema.get("properties") == {} and not schema.get("required"):
+        schema.setdefault("additionalProperties", False)
+    return schema
 
 
 def _reasoning_opener(layout: Layout) -> RuleWriter:

@@ -17,13 +17,18 @@ _COMBINING = {"anyOf", "oneOf", "allOf", "$ref"}
 _MOST_INLINED = 2000
 
 
+def children(schema: Schema) -> list[Any]:
+    """The schemas directly inside `schema`."""
+    inside: list[Any] = []
+    _map_children(schema, inside.append)
+    return inside
+
+
 def subschemas(schema: Any) -> Iterator[Schema]:
     """`schema` and every schema inside it."""
     if isinstance(schema, dict):
         yield schema
-        inside: list[Any] = []
-        _map_children(schema, inside.append)
-        for child in inside:
+        for child in children(schema):
             yield from subschemas(child)
 
 
@@ -63,8 +68,10 @@ def follow(reference: Any, root: Schema) -> Schema | None:
     target: Any = root
     for step in reference.split("/")[1:]:
         key = unquote(step).replace("~1", "/").replace("~0", "~")
+        if isinstance(target, list):
+            target = {str(place): member for place, member in enumerate(target)}
         target = target.get(key) if isinstance(target, dict) else None
-    return target if isinstance(target, dict) else None
+    return {} if target is True else target if isinstance(target, dict) else None
 
 
 def inlined(root: Schema) -> Schema:

@@ -129,7 +129,7 @@ class _Rules:
             choices = [self._branch(branch) for branch in self._values.branches(schema)]
             if not choices:
                 raise UnenforceableError("a parameter admits no value")
-            self._lark.rule(either(choices), name)
+            self._lark.define(name, either(choices))
         return self._known[key]
 
     def _branch(self, schema: Schema) -> str:

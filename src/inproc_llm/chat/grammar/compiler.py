@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from ...errors import InvalidRequestError
 from ..encoder import Encoder
 from ..once import Once
+from .depth import check_depth
 from .lark import UnenforceableError
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _CACHED_GRAMMARS = 64
-_CACHED_CHECKS = 512
 
 
 class Grammar:
@@ -45,7 +45,7 @@ class Compiler:
         self.compile = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
         self.overshooting = functools.cache(self._overshooting)
         self.mask = functools.lru_cache(_CACHED_GRAMMARS)(self._mask)
-        self._fault = functools.lru_cache(_CACHED_CHECKS)(self._find_fault)
+        self._fault = functools.lru_cache(_CACHED_GRAMMARS)(self._find_fault)
 
     def check(self, source: str) -> None:
         """Raise what `compile` would, at a fraction of its cost."""
@@ -59,6 +59,7 @@ class Compiler:
     def _find_fault(self, source: str) -> str:
         from llguidance import LLMatcher
 
+        check_depth(source)
         failed, messages = LLMatcher.validate_grammar_with_warnings(source, self._tables())
         return _reason(messages[0]) if failed else ""
 
@@ -84,6 +85,7 @@ class Compiler:
     def _compile(self, source: str) -> Grammar:
         from llguidance import LLMatcher, LLParserLimits
 
+        check_depth(source)
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tables(), source, log_level=0, limits=limits)
         grammar = Grammar(matcher)
@@ -109,7 +111,12 @@ class Compiler:
 
 def _reason(message: str) -> str:
     """llguidance's message, without the copy of the grammar that follows it."""
-    return re.split(r"\n +\d+ \| |\n<state>|\n<non-verbose", message)[0].strip()[:500]
+    reason = re.split(r"\n +\d+ \| |\n<state>|\n<non-verbose", message)[0].strip()
+    if reason == "NoExtensionBias":
+        return "no text satisfies it"
+    # The place that it names is in our wrapping, and a long quotation hides the cause at the end.
+    reason = re.sub(r"^at 1\(8\): ", "", reason)
+    return reason if len(reason) < 500 else f"{reason[:200]} ... {reason[-200:]}"
 
 
 class _TokenSource:

@@ -14,7 +14,8 @@ from ... import checks
 from ...errors import InvalidRequestError
 from .. import bounds
 from ..schemas import Schema
-from .lark import either, json_value, quoted, regex
+from .depth import check_depth
+from .lark import UnenforceableError, either, json_value, quoted, regex
 
 logger = logging.getLogger(__name__)
 
@@ -106,9 +107,14 @@ def _choices(value: Any) -> str:
 def _lark(grammar: str) -> str:
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
+    if grammar.lstrip().startswith("{"):
+        raise InvalidRequestError("grammar takes GBNF or Lark. For JSON, use response_format.")
     if not re.search(r"^[ \t]*[\w-]+\s*::=", grammar, re.M):
         return grammar
     try:
+        check_depth(grammar)
         return gbnf_to_lark(grammar)
+    except UnenforceableError as error:
+        raise InvalidRequestError(f"grammar cannot be enforced: {error}") from None
     except Exception as error:  # Its parser raises plain Exception.
         raise InvalidRequestError(f"grammar is not valid GBNF: {str(error)[:500]}") from error

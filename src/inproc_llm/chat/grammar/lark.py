@@ -54,6 +54,7 @@ class Lark:
     def __init__(self, markers: Markers) -> None:
         self.markers = markers
         self._rules: dict[str, str] = {}
+        self._names: dict[tuple[str, str, str], str] = {}
 
     def text(self, *literals: str) -> str:
         """A format's literals in a row. One that is only whitespace is optional."""
@@ -78,9 +79,7 @@ class Lark:
                 f"{self.terminal(body or ANY_TEXT)} {self.exact((last if body else '') + closer)}"
             )
         if body is None:
-            name = self.reserve()
-            self._rules[f"{name}[lazy]"] = f"{ANY_TEXT} {quoted(closer)}"
-            return name
+            return self._named("r", f"{ANY_TEXT} {quoted(closer)}", "[lazy]")
         without = f"~({ANY_TEXT} {quoted(closer)} {ANY_TEXT})"
         return self.terminal(f"(({body}) & {without}) {quoted(last + closer)}")
 
@@ -90,14 +89,23 @@ class Lark:
         self._rules[name] = ""
         return name
 
-    def rule(self, body: str, name: str | None = None) -> str:
-        name = name or self.reserve()
+    def define(self, name: str, body: str) -> None:
         self._rules[name] = body
-        return name
+
+    def rule(self, body: str) -> str:
+        return self._named("r", body)
 
     def terminal(self, body: str) -> str:
-        return self.rule(body, f"T{len(self._rules)}")
+        return self._named("T", body)
 
     def source(self, start: str) -> str:
         rules = {"start": start, **self._rules}
         return "\n".join(f"{name}: {body}" for name, body in rules.items() if body)
+
+    def _named(self, prefix: str, body: str, attribute: str = "") -> str:
+        """Equal bodies share a name: each lexeme of its own makes every mask slower."""
+        key = prefix, body, attribute
+        if key not in self._names:
+            self._names[key] = f"{prefix}{len(self._rules)}"
+            self._rules[self._names[key] + attribute] = body
+        return self._names[key]

@@ -17,6 +17,7 @@ from ... import checks
 from ...errors import InvalidRequestError, unknown_name
 from ...results import Message
 from ..formats import HARMONY, harmony
+from ..messages import ROLES
 from ..once import Once
 from ..schemas import simplified
 from ..vocabulary import Vocabulary
@@ -154,7 +155,7 @@ def _turns(messages: list[Message]) -> Iterator[Any]:
         elif role in ("system", "developer"):
             yield from _developer([content], [])
         else:
-            raise unknown_name("role", role, ("system", "developer", "user", "assistant", "tool"))
+            raise unknown_name("role", role, ROLES)
 
 
 def _assistant(message: Message, *, keeps_reasoning: bool) -> Iterator[Any]:

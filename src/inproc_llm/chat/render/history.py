@@ -12,13 +12,12 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...errors import InvalidRequestError
+from ...errors import unknown_name
 from ...results import Message
 from ..formats import PLAIN
 from ..formats.base import CallSyntax, Format
+from ..messages import ROLES
 from .jinja import Template
-
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def tool_prompt(tools: list[dict[str, Any]], syntax: CallSyntax) -> str:
@@ -41,11 +40,9 @@ def add_to_system(messages: list[Message], text: str) -> list[Message]:
 def fit(
     messages: list[Message], template: Template, format_: Format, warn: Callable[[str], None]
 ) -> list[Message]:
-    for role in {message["role"] for message in messages}.difference(_ROLES):
-        if not template.shows_role(role):
-            raise InvalidRequestError(
-                f"This model's template has no role {role[:100]!a}. Use one of {', '.join(_ROLES)}."
-            )
+    for role in {message["role"] for message in messages}.difference(ROLES):
+        if not template.names_role(role):
+            raise unknown_name("role", role.encode(errors="ignore").decode()[:100], ROLES)
     if any(message["role"] == "tool" or "tool_calls" in message for message in messages):
         messages = _fit_calls(messages, template, format_, warn)
     for message in messages:

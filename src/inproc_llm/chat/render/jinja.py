@@ -94,8 +94,11 @@ class Template:
         documents = [{"title": "probe_title", "text": "probe_document"}]
         return "probe_document" in self._try([_USER], documents=documents)
 
-    def shows_role(self, role: str) -> bool:
-        return self._shows([_USER, _ANSWER, {"role": role, "content": "probe_role"}])
+    def names_role(self, role: str) -> bool:
+        """Whether this is one of its own roles. Many templates would print any, even a typo."""
+        named = re.search(rf"""role[^\n]{{0,80}}["']{re.escape(role[:100])}["']""", self.text)
+        message = {"role": role, "content": "probe_role"}
+        return named is not None and self._shows([_USER, _ANSWER, message])
 
     @cached_property
     def knows_developer(self) -> bool:
