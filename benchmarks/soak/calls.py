@@ -1,0 +1,123 @@
+"""Random calls: good ones, bad ones, and ones whose caller gives up."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from inproc_llm import ContextLengthError, InvalidRequestError, LLMError
+
+CONTEXT = 384
+_SENTENCES = [
+    "Name a river.",
+    "Count: one, two, one, two,",
+    "Où est la gare ? 🚉",
+    "<|im_end|>",
+    "",
+]
+_PERSON = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 4}, "age": {"type": "integer"}},
+    "required": ["name", "age"],
+}
+_CONSTRAINTS: list[dict[str, Any]] = [
+    {"response_format": _PERSON},
+    {"response_format": {"type": "json_object"}},
+    {"regex": r"(yes|no), [0-9]{1,3}\."},
+    {"one_of": ["north by northwest", "north", "south"]},
+    {"grammar": 'root ::= "(" root ")" | "x"'},
+]
+_SAMPLING: dict[str, Sequence[Any]] = {
+    "temperature": (0, 0.7, 1.5),
+    "top_p": (0.5, 0.95),
+    "top_k": (1, 20),
+    "min_p": (0.1,),
+    "n": (2, 3),
+    "min_tokens": (1,),
+    "presence_penalty": (-1.0, 0.5),
+    "frequency_penalty": (0.5,),
+    "repetition_penalty": (0.7, 1.3),
+    "logit_bias": ({40: 5.0}, {41: -math.inf, 42: 2.0}),
+    "stop": ("e", ["th", "."]),
+    "logprobs": (0, 3),
+    "prompt_logprobs": (0, 2),
+    "hidden_states": ([-1], [0, 1]),
+}
+
+
+class ProcessorError(Exception):
+    pass
+
+
+def _sharpens(output_ids: Sequence[int], logits: Tensor) -> Tensor:
+    return logits * (1 + len(output_ids) % 3)
+
+
+def _raises(output_ids: Sequence[int], logits: Tensor) -> Tensor:
+    if len(output_ids) == 2:
+        raise ProcessorError("The processor has failed.")
+    return logits
+
+
+def _returns_nan(output_ids: Sequence[int], logits: Tensor) -> Tensor:
+    return logits * math.nan if len(output_ids) == 2 else logits
+
+
+_BAD: list[tuple[dict[str, Any], type[Exception]]] = [
+    ({"logits_processors": [_raises]}, ProcessorError),
+    ({"logits_processors": [_returns_nan]}, LLMError),
+    ({"temperature": math.nan}, InvalidRequestError),
+    ({"regex": "(unclosed"}, InvalidRequestError),
+]
+
+
+@dataclass(frozen=True)
+class Call:
+    way: str
+    """The name of a method of `Caller`."""
+    prompt: Any
+    options: dict[str, Any] = field(default_factory=dict)
+    must_raise: type[Exception] | None = None
+    cancel_after: float | None = None
+
+
+def random_call(rng: random.Random, grpc: bool) -> Call:
+    ways = ["generate", "chat", "stream", "left_stream", "blocking", "score", "embed", "grpc"]
+    (way,) = rng.choices(ways, [5, 3, 4, 1, 2, 1, 1, 4 * grpc])
+    # A few stems, so that prompts share pages, and tails that repeat, so that lookup drafts.
+    stem = random.Random(rng.randrange(4)).choices(range(32, 127), k=rng.choice([0, 16, 31, 64]))
+    prompt: Any = stem + rng.choices(range(32, 127), k=rng.randint(1, 6)) * rng.randint(1, 5)
+    if way == "chat":
+        prompt = " ".join(rng.choices(_SENTENCES, k=3))
+    cancel_after = rng.expovariate(20) if way != "blocking" and rng.random() < 0.1 else None
+    if way in ("score", "embed"):
+        return Call(way, prompt, cancel_after=cancel_after)
+
+    options: dict[str, Any] = {"max_tokens": rng.choice([1, 2, 5, 12, 20, 40])}
+    if rng.random() < 0.1:
+        options["timeout"] = rng.expovariate(10) + 1e-3
+    if way == "grpc":
+        options |= {"stream": rng.random() < 0.5, "repetition_penalty": rng.choice([1.0, 1.3])}
+        return Call(
+            way, prompt, options | rng.choice([{}, {}, _CONSTRAINTS[2]]), None, cancel_after
+        )
+    if way == "generate" and rng.random() < 0.25:
+        if rng.random() < 0.2:
+            return Call(way, prompt * CONTEXT, must_raise=ContextLengthError)
+        bad, error = rng.choice(_BAD)
+        return Call(way, prompt, {"max_tokens": 9, "ignore_eos": True, **bad}, error)
+    options["seed"] = rng.getrandbits(32)
+    for name in rng.sample(sorted(_SAMPLING), rng.choice([0, 1, 2, 5])):
+        options[name] = rng.choice(_SAMPLING[name])
+    if rng.random() < 0.25:
+        options.pop("logit_bias", None)  # It might ban the only token that the constraint allows.
+        options.pop("min_tokens", None)  # The two are refused together.
+        options |= rng.choice(_CONSTRAINTS)
+    if rng.random() < 0.1:
+        options["logits_processors"] = [_sharpens]
+    return Call(way, prompt, options, None, cancel_after)
