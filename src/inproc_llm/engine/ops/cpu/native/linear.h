@@ -127,8 +127,8 @@ static void multiply_panel(const Matrix *matrix, int64_t panel, const char *pack
     const int64_t step = rows_per_tile(rows), tiles = divide_up(rows, step);
     const int64_t bytes = panel_bytes(matrix), square = square_bytes(own.format);
     _Alignas(64) float sums[TILE_ROWS * PANEL];
-    /* With several tiles, this panel is in the cache, and each tile fetches a part of the next. */
-    uintptr_t ahead = (uintptr_t)own.data + (tiles == 1 ? STREAM_AHEAD : bytes);
+    /* With several passes, this panel is in the cache, and each pass fetches a part of the next. */
+    uintptr_t ahead = (uintptr_t)own.data + (is_one_pass(rows) ? STREAM_AHEAD : bytes);
     for (int64_t first = 0; first < rows; first += step, ahead += bytes / tiles) {
         const int64_t count = lesser(step, rows - first);
         const char *activations = packed + first * packed_row_bytes(matrix);

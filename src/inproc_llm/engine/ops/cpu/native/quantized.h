@@ -215,7 +215,7 @@ INLINE void multiply_codes(const QuantizedTile *tile, int format, int rows, int 
 }
 
 INLINE void multiply_code_rows(const QuantizedTile *tile, int format, int rows) {
-    const int vectors = rows * 2 * SIDE_VECTORS <= TILE_SUMS ? 2 * SIDE_VECTORS : SIDE_VECTORS;
+    const int vectors = is_one_pass(rows) ? 2 * SIDE_VECTORS : SIDE_VECTORS;
     memset(tile->out, 0, 4 * rows * PANEL);
     _Pragma("GCC unroll 1") for (int first = 0; first < PANEL; first += vectors * LANES)
         multiply_codes(tile, format, rows, first, vectors);

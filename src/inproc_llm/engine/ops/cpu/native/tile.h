@@ -58,6 +58,9 @@ INLINE Floats accumulate(Floats a, Floats b, Floats sum) {
 /* Sums that fit in registers beside the operands. */
 #define TILE_SUMS (LANES == 16 ? 24 : 12)
 
+/* Whether these rows take both columns at once. Else they take one, and then the other. */
+INLINE int is_one_pass(int64_t rows) { return rows <= (LANES == 16 ? 12 : LANES == 8 ? 2 : 1); }
+
 INLINE void multiply_columns(const Tile *tile, Format format, int rows, int first, int columns) {
     const int vectors = columns * SIDE_VECTORS;
     const int step = format == FLOAT32 ? 1 : 2; /* Inputs in a cache line of a square. */
@@ -113,8 +116,7 @@ INLINE void multiply_columns(const Tile *tile, Format format, int rows, int firs
 }
 
 INLINE void multiply_rows(const Tile *tile, Format format, int rows) {
-    if (LANES == 16 || rows * 2 * SIDE_VECTORS < TILE_SUMS)
-        return multiply_columns(tile, format, rows, 0, 2);
+    if (is_one_pass(rows)) return multiply_columns(tile, format, rows, 0, 2);
     _Pragma("GCC unroll 1") for (int column = 0; column < 2; column++)
         multiply_columns(tile, format, rows, column, 1);
 }
