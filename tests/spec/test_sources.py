@@ -83,3 +83,8 @@ def test_a_draft_model_that_cannot_be_used_is_a_clear_error(make_llm, tmp_path):
         make_llm(speculate=DraftModel(tmp_path / "missing"))
     with pytest.raises(InvalidRequestError, match="quantize"):
         DraftModel(SMOL, quantize="int4")
+
+
+def test_the_draft_model_leaves_most_memory_to_the_target(make_llm, tiny_folder):
+    llm = make_llm(speculate=DraftModel(tiny_folder))
+    assert 0 < draft_runner(llm).pool.ceiling * 16 < llm.stats().kv_tokens_capacity / 4

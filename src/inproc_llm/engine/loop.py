@@ -168,7 +168,7 @@ class Loop:
             self._in_flight = None  # It was built on this one.
             self._fail_step(step.plan, error)
             return
-        if self.drafter is not None:
+        if self.drafter is not None and not step.recorded:
             self.drafter.observe(step.rows, step.outputs, now - max(step.started, self._finished))
         self._finished = now
         failed, to_report = commit_step(self.scheduler, step.plan, self.totals, now)

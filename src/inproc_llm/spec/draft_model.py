@@ -26,6 +26,8 @@ _PRIORS = (0.3, 0.45, 0.6, 0.75, 0.88, 0.96)
 _OVERALL_PRIOR = (0.7,)
 # How long a reply is expected to go on, when deciding whether to read its prompt.
 _EXPECTED_TOKENS = 128
+# Both caches are sized from the same free memory, and the target's needs most of it.
+_MEMORY_DIVISOR = 6
 
 
 @dataclass
@@ -136,7 +138,7 @@ def load_draft_model(
             f"{small.info.name} cannot draft: the state of its recurrent layers cannot be rewound."
         )
     own_sizes = choose_sizes(small.model, min(small.info.context, sizes.step.context), own)
-    pages = min(own_sizes.max_pages, sizes.max_pages)
+    pages = min(max(own_sizes.max_pages // _MEMORY_DIVISOR, 1), sizes.max_pages)
     own_sizes = dataclasses.replace(own_sizes, max_pages=pages, idle_pages=sizes.idle_pages)
     runner = DraftRunner(small.model, own_sizes, settings)
     return SmallModel(small.model, runner, target.model.vocab_size)

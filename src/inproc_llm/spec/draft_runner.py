@@ -77,7 +77,8 @@ class DraftRunner:
             rows = ops.upload(array("i", range(len(tokens))))
             _, values = ops.logprobs(step.logits, rows, ops.upload(array("i", tokens)), 0)
             logprobs = [row[0] for row in ops.download(values, len(tokens))]
-        self.cost.observe(step.rows, time.monotonic() - started)
+        if not step.recorded:  # Or a model that seemed slow once would never be run again.
+            self.cost.observe(step.rows, time.monotonic() - started)
         return list(zip(tokens, logprobs, strict=True))
 
     def release(self, sample_id: int) -> None:
