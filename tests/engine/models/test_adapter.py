@@ -15,6 +15,7 @@ from transformers.models.olmo import modeling_olmo
 from inproc_llm import LLM, DraftModel, ModelLoadError, UnsupportedModelError
 from inproc_llm.engine.models import loader
 from inproc_llm.engine.models.adapter import Adapter, model_types
+from inproc_llm.engine.models.configs import is_known
 from inproc_llm.engine.models.loader import load_model
 from inproc_llm.settings import Settings
 from tests.adapter_families import CHECKPOINTS, LONGROPE, WINDOW
@@ -171,6 +172,14 @@ def test_an_unlisted_type_that_agrees_with_itself_runs(
         assert_serves(llm, oracle)
     else:
         assert len(llm.sync.generate(PROMPTS[0], **GREEDY).token_ids) == GREEDY["max_tokens"]
+
+
+@pytest.mark.skipif(not is_known("sarvam_moe"), reason="this transformers lacks the type")
+def test_a_fused_tensor_is_split_by_the_shapes_of_its_parts(tmp_path, make_llm):
+    sizes = {"head_dim": 12, "moe_intermediate_size": 20, "n_group": 1, "topk_group": 1}
+    oracle = save_tiny(tmp_path, "sarvam_moe", num_experts=4, num_experts_per_tok=2, **sizes)
+    assert any("query_key_value" in name for name in load_file(tmp_path / "model.safetensors"))
+    assert_serves(make_llm(tmp_path), oracle)
 
 
 def mix_neighbouring_rows(monkeypatch):

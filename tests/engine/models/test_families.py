@@ -1,6 +1,8 @@
 """Every family in docs/models.md against transformers, through the whole engine."""
 
+import re
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -39,9 +41,12 @@ def test_a_mixed_chunked_preempted_batch_matches_transformers(name, tmp_path, ma
     assert (0 < stats.accepted_tokens < stats.drafted_tokens) == can_draft
 
 
-def test_every_type_that_loads_unchecked_has_a_row():
-    rows = {name.partition("-")[0] for name in CHECKPOINTS}
-    assert {kind for kind in (*TESTED, *MODEL_TYPES) if kind not in rows} == {
-        "qwen3_5_text",  # These two are the rows without "-published".
-        "qwen3_5_moe_text",
-    }
+def test_the_documented_families_are_the_tested_ones():
+    page = (Path(__file__).parents[3] / "docs" / "models.md").read_text()
+    rows = re.findall(r"^\|[^|]+\|([^|]+)\| (decoder|adapter) \|", page, re.MULTILINE)
+    paths = {kind: path for kinds, path in rows for kind in re.findall(r"`(\w+)`", kinds)}
+    assert {kind for kind in paths if paths[kind] == "decoder"} == set(MODEL_TYPES)
+    assert paths.keys() >= TESTED
+    # The Qwen3.5 checkpoints that are not "-published" have the text types.
+    tested = {name.partition("-")[0] for name in CHECKPOINTS} | {"qwen3_5_text", "qwen3_5_moe_text"}
+    assert paths.keys() == tested

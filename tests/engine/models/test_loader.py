@@ -92,6 +92,9 @@ def test_a_template_in_its_own_file_or_in_the_tokenizers_config(folder, make_llm
     (folder / "chat_template.jinja").unlink()
     edit(folder / "tokenizer_config.json", chat_template=template.replace("[", "("))
     assert bytes(make_llm(folder).tokenize_chat("hi")) == b"(hi]"
+    edit(folder / "tokenizer_config.json", drop=["chat_template"])
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    assert bytes(make_llm(folder).tokenize_chat("hi")) == b"[hi]"
 
 
 def test_without_a_generation_config_the_config_gives_the_defaults(folder):
@@ -113,6 +116,20 @@ def test_older_config_spellings(model_type, tmp_path, make_llm):
     assert_serves(make_llm(tmp_path), oracle)
     edit(tmp_path / "config.json", torch_dtype="bfloat16")
     assert load_model(tmp_path, Settings()).model.ops.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("name", ["gpt_oss-mxfp4", "gpt2"])
+def test_a_config_with_no_dtype_takes_that_of_the_weights(name, dtype, tmp_path):
+    """The published gpt-oss has none, and would not fit a 16 GB card in float32."""
+    test_families.CHECKPOINTS[name](tmp_path)
+    edit(tmp_path / "config.json", drop=["dtype"])
+
+    def narrow(tensor):
+        return tensor.to(dtype) if tensor.is_floating_point() and tensor.ndim > 1 else tensor
+
+    edit_tensors(tmp_path, lambda old: {key: narrow(tensor) for key, tensor in old.items()})
+    assert load_model(tmp_path, Settings()).model.ops.dtype == dtype
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -20,6 +20,7 @@ from .info import ModelInfo, describe
 from .model import Model
 from .placement import (
     Placement,
+    dtype_of_matrices,
     resolve_dtype,
     room_for_weights,
     runnable_dtype,
@@ -47,7 +48,9 @@ def load_model(source: Any, settings: Settings) -> LoadedModel:
     device, wanted_dtype = single_device(settings), resolve_dtype(settings.dtype)
     with without_callers_modes():
         opened = open_source(source, settings)
-        plan = _Plan(opened, settings, wanted_dtype or runnable_dtype(opened.stored_dtype), device)
+        dtype = wanted_dtype or runnable_dtype(opened.stated_dtype)
+        # Some configs, such as gpt-oss's, state none. Until the weights tell, assume the least.
+        plan = _Plan(opened, settings, dtype or torch.bfloat16, device)
         tokenizer = opened.tokenizer()
         info = describe(opened.name, opened.folder, opened.config, opened.generation, tokenizer)
         if (settings.max_context or 0) > info.context:
@@ -57,7 +60,11 @@ def load_model(source: Any, settings: Settings) -> LoadedModel:
             )
         plan.check_room()
         try:
-            model = plan.build(info.context)
+            tensors = opened.tensors()
+            if dtype is None and (dtype := dtype_of_matrices(tensors)) != torch.bfloat16:
+                plan = _Plan(opened, settings, dtype, device)
+                plan.check_room()
+            model = plan.build(tensors, info.context)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise ModelLoadError(f"{opened.name} does not fit in memory: {error}") from error
     if settings.graphs == "load" and not model.recordable:
@@ -128,9 +135,8 @@ class _Plan:
                     f"{smaller}a device_map or a smaller model."
                 )
 
-    def build(self, context: int) -> Model:
+    def build(self, tensors: Mapping[str, Tensor], context: int) -> Model:
         source, settings = self._source, self._settings
-        tensors = source.tensors()
         ops = {
             device: select_ops(device, self._dtype, settings.backend)
             for device in set(self._placement.devices.values())

@@ -104,9 +104,15 @@ def resolve_dtype(wanted: Any) -> torch.dtype | None:
     return _DTYPES[name]
 
 
-def runnable_dtype(stored: Any) -> torch.dtype:
-    dtype: torch.dtype = stored if stored in _DTYPES.values() else torch.float32
-    return dtype
+def runnable_dtype(stated: Any) -> torch.dtype | None:
+    """None if the checkpoint states none."""
+    return stated if stated is None or stated in _DTYPES.values() else torch.float32
+
+
+def dtype_of_matrices(tensors: Mapping[str, torch.Tensor]) -> torch.dtype:
+    """Vectors do not tell: some are kept in float32 beside narrower matrices."""
+    dtypes = (tensor.dtype for tensor in tensors.values() if tensor.ndim == 2)
+    return next((dtype for dtype in dtypes if dtype in _DTYPES.values()), torch.float32)
 
 
 def using(device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -29,7 +29,7 @@ class Source:
     folder: Path | None
     config: Any
     generation: Mapping[str, Any]
-    stored_dtype: Any
+    stated_dtype: Any
     tokenizer: Callable[[], Any]
     tensors: Callable[[], Mapping[str, Tensor]]
     """May download them."""
@@ -80,6 +80,8 @@ def _read_tokenizer(files: ModelFiles, config: Any, trust_remote_code: bool) -> 
     # Given no vocabulary file, transformers makes some families a tokenizer of added tokens only.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise ModelLoadError(f"{files.name} has no tokenizer. {advice}")
+    if not tokenizer.chat_template:  # Models that also see images may keep it for their processor.
+        tokenizer.chat_template = files.read_json("chat_template.json").get("chat_template")
     return tokenizer
 
 
@@ -121,7 +123,7 @@ def _from_memory(model: Any, settings: Settings) -> Source:
         folder=None,
         config=config,
         generation=model.generation_config.to_diff_dict(),
-        stored_dtype=model.dtype,
+        stated_dtype=model.dtype,
         tokenizer=lambda: settings.tokenizer,
         tensors=lambda: tensors,
         custom_class=None if is_stock else type(model),

@@ -57,7 +57,6 @@ class ConvertedTensors(Mapping[str, Tensor]):
 
     def __init__(self, stored: Mapping[str, Tensor], module: Any, rename: Rename) -> None:
         self._stored = stored
-        self._module = module
         self._plain: dict[str, str] = {}
         self._converted: dict[str, tuple[Any, str]] = {}
         """For a name, its converter and the first of the names which that converter makes."""
@@ -87,6 +86,8 @@ class ConvertedTensors(Mapping[str, Tensor]):
                     converter,
                     name,
                 )
+        # Converters read parameters' shapes, and by then the module's own have been replaced.
+        self._module = copy.deepcopy(module) if self._converted else module
 
     def __getitem__(self, name: str) -> Tensor:
         if name in self._plain:
