@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
@@ -83,7 +83,7 @@ class ChatOptions(GenerateOptions, total=False):
     """Chat options. Stop strings and constraints bind the answer, not the reasoning.
 
     tools: OpenAI tool dicts, wrapped or bare, or Python functions.
-    tool_choice: "auto", "none", "required", or a named function.
+    tool_choice: "auto", "none", "required", or one function: its name, OpenAI's dict, or itself.
     parallel_tool_calls: False allows one call at most.
     thinking: Turn the model's reasoning on or off.
     reasoning_effort: "low", "medium" or "high", for models that take one.
@@ -95,7 +95,7 @@ class ChatOptions(GenerateOptions, total=False):
     """
 
     tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
-    tool_choice: str | Mapping[str, Any] | None
+    tool_choice: str | Mapping[str, Any] | Callable[..., Any] | None
     parallel_tool_calls: bool | None
     thinking: bool | None
     reasoning_effort: str | None
@@ -143,7 +143,14 @@ def given_options(options: Mapping[str, Any], *, chat: bool) -> dict[str, Any]:
         if name in ChatOptions.__optional_keys__:
             raise InvalidRequestError(f"{name!r} is an option of chat only: call `chat` instead.")
         raise unknown_name("option", name, known)
-    return {name: value for name, value in options.items() if value is not None}
+    return {name: _kept(name, value) for name, value in options.items() if value is not None}
+
+
+def _kept(name: str, value: Any) -> Any:
+    """Options are read later, and once for each row of a batch, so lists must not change."""
+    if isinstance(value, Iterator):
+        return checks.items(name, value, limits.MAX_ITERATED)
+    return list(value) if type(value) is list else value
 
 
 def resolve_sampling(
@@ -228,7 +235,8 @@ def _logit_bias(name: str, value: Any, vocab_size: int) -> dict[int, float]:
 
 
 def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
-    stops = checks.items(name, [value] if isinstance(value, str) else value, limits.MAX_STOP_STRINGS)
+    listed = [value] if isinstance(value, str) else value
+    stops = checks.items(name, listed, limits.MAX_STOP_STRINGS)
     for stop in stops:
         if not isinstance(stop, str) or not 0 < len(stop) <= limits.MAX_STOP_LENGTH:
             wanted = f"a string of 1 to {limits.MAX_STOP_LENGTH:,} characters"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import math
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,15 +19,16 @@ from .engine.sizing import choose_sizes
 from .engine.upkeep import Upkeep
 from .errors import InvalidRequestError, ModelLoadError
 from .exchange import Exchange
-from .options import Sampling, given_options, resolve_sampling
+from .options import ChatOptions, GenerateOptions, Sampling, given_options, resolve_sampling
 from .settings import Settings
 from .spec import make_drafter
 
 # Up to this many characters, encoding takes less time than the trip to a thread.
 _QUICK_CHARACTERS = 8192
 _MAX_CHAINED_ERRORS = 16
-_GRAMMAR_OPTIONS = frozenset(
-    {"tools", "response_format", "regex", "grammar", "one_of", "documents"}
+# These may compile a grammar or a template, or build the tables for one.
+_SLOW_OPTIONS = frozenset({"response_format", "regex", "grammar", "one_of"}) | (
+    ChatOptions.__optional_keys__ - GenerateOptions.__optional_keys__
 )
 
 
@@ -58,6 +60,7 @@ class Runtime:
             self.tokenizer,
             model_type=self.info.config.model_type,
             logits_width=model.vocab_size,
+            context=settings.max_context or self.info.context,
             end_token_ids=self.info.end_token_ids,
             chat_template=settings.chat_template,
             chat_format=settings.chat_format,
@@ -119,9 +122,10 @@ class Runtime:
     async def encode_off_loop(self, ask: Ask) -> Prompt:
         """As `encode`, but a long prompt or a grammar does not hold up the event loop."""
         self.engine.check_open()
-        if _GRAMMAR_OPTIONS.isdisjoint(ask.given) and _size(ask.content) <= _QUICK_CHARACTERS:
-            return self.encode(ask)
-        return await asyncio.to_thread(self.encode, ask)
+        harmony = ask.chat and self.codec.format_name == "harmony"
+        if harmony or ask.given.keys() & _SLOW_OPTIONS or _size(ask.content) > _QUICK_CHARACTERS:
+            return await asyncio.to_thread(self.encode, ask)
+        return self.encode(ask)
 
     def submit(
         self, prompt: Prompt, sampling: Sampling, *, stream: bool, row: int = 0, paced: bool = False
@@ -161,6 +165,11 @@ def _size(content: Any) -> float:
     if isinstance(content, str):
         return len(content)
     if not isinstance(content, list) or len(content) > _QUICK_CHARACTERS:
-        return float("inf")
-    texts = (item.get("content") or "" if isinstance(item, dict) else "" for item in content)
-    return sum(len(text) + 1 if isinstance(text, str) else float("inf") for text in texts)
+        return math.inf
+    fields = (
+        value for item in content for value in (item.values() if type(item) is dict else [item])
+    )
+    return sum(
+        len(value) if isinstance(value, str) else 1 if isinstance(value, int | None) else math.inf
+        for value in fields
+    )

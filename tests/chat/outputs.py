@@ -7,6 +7,7 @@ CALLS = [("dim", ARGUMENTS), ("list_rooms", {})]
 _JSON = '{"level": 3, "room": "hall"}'
 _DEEP = "<｜tool▁calls▁begin｜>{}<｜tool▁calls▁end｜>"
 _DEEP_CALL = "<｜tool▁call▁begin｜>{}<｜tool▁sep｜>{}<｜tool▁call▁end｜>"
+_KIMI = "<|tool_calls_section_begin|>{}<|tool_calls_section_end|>"
 _KIMI_CALL = "<|tool_call_begin|>functions.{}<|tool_call_argument_begin|>{}<|tool_call_end|>"
 _HERMES = f'<tool_call>\n{{"name": "dim", "arguments": {_JSON}}}\n</tool_call>'
 _HERMES_2 = '\n<tool_call>\n{"name": "list_rooms", "arguments": {}}\n</tool_call>'
@@ -54,9 +55,8 @@ FAMILIES = {
     ),
     "own-kimi": Family(
         "kimi",
-        f"<|tool_calls_section_begin|>{_KIMI_CALL.format('dim:0', _JSON)}<|tool_calls_section_end|>",
-        f"<|tool_calls_section_begin|>{_KIMI_CALL.format('dim:0', _JSON)}"
-        f"{_KIMI_CALL.format('list_rooms:1', '{}')}<|tool_calls_section_end|>",
+        _KIMI.format(_KIMI_CALL.format("dim:0", _JSON)),
+        _KIMI.format(_KIMI_CALL.format("dim:0", _JSON) + _KIMI_CALL.format("list_rooms:1", "{}")),
         "Six twos.</think>",
     ),
     "deepseekv3": Family(

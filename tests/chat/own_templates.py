@@ -31,7 +31,8 @@ NEMO = """\
 MINISTRAL = """\
 {%- if tools %}[AVAILABLE_TOOLS]{{ tools | tojson }}[/AVAILABLE_TOOLS]{% endif %}
 {%- for m in messages %}
-  {%- if m.role == 'system' and loop.first %}{{ '[SYSTEM_PROMPT]' + m.content + '[/SYSTEM_PROMPT]' }}
+  {%- if m.role == 'system' and loop.first %}
+    {{- '[SYSTEM_PROMPT]' + m.content + '[/SYSTEM_PROMPT]' }}
   {%- elif m.role == 'user' %}{{ '[INST]' + m.content + '[/INST]' }}
   {%- elif m.role == 'tool' %}{{ '[TOOL_RESULTS]' + m.content + '[/TOOL_RESULTS]' }}
   {%- elif m.role == 'assistant' %}

@@ -110,6 +110,7 @@ class Chat:
             tokenizer,
             model_type=model_type,
             logits_width=self.width,
+            context=8192,
             end_token_ids=frozenset(ends or {self.end}),
             **settings,
         )

@@ -198,6 +198,7 @@ def test_a_closed_think_block_in_the_prompt_makes_everything_text():
         ("llama3_1", '{"name": "dim"}'),
         ("llama3_1", ' {"name": "Ada", "parameters": {}}'),
         ("qwen3", '<tool_call>{"name": "dim", "arguments": {"level": NaN}}</tool_call>'),
+        ("qwen3", '<tool_call>{"name": "dim", "arguments": {"room": "\\ud83d"}}</tool_call>'),
         ("qwen3", '<tool_call>{"name": "dim", "arguments": [1]}</tool_call>'),
         ("qwen3", '<tool_call>{"name": "dim", "arguments": ' + "[" * 5000),
         ("gemma4_v10", "<|tool_call>call:dim" + "{a:" * 5000),

@@ -256,6 +256,12 @@ def test_a_pydantic_class_gives_an_instance():
     assert prompt.parse('{"pet": {"kind": "c') is None
 
 
+def test_a_union_of_classes_gives_an_instance_of_one():
+    chat = small_chat("qwen3")
+    prompt = chat.text_prompt(response_format=Cat | Dog)
+    assert {type(prompt.parse(f.text)) for f in samples(chat, prompt, 8)} == {Cat, Dog}
+
+
 def test_keys_and_punctuation_are_forced():
     chat = small_chat("qwen3")
     assert chat.decode(chat.text_prompt(response_format=Home).new_guide().forced()).startswith(
@@ -269,6 +275,12 @@ def test_objects_are_left_open_where_closing_them_would_change_the_schema():
     for schema in ({"allOf": [POINT, other]}, {**POINT, "additionalProperties": True}):
         assert chat.admits(chat.text_prompt(response_format=schema), '{"x": 1, "y": null}')
     assert not chat.admits(chat.text_prompt(response_format=POINT), '{"x": 1, "y": null}')
+
+
+def test_closing_objects_does_not_hide_that_alternatives_overlap():
+    wider = {**POINT, "properties": {**POINT["properties"], "y": {}}, "required": ["x", "y"]}
+    with pytest.raises(InvalidRequestError, match="oneOf"):
+        small_chat("qwen3").prompt(response_format={"oneOf": [wider, POINT]})
 
 
 def test_under_ignore_eos_a_finished_grammar_allows_only_end_tokens():
@@ -302,6 +314,7 @@ UNIQUE = {"type": "array", "uniqueItems": True}
         ({"response_format": {"name": "x", "schema": POINT}}, "must be a JSON schema"),
         ({"response_format": "json"}, "must be a JSON schema"),
         ({"response_format": threading.Thread}, "has no JSON schema"),
+        ({"response_format": {"const": 10**5000}}, "too long to write out"),
         ({"regex": "(?=a)a"}, "regex cannot be enforced"),
         ({"regex": "[a&&b]"}, "regex cannot be enforced"),
         ({"regex": ""}, "is empty"),
@@ -341,6 +354,10 @@ def holder(inner):
     return {"type": "object", "properties": {"a": inner}, "required": ["a"]}
 
 
+def keyed_by_pattern(count):
+    return {f"^k{n}$": {} for n in range(count)}
+
+
 def rules(links, sign):
     lines = (f'r{n} {sign} (r{n + 1} "a")' for n in range(links))
     return "\n".join([*lines, f'r{links} {sign} "b"'])
@@ -363,14 +380,23 @@ def rules(links, sign):
             50,
         ),
         (lambda n: {"response_format": {"properties": {f"p{k}": {} for k in range(n)}}}, 200),
+        (lambda n: {"response_format": {"required": [f"p{k}" for k in range(n)]}}, 200),
+        (lambda n: {"response_format": {"const": {f"p{k}": 1 for k in range(n)}}}, 200),
+        (lambda n: {"response_format": {"allOf": [{"required": [str(k)]} for k in range(n)]}}, 20),
+        (lambda n: {"response_format": {"patternProperties": keyed_by_pattern(n)}}, 20),
+        (lambda n: {"response_format": {"pattern": "a?" * n}}, 200),
+        (lambda n: {"regex": "a?" * n}, 200),
+        (lambda n: {"regex": "(a|)" * n}, 200),
+        (lambda n: {"grammar": "start: " + '"a"{0,2} ' * n}, 200),
+        (lambda n: {"grammar": f"start: T\nT: {'U ' * (n // 10)}\nU: /{'a*' * 10}/"}, 200),
     ],
-    ids=range(8),
+    ids=range(17),
 )
-def test_chains_that_would_overflow_the_native_stack_are_refused(make, allowed):
+def test_what_would_exhaust_the_native_stack_or_memory_is_refused(make, allowed):
     chat = small_chat("gemma4_v10")
     assert chat.prompt(**make(allowed)).new_guide().mask() is not None
     with pytest.raises(InvalidRequestError, match="the limit of"):
-        chat.prompt(**make(5000))
+        chat.prompt(**make(6000))
 
 
 def test_a_wide_schema_is_not_taken_for_a_deep_one():
@@ -378,3 +404,8 @@ def test_a_wide_schema_is_not_taken_for_a_deep_one():
     schema = {"anyOf": [{"$ref": f"#/$defs/{name}"} for name in definitions], "$defs": definitions}
     chat = small_chat("qwen3")
     assert chat.admits(chat.text_prompt(response_format=schema), '{"a": null}')
+
+
+def test_signs_inside_literals_are_not_taken_for_grammar():
+    chat, choices = small_chat("qwen3"), [f"%json [{n}? // (" for n in range(6000)]
+    assert chat.admits(chat.text_prompt(one_of=choices), choices[-1])

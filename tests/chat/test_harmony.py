@@ -72,7 +72,8 @@ def test_a_tool_round_keeps_only_the_reasoning_of_the_open_turn(chat):
     start = "<|start|>assistant"
     assert text.endswith(
         f"{start}<|channel|>final<|message|>A2<|end|>"
-        "<|start|>developer<|message|># Instructions\n\nLATER<|end|><|start|>user<|message|>3<|end|>"
+        "<|start|>developer<|message|># Instructions\n\nLATER<|end|>"
+        "<|start|>user<|message|>3<|end|>"
         f"{start}<|channel|>analysis<|message|>NEW<|end|>"
         f"{start}<|channel|>commentary<|message|>On it.<|end|>"
         f"{start} to=functions.dim<|channel|>commentary <|constrain|>json<|message|>"
@@ -153,7 +154,11 @@ def test_markers_that_the_answer_spells_out_are_text(chat, library):
         ([said("robot", "Hi")], {}, "Unknown role"),
         ([said("user", "Hi"), said("tool", "5", tool_call_id="x")], {}, "matches no call"),
         ("Hi", {"continue_final_message": True}, "only an assistant's"),
+        ("a" * 20_001, {}, "20,000 letters"),
+        ("Hi", {"documents": [" " * 20_001]}, "20,000 letters"),
+        ("1 " * 500_000, {}, "over 100,000 tokens"),
     ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
 def test_bad_requests(chat, messages, options, message):
     with pytest.raises(InvalidRequestError, match=message):

@@ -111,7 +111,7 @@ def test_control_tokens_in_any_input_stay_text(name):
     controls = set(chat.tokenizer.added_tokens_decoder)
 
     def prompt(word):
-        tool = function("dim", **{"room": {"type": "string", "description": word}})
+        tool = function("dim", room={"type": "string", "description": word})
         turn = assistant("", call("dim", {word: word}))
         messages = [{"role": "system", "content": word}, user(word), turn, result(word)]
         messages += [assistant(word), user(word)]
@@ -251,6 +251,20 @@ def test_a_variable_that_the_template_does_not_read_is_reported_once(caplog):
     assert ["enable_thinkng" in record.message for record in caplog.records] == [True]
 
 
+def test_a_name_is_shown_or_reported(caplog):
+    named = [{**user("Hi"), "name": "WORD"}]
+    assert "WORD" in small_chat("qwen3").rendered(named, chat_template="{{ messages }}")
+    assert not caplog.records
+    assert "WORD" not in Chat(small_tokenizer("qwen3")).rendered(named)
+    assert "no place for a message's name" in caplog.text
+
+
+@pytest.mark.parametrize("content", [None, "", "Well."])
+def test_a_refusal_is_shown(content):
+    turn = assistant(content, refusal="WORD")
+    assert "WORD" in small_chat("qwen3").rendered([user("a"), turn, user("b")])
+
+
 def nested(depth, width=1):
     value = {}
     for _ in range(depth):
@@ -312,6 +326,14 @@ def test_a_huge_prompt_is_refused_before_it_is_tokenized():
         chat.prompt([user(part), user(part)])
     with pytest.raises(ContextLengthError, match="10,000,000"):
         chat.text_prompt(part * 2)
+
+
+def test_text_far_beyond_the_context_is_refused_after_reading_a_part():
+    chat = small_chat("qwen3")
+    assert len(chat.prompt("z" * 20_000).token_ids) > 20_000
+    for encode in (chat.prompt, chat.text_prompt, chat.codec.encode_plain):
+        with pytest.raises(ContextLengthError, match=r"over 100,000 tokens.*holds 8,192"):
+            encode("zzzzzzzzzz<|im_end|>" * 50_000)
 
 
 def test_errors_that_depend_on_the_model():

@@ -1,17 +1,20 @@
 """The chat layer through the real engine and `llm.chat`."""
 
 import asyncio
+import contextlib
 import json
 import re
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import jsonschema
 import pytest
 from openai.types.chat import ChatCompletion
 
-from inproc_llm import LLM
+from inproc_llm import LLM, ContextLengthError
+from inproc_llm.chat.codec import Codec
 from tests.chat import real_assets
 from tests.chat.outputs import CALLS, FAMILIES
 from tests.chat.support import TOOLS, function, small_chat
@@ -163,6 +166,38 @@ def test_constrained_and_free_requests_share_a_batch(make_llm):
     alone = [llm.sync.generate("Hi", max_tokens=60, **options) for options in requests]
     assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in alone]
     assert re.fullmatch("[ab]{5}", replies[1].text) and isinstance(replies[3].parsed, Home)
+
+
+def test_a_generator_as_an_option_serves_every_row_of_a_batch(make_llm):
+    def ping(): ...
+
+    llm = make_llm()
+    replies = llm.sync.chat_batch(["a", "b"], tools=iter([ping]), tool_choice=ping, max_tokens=1)
+    expected = [llm.tokenize_chat(text, tools=[ping]) for text in "ab"]
+    assert [reply.prompt_token_ids for reply in replies] == expected
+
+
+def test_what_may_be_slow_is_encoded_off_the_event_loop(make_llm, monkeypatch):
+    llm, threads, encode = make_llm(), [], Codec.encode_chat
+
+    def recording(*arguments):
+        threads.append(threading.current_thread())
+        return encode(*arguments)
+
+    def on_the_loop(messages="Hi", **options):
+        with contextlib.suppress(ContextLengthError):
+            asyncio.run(llm.chat(messages, max_tokens=1, **options))
+        return threads.pop() is threading.current_thread()
+
+    monkeypatch.setattr(Codec, "encode_chat", recording)
+    assert on_the_loop(temperature=0.5)
+    assert not on_the_loop(regex="a")
+    assert not on_the_loop(thinking=False)
+    assert not on_the_loop(max_thinking_tokens=1)
+    assert not on_the_loop(chat_template="{{ messages[0].content }}")
+    assert not on_the_loop([{"role": "assistant", "content": "", "reasoning": "a" * 10_000}])
+    monkeypatch.setattr(llm._runtime.codec, "format_name", "harmony")
+    assert not on_the_loop()
 
 
 SCHEMAS = [

@@ -1,6 +1,7 @@
 """Python functions as tools, and the loop that runs them."""
 
 import asyncio
+import contextvars
 import dataclasses
 import datetime
 import enum
@@ -118,6 +119,16 @@ def test_what_partial_binds_is_not_the_models_to_set():
         function.bind({"path": "a", "root": "other"})
 
 
+def test_a_pydantic_class_is_a_tool_with_its_own_descriptions():
+    class Order(pydantic.BaseModel):
+        count: int = pydantic.Field(ge=1, description="How many.")
+
+    tool = Function(Order)
+    count = {"type": "integer", "minimum": 1, "description": "How many."}
+    assert (tool.description, tool.schema["properties"]) == ("", {"count": count})
+    assert tool.bind({"count": 2})() == Order(count=2)
+
+
 def test_a_parameter_with_no_json_form_is_refused():
     def join(thread: threading.Thread): ...
 
@@ -169,6 +180,23 @@ def test_calls_run_side_by_side_and_their_results_keep_their_order():
         ("required", 1),
         (None, 1),
     ]
+
+
+def test_blocked_functions_leave_the_loops_own_threads_free():
+    count = 40  # More than a loop's executor ever has.
+    meeting = threading.Barrier(count + 1, timeout=60)
+    caller = contextvars.ContextVar("caller")
+    caller.set("seen")
+
+    def wait():
+        meeting.wait()
+        return caller.get()
+
+    async def wait_async():
+        await asyncio.to_thread(meeting.wait)
+
+    reply = Model([("wait", {})] * count + [("wait_async", {})]).run([wait, wait_async])
+    assert results(reply) == ["seen"] * count + ["null"]
 
 
 def test_faults_go_back_to_the_model():

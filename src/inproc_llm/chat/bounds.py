@@ -18,13 +18,21 @@ MAX_CONSTRAINT_CHARACTERS = 1_000_000
 MAX_TEMPLATE_CHARACTERS = 1_000_000
 MAX_CHOICES = 50_000
 MAX_NESTING = 100
-MAX_PROPERTIES = 1000
+MAX_PROPERTIES = 5000
+MAX_KEY_PATTERNS = 100
+MAX_OPTIONAL_PARTS = 5000
 MAX_SCHEMA_DEPTH = 500
 MAX_RULE_DEPTH = 1000
+MAX_HARMONY_RUN = 20_000
+# Text up to this many tokens, or twice the context, is tokenized in full: `tokenize_chat` can then
+# tell how far too long a conversation is.
+TOKENS_ALWAYS_READ = 100_000
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # What a value costs besides its text, so that millions of empty ones are refused too.
 _CHARACTERS_PER_VALUE = 8
+# Python refuses to print more than 4,300 digits.
+_MOST_BITS = 14_000
 
 
 def check_length(name: str, text: str, most: int) -> None:
@@ -59,6 +67,8 @@ def plain_copy(name: str, value: Any, most: int) -> Any:
             )
         if isinstance(item, str):
             return checked_text(name, item, most)
+        if type(item) is int and item.bit_length() > _MOST_BITS:
+            raise InvalidRequestError(f"{name} holds an integer that is too long to write out.")
         if item is None or type(item) in (bool, int, float):
             return item
         if isinstance(item, Mapping):

@@ -52,6 +52,7 @@ class Codec:
         *,
         model_type: str,
         logits_width: int,
+        context: int,
         end_token_ids: frozenset[int],
         chat_template: str | Path | None = None,
         chat_format: str = "auto",
@@ -60,9 +61,10 @@ class Codec:
         if chat_format not in names:
             raise unknown_name("chat_format", chat_format, names)
         self._vocabulary = vocabulary = Vocabulary(tokenizer, logits_width)
-        self._encoder = Encoder(vocabulary)
+        self._encoder = Encoder(vocabulary, context)
         self._chat_format = chat_format
-        self._renderer_of = functools.lru_cache(_CACHED_TEMPLATES)(self._new_renderer)
+        new_renderer = functools.partial(_new_renderer, self._encoder, chat_format)
+        self._renderer_of = functools.lru_cache(_CACHED_TEMPLATES)(new_renderer)
 
         # Some tokenizers have a template for chat and another for tools.
         own = tokenizer.chat_template
@@ -75,13 +77,14 @@ class Codec:
         self._harmony = None
         detected = chat_format == "auto" and model_type == "gpt_oss" and chat_template is None
         if (chat_format == "harmony" or detected) and has_harmony_tokens(vocabulary):
-            self._harmony = HarmonyRenderer(vocabulary)
+            self._harmony = HarmonyRenderer(self._encoder)
         elif chat_format == "harmony":
             raise InvalidRequestError(
                 "chat_format='harmony' needs gpt-oss's tokenizer, and this model has another. "
                 "To read Harmony output after your own template, use 'harmony-template'."
             )
-        self._format = formats.HARMONY if self._harmony else self._format_of(self.chat_template)
+        templated = formats.choose(chat_format, self.chat_template or "", vocabulary)
+        self._format = formats.HARMONY if self._harmony else templated
         self.format_name = self._format.name
         self.end_token_ids = end_token_ids | self._ids_of(self._format.ends)
         self._compiler = Compiler(self._encoder, self.end_token_ids)
@@ -121,6 +124,7 @@ class Codec:
         """Text or ids as they are. The output is text alone, with no reasoning or calls."""
         if isinstance(prompt, str):
             text = bounds.checked_text("prompt", prompt, bounds.MAX_PROMPT_CHARACTERS)
+            self._encoder.check_fits(text)
             prompt = self._encoder.encode(text, add_special_tokens=True)
         layout = self._layout(self._checked_ids(prompt), _RAW_TEXT, Phase.ANSWER)
         return self._prompt(layout, Demands(read_constraint(given)), sampling)
@@ -171,7 +175,8 @@ class Codec:
 
     def encode_plain(self, text: str) -> list[int]:
         """Text that follows other text, so with no start token."""
-        return self._encoder.encode(bounds.checked_text("text", text, bounds.MAX_PROMPT_CHARACTERS))
+        self._encoder.check_fits(bounds.checked_text("text", text, bounds.MAX_PROMPT_CHARACTERS))
+        return self._encoder.encode(text)
 
     def token_text(self, token_id: int) -> str:
         """One token as text: U+FFFD for part of a character, and "" if the tokenizer lacks it."""
@@ -235,20 +240,14 @@ class Codec:
             )
         return self._renderer_of(text)
 
-    def _new_renderer(self, text: str) -> TemplateRenderer:
-        template = Template(text, self._vocabulary.tokenizer)
-        return TemplateRenderer(self._encoder, template, self._format_of(text))
-
     def _checked(self, template: Any) -> str:
         if self._chat_format == "harmony":
-            raise InvalidRequestError("chat_format='harmony' uses no chat_template: give one.")
+            raise InvalidRequestError(
+                "chat_format='harmony' uses no chat_template: give one or the other."
+            )
         text = template_text(template)
         Template(text, self._vocabulary.tokenizer).check()
         return text
-
-    def _format_of(self, template: str | None) -> Format:
-        forced = formats.FORMATS.get(self._chat_format)
-        return forced or formats.detect(template or "", self._vocabulary)
 
     def _checked_ids(self, ids: Any) -> list[int]:
         width, most = self._vocabulary.logits_width, bounds.MAX_PROMPT_CHARACTERS
@@ -259,3 +258,9 @@ class Codec:
 
     def _ends_with(self, ids: list[int], text: str) -> bool:
         return "".join(map(self.token_text, ids[-len(text) :])).endswith(text)
+
+
+def _new_renderer(encoder: Encoder, chat_format: str, text: str) -> TemplateRenderer:
+    vocabulary = encoder.vocabulary
+    template = Template(text, vocabulary.tokenizer)
+    return TemplateRenderer(encoder, template, formats.choose(chat_format, text, vocabulary))

@@ -10,28 +10,46 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from ..errors import ContextLengthError
+from . import bounds
 from .once import Once
 from .vocabulary import Vocabulary
 
 _BREAK = "\udfff"
 # Stands for the control token before a stretch of text: some tokenizers pad the start of a text.
 _ANCHOR = "\ufdd0anchor\ufdd1"
+_PIECE_CHARACTERS = 16_384
 
 
 class Encoder:
     """A private view of the tokenizer, which any thread may use."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, context: int) -> None:
         self.vocabulary = vocabulary
+        self._context = context
         self.private = Once(lambda: _rebuilt(vocabulary, without=frozenset()))
         self.unspellable_ids = vocabulary.special_ids | {
             id_ for text, id_ in vocabulary.added.items() if len(text.strip()) > 1
         }
-        self._speller = Speller(self, self.unspellable_ids)
+        self._speller = Speller(vocabulary, self.unspellable_ids)
 
     def spell(self, text: str) -> list[int]:
         """Text from the middle of an output, in ordinary tokens only."""
         return self._speller.spell(text, first=False)
+
+    def check_fits(self, text: str) -> None:
+        """Refuse text far beyond the context early: tokenizing takes 500 bytes a character."""
+        most = max(2 * self._context, bounds.TOKENS_ALWAYS_READ)
+        if len(text) <= 2 * most:
+            return
+        tokens = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            tokens += len(self.encode(text[start : start + _PIECE_CHARACTERS].replace(_BREAK, "")))
+            if tokens > most:
+                raise ContextLengthError(
+                    f"The prompt has over {most:,} tokens ({len(text):,} characters), but the "
+                    f"context holds {self._context:,}. Shorten it."
+                )
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         """Text in which every added token counts as that token."""
@@ -46,19 +64,24 @@ class Encoder:
 class Speller:
     """Encodes text as if some added tokens did not exist."""
 
-    def __init__(self, encoder: Encoder, without: frozenset[int]) -> None:
-        self._encoder = encoder
+    def __init__(self, vocabulary: Vocabulary, without: frozenset[int]) -> None:
+        self._vocabulary = vocabulary
         self._without = without
-        self._plain = Once(lambda: _rebuilt(encoder.vocabulary, without=without, anchor=True))
+        self._plain = Once(lambda: _rebuilt(vocabulary, without=without, anchor=True))
 
     def spell(self, text: str, *, first: bool) -> list[int]:
         """`first`: nothing comes before the text."""
-        vocabulary = self._encoder.vocabulary
+        vocabulary = self._vocabulary
         if vocabulary.backend is None:
-            ids = self._encoder.encode(text)
+            ids = list(vocabulary.tokenizer.encode(text, add_special_tokens=False))
         else:
             whole = text if first else _ANCHOR + text
-            encoding = self._plain().encode(whole, add_special_tokens=False)
+            plain = self._plain()
+            # The batch call releases the GIL, which is worth it only for a long text.
+            if len(text) > _PIECE_CHARACTERS:
+                [encoding] = plain.encode_batch([whole], add_special_tokens=False)
+            else:
+                encoding = plain.encode(whole, add_special_tokens=False)
             pairs = zip(encoding.tokens, encoding.ids, strict=True)
             ids = [vocabulary.added.get(token, id_) for token, id_ in pairs][0 if first else 1 :]
         if len(text) < 2 or self._without.isdisjoint(ids):
@@ -85,7 +108,7 @@ class PromptEncoder:
         # Templates cut messages at markers such as </think>, even where those are not tokens.
         guarded = [*controls, *(marker for marker in markers if marker in template)]
         self._pattern = re.compile("|".join(map(re.escape, guarded)) or "(?!)")
-        self._speller = Speller(encoder, self._control_ids)
+        self._speller = Speller(vocabulary, self._control_ids)
 
     def escape(self, value: Any) -> Any:
         """A copy of JSON-like data in which no string, key or value, holds a control token."""
@@ -98,6 +121,7 @@ class PromptEncoder:
         return value
 
     def encode(self, rendered: str) -> list[int]:
+        self._encoder.check_fits(rendered)
         if _BREAK not in rendered:
             return self._encoder.encode(rendered)
         if self._encoder.vocabulary.backend is None:

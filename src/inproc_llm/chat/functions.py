@@ -28,7 +28,11 @@ class Function:
             bound |= described.keywords.keys()
             described = described.func
         self.name: str = getattr(described, "__name__", type(described).__name__)
-        self.description, notes = _read_docstring(inspect.getdoc(described) or "")
+        docstring, fields = inspect.getdoc(described), {}
+        if isinstance(described, type) and issubclass(described, pydantic.BaseModel):
+            # Not the docstring that it inherits. Its signature lacks its fields' descriptions.
+            docstring, fields = inspect.cleandoc(described.__doc__ or ""), described.model_fields
+        self.description, notes = _read_docstring(docstring or "")
         try:
             signature = inspect.signature(target, eval_str=True).parameters.values()
             # What `partial` has bound is the caller's, not the model's to change.
@@ -56,7 +60,7 @@ class Function:
         if not takes_more:
             del self.schema["additionalProperties"]
         for name, schema in self.schema["properties"].items():
-            if note := _note(notes, name):
+            if note := (name in fields and fields[name].description) or _note(notes, name):
                 schema.setdefault("description", note)
 
     def bind(self, arguments: dict[str, Any]) -> Callable[[], Any]:

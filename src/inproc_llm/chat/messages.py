@@ -98,7 +98,7 @@ def _with_text(name: str, given: Message) -> Message:
     if "content" not in given and message["role"] != "assistant":
         raise InvalidRequestError(f"{name} has no 'content'. Its keys are {list(given)}.")
     thoughts = [message.pop(key) for key in _REASONING_KEYS if key in message][:1]
-    content = message.get("content", message.pop("refusal", ""))
+    content = message.get("content", "")
     if message["role"] == "tool" and not _is_text(content):
         content = json.dumps(content, ensure_ascii=False)
     elif isinstance(content, list):
@@ -108,7 +108,8 @@ def _with_text(name: str, given: Message) -> Message:
         raise checks.invalid(f"{name}.content", "a string or a list of text parts", content)
     if not all(isinstance(thought, str) for thought in thoughts):
         raise checks.invalid(f"The reasoning of {name}", "a string", thoughts[0])
-    message["content"] = content
+    refusal = str(message.pop("refusal", ""))
+    message["content"] = "\n".join(filter(None, (content, refusal)))
     if any(thoughts):
         message["reasoning_content"] = "\n".join(thoughts)
     return message

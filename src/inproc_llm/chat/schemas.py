@@ -41,6 +41,9 @@ def closed(schema: Schema) -> Schema:
     for part in subschemas(schema):
         if "allOf" in part or (part.keys() & _COMBINING and {"properties", "required"} & {*part}):
             return schema
+        # Closing would make alternatives that overlap look exclusive.
+        if "oneOf" in part and "discriminator" not in part:
+            return schema
 
     def close(part: Any) -> Any:
         if not isinstance(part, dict):

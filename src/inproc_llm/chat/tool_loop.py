@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from .. import checks
@@ -19,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 # They describe the conversation as it was given, so they would be wrong in later rounds.
 _FIRST_ROUND_ONLY = ("tool_choice", "continue_final_message")
+_MOST_THREADS = 64
 
 
 async def run_tools(
@@ -46,9 +49,7 @@ async def run_tools(
     for _ in range(max_rounds):
         if not reply.tool_calls:
             break
-        results = await asyncio.gather(
-            *(_result(call, functions, throttle) for call in reply.tool_calls)
-        )
+        results = await _Round(functions, throttle).run(reply.tool_calls)
         reply = await chat([*(reply.messages or ()), *results], tools=tools, **options)
     if reply.tool_calls:
         names = ", ".join(call.name for call in reply.tool_calls)
@@ -60,48 +61,61 @@ async def run_tools(
     return reply
 
 
-async def _result(
-    call: ToolCall, functions: dict[str, Function], throttle: Throttle | None
-) -> Message:
-    try:
-        content = await _run(call, functions, throttle)
-    except Exception as error:
-        logger.info("The tool %s failed.", call.name, exc_info=True)
-        content = f"Error: {type(error).__name__}: {error}"
-    # File names and the like can hold lone surrogates, which no tokenizer takes.
-    content = content.encode(errors="backslashreplace").decode()
-    return {"role": "tool", "tool_call_id": call.id, "content": content}
+class _Round:
+    """Runs one reply's calls."""
 
+    def __init__(self, functions: dict[str, Function], throttle: Throttle | None) -> None:
+        self._functions = functions
+        self._throttle = throttle
+        # Not the loop's own few threads: slow functions would hold up other requests' prompts.
+        self._threads = ThreadPoolExecutor(_MOST_THREADS, "inproc-llm-tool")
 
-async def _run(call: ToolCall, functions: dict[str, Function], throttle: Throttle | None) -> str:
-    import pydantic_core
-
-    if call.name not in functions:
-        return f"Error: there is no function {call.name!r}. Choose from: {', '.join(functions)}."
-    try:
-        bound = functions[call.name].bind(call.arguments)
-    except ValueError as error:
-        return f"Error: invalid arguments for {call.name}. {error}"
-    if throttle is not None:
-        await throttle.wait()
-    # A plain function gets a thread, so that it holds up neither the loop nor the other calls.
-    result = bound() if inspect.iscoroutinefunction(bound) else await _in_thread(bound)
-    if inspect.isawaitable(result):
-        result = await result
-    if isinstance(result, str):
-        return result
-    return pydantic_core.to_json(result, fallback=_plain).decode()
-
-
-async def _in_thread(function: Callable[[], Any]) -> Any:
-    def run() -> Any:
+    async def run(self, calls: Sequence[ToolCall]) -> list[Message]:
         try:
-            return function()
-        except StopIteration as error:
-            # A future cannot carry this one, and would never finish.
-            raise RuntimeError("the function raised StopIteration") from error
+            return await asyncio.gather(*map(self._result, calls))
+        finally:
+            self._threads.shutdown(wait=False, cancel_futures=True)
 
-    return await asyncio.to_thread(run)
+    async def _result(self, call: ToolCall) -> Message:
+        try:
+            content = await self._content(call)
+        except Exception as error:
+            logger.info("The tool %s failed.", call.name, exc_info=True)
+            content = f"Error: {type(error).__name__}: {error}"
+        # File names and the like can hold lone surrogates, which no tokenizer takes.
+        content = content.encode(errors="backslashreplace").decode()
+        return {"role": "tool", "tool_call_id": call.id, "content": content}
+
+    async def _content(self, call: ToolCall) -> str:
+        import pydantic_core
+
+        if call.name not in self._functions:
+            offered = ", ".join(self._functions)
+            return f"Error: there is no function {call.name!r}. Choose from: {offered}."
+        try:
+            bound = self._functions[call.name].bind(call.arguments)
+        except ValueError as error:
+            return f"Error: invalid arguments for {call.name}. {error}"
+        if self._throttle is not None:
+            await self._throttle.wait()
+        result = bound() if inspect.iscoroutinefunction(bound) else await self._in_thread(bound)
+        if inspect.isawaitable(result):
+            result = await result
+        if isinstance(result, str):
+            return result
+        return pydantic_core.to_json(result, fallback=_plain).decode()
+
+    async def _in_thread(self, function: Callable[[], Any]) -> Any:
+        context = contextvars.copy_context()
+
+        def run() -> Any:
+            try:
+                return context.run(function)
+            except StopIteration as error:
+                # A future cannot carry this one, and would never finish.
+                raise RuntimeError("the function raised StopIteration") from error
+
+        return await asyncio.wrap_future(self._threads.submit(run))
 
 
 def _plain(value: Any) -> Any:

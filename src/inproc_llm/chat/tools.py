@@ -40,7 +40,9 @@ def read_tools(given: Mapping[str, Any]) -> ToolOffer:
     shown = [{"type": "function", "function": function} for function in functions]
     parallel = checks.flag("parallel_tool_calls", given.get("parallel_tool_calls", True))
 
-    choice = bounds.plain_copy("tool_choice", given.get("tool_choice", "auto"), 10_000)
+    choice = given.get("tool_choice", "auto")
+    choice = {"name": Function(choice).name} if callable(choice) else choice
+    choice = bounds.plain_copy("tool_choice", choice, 10_000)
     if choice == "none":
         return ToolOffer()
     if choice == "auto":

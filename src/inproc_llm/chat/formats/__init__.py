@@ -124,8 +124,10 @@ _DETECTED = (
 FORMATS = {format_.name: format_ for format_ in (HARMONY, *_DETECTED, PLAIN)}
 
 
-def detect(template: str, vocabulary: Vocabulary) -> Format:
-    """The format that a template writes. It has reasoning only if the template knows of it."""
+def choose(name: str, template: str, vocabulary: Vocabulary) -> Format:
+    """The format of that name, or else the template's, with reasoning if it knows of any."""
+    if name in FORMATS:
+        return FORMATS[name]
     found = next((f for f in _DETECTED if all(sign in template for sign in f.signs)), PLAIN)
     # R1's distillations have its template, but were not taught its calls and lack their tokens.
     if "<｜Assistant｜>" in vocabulary.added and found.calls.opener not in vocabulary.added:

@@ -192,9 +192,13 @@ def load_json(text: str) -> Any:
         raise ValueError(constant)
 
     try:
-        return json.loads(text, strict=False, parse_constant=refuse)
+        value = json.loads(text, strict=False, parse_constant=refuse)
+        if "\\u" in text:
+            # An escape can spell half a character, which could not go back into a prompt.
+            json.dumps(value, ensure_ascii=False).encode()
     except (ValueError, RecursionError):
         raise MalformedError from None
+    return value
 
 
 def _tee(parts: list[str], sink: Sink | None) -> Sink:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import re
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING
 
 from ...errors import InvalidRequestError
 from ..encoder import Encoder
 from ..once import Once
-from .depth import check_depth
+from ..vocabulary import Vocabulary
 from .lark import UnenforceableError
+from .sizes import check_size
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -38,14 +39,15 @@ class Compiler:
 
     def __init__(self, encoder: Encoder, end_token_ids: frozenset[int]) -> None:
         self.encoder = encoder
-        self._width = encoder.vocabulary.logits_width
-        self.mask_bytes = 4 * -(-self._width // 32)
-        self.end_token_ids = frozenset(id_ for id_ in end_token_ids if id_ < self._width)
-        self._tables = Once(self._build_tables)
-        self.compile = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
-        self.overshooting = functools.cache(self._overshooting)
-        self.mask = functools.lru_cache(_CACHED_GRAMMARS)(self._mask)
-        self._fault = functools.lru_cache(_CACHED_GRAMMARS)(self._find_fault)
+        width = encoder.vocabulary.logits_width
+        self.mask_bytes = _mask_bytes(width)
+        self.end_token_ids = frozenset(id_ for id_ in end_token_ids if id_ < width)
+        # Functions, not methods: a cycle through `self` would keep a dropped model's tables alive.
+        self._tables = Once(partial(_build_tables, encoder, self.end_token_ids))
+        self.compile = lru_cache(_CACHED_GRAMMARS)(partial(_compile, self._tables))
+        self.overshooting = cache(partial(_overshooting, encoder.vocabulary))
+        self.mask = lru_cache(_CACHED_GRAMMARS)(partial(_mask, width))
+        self._fault = lru_cache(_CACHED_GRAMMARS)(partial(_find_fault, self._tables))
 
     def check(self, source: str) -> None:
         """Raise what `compile` would, at a fraction of its cost."""
@@ -56,66 +58,73 @@ class Compiler:
         """Some ordinary tokens that spell `text`, even if it ends inside a character."""
         return self._tables().tokenize_bytes(text)
 
-    def _find_fault(self, source: str) -> str:
-        from llguidance import LLMatcher
 
-        check_depth(source)
-        failed, messages = LLMatcher.validate_grammar_with_warnings(source, self._tables())
-        return _reason(messages[0]) if failed else ""
+def _compile(tables: Once[LLTokenizer], source: str) -> Grammar:
+    from llguidance import LLMatcher, LLParserLimits
 
-    def _mask(self, tokens: frozenset[int], *, allowed: bool = True) -> bytes:
-        """A mask that allows only `tokens`, or all but them."""
-        bits = 0
-        for token in tokens:
-            bits |= 1 << token
-        if not allowed:
-            bits ^= (1 << self._width) - 1
-        return bits.to_bytes(self.mask_bytes, "little")
+    check_size(source)
+    limits = LLParserLimits(verbose_errors=False)
+    matcher = LLMatcher(tables(), source, log_level=0, limits=limits)
+    grammar = Grammar(matcher)
+    if matcher.is_error():
+        raise UnenforceableError(_reason(matcher.get_error()))
+    return grammar
 
-    def _overshooting(self, rest: str, harmless: bytes) -> frozenset[int]:
-        """The tokens that start with `rest` and go on with more than `harmless` bytes."""
-        start = rest.encode()
-        every = map(self.encoder.vocabulary.token_bytes, range(self._width))
-        return frozenset(
-            token
-            for token, text in enumerate(every)
-            if text.startswith(start) and text[len(start) :].strip(harmless)
+
+def _find_fault(tables: Once[LLTokenizer], source: str) -> str:
+    from llguidance import LLMatcher
+
+    check_size(source)
+    failed, messages = LLMatcher.validate_grammar_with_warnings(source, tables())
+    return _reason(messages[0]) if failed else ""
+
+
+def _mask_bytes(width: int) -> int:
+    return 4 * -(-width // 32)
+
+
+def _mask(width: int, tokens: frozenset[int], *, allowed: bool = True) -> bytes:
+    """A mask that allows only `tokens`, or all but them."""
+    bits = 0
+    for token in tokens:
+        bits |= 1 << token
+    if not allowed:
+        bits ^= (1 << width) - 1
+    return bits.to_bytes(_mask_bytes(width), "little")
+
+
+def _overshooting(vocabulary: Vocabulary, rest: str, harmless: bytes) -> frozenset[int]:
+    """The tokens that start with `rest` and go on with more than `harmless` bytes."""
+    start = rest.encode()
+    every = map(vocabulary.token_bytes, range(vocabulary.logits_width))
+    return frozenset(
+        token
+        for token, text in enumerate(every)
+        if text.startswith(start) and text[len(start) :].strip(harmless)
+    )
+
+
+def _build_tables(encoder: Encoder, end_token_ids: frozenset[int]) -> LLTokenizer:
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    if not end_token_ids:
+        raise InvalidRequestError(
+            "Constraints and tools need an end token, and this model names none. "
+            "Set eos_token_id in its generation_config.json."
         )
-
-    def _compile(self, source: str) -> Grammar:
-        from llguidance import LLMatcher, LLParserLimits
-
-        check_depth(source)
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tables(), source, log_level=0, limits=limits)
-        grammar = Grammar(matcher)
-        if matcher.is_error():
-            raise UnenforceableError(_reason(matcher.get_error()))
-        return grammar
-
-    def _build_tables(self) -> LLTokenizer:
-        from llguidance import LLTokenizer, TokenizerWrapper
-
-        if not self.end_token_ids:
-            raise InvalidRequestError(
-                "Constraints and tools need an end token, and this model names none. "
-                "Set eos_token_id in its generation_config.json."
-            )
-        ends = sorted(self.end_token_ids)
-        # llguidance holds the GIL while it builds: from bytes, and in two steps, that is brief.
-        wrapped = TokenizerWrapper(_TokenSource(self.encoder, ends))
-        return LLTokenizer(wrapped, eos_token=ends, slices=[]).with_slices(
-            LLTokenizer.general_slices()
-        )
+    ends = sorted(end_token_ids)
+    # llguidance holds the GIL while it builds: from bytes, and in two steps, that is brief.
+    wrapped = TokenizerWrapper(_TokenSource(encoder, ends))
+    return LLTokenizer(wrapped, eos_token=ends, slices=[]).with_slices(LLTokenizer.general_slices())
 
 
 def _reason(message: str) -> str:
     """llguidance's message, without the copy of the grammar that follows it."""
-    reason = re.split(r"\n +\d+ \| |\n<state>|\n<non-verbose", message)[0].strip()
+    reason = re.split(r"\n +\d+ \| |\n<state>|\n<non-verbose|\n<backtrace>", message)[0].strip()
     if reason == "NoExtensionBias":
         return "no text satisfies it"
     # The place that it names is in our wrapping, and a long quotation hides the cause at the end.
-    reason = re.sub(r"^at 1\(8\): ", "", reason)
+    reason = re.sub(r"^at (1\(8\): |\d+\(\d+\): (?=failed to compile JSON))", "", reason)
     return reason if len(reason) < 500 else f"{reason[:200]} ... {reason[-200:]}"
 
 

@@ -8,14 +8,15 @@ import logging
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import UnionType
 from typing import Any
 
 from ... import checks
 from ...errors import InvalidRequestError
 from .. import bounds
 from ..schemas import Schema
-from .depth import check_depth
 from .lark import UnenforceableError, either, json_value, quoted, regex
+from .sizes import check_size
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ def _is_plain_text(response_format: Any) -> bool:
 
 def _schema_and_loader(value: Any) -> tuple[Schema, Callable[[str], Any]]:
     load: Callable[[str], Any] = json.loads
-    is_class = isinstance(value, type) or hasattr(value, "__origin__")
+    is_class = isinstance(value, type | UnionType) or hasattr(value, "__origin__")
     if is_class:
         import pydantic
 
@@ -92,7 +93,7 @@ def _parse(load: Callable[[str], Any], text: str) -> Any:
     try:
         return load(text)
     except Exception as error:  # A class's own validators may raise anything.
-        logger.info("The answer could not be parsed: %s", error)
+        logger.warning("The answer could not be parsed, so .parsed is None: %.500s", error)
         return None
 
 
@@ -112,7 +113,7 @@ def _lark(grammar: str) -> str:
     if not re.search(r"^[ \t]*[\w-]+\s*::=", grammar, re.M):
         return grammar
     try:
-        check_depth(grammar)
+        check_size(grammar)
         return gbnf_to_lark(grammar)
     except UnenforceableError as error:
         raise InvalidRequestError(f"grammar cannot be enforced: {error}") from None

@@ -7,6 +7,7 @@ import datetime
 import hashlib
 import json
 import os
+import re
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from typing import Any
 from ... import checks
 from ...errors import InvalidRequestError, unknown_name
 from ...results import Message
+from .. import bounds
+from ..encoder import Encoder
 from ..formats import HARMONY, harmony
 from ..messages import ROLES
 from ..once import Once
@@ -30,6 +33,9 @@ _FOLDER_VARIABLE = "TIKTOKEN_ENCODINGS_BASE"
 _ENVIRONMENT_LOCK = threading.Lock()
 _EFFORTS = ("low", "medium", "high")
 _VARIABLES = ("reasoning_effort", "model_identity", "current_date")
+_LONG_RUN = re.compile(
+    "|".join(f"(?<!{run}){run}{{{bounds.MAX_HARMONY_RUN + 1}}}" for run in (r"[^\W\d_]", r"[\W_]"))
+)
 
 
 def has_harmony_tokens(vocabulary: Vocabulary) -> bool:
@@ -44,12 +50,14 @@ class HarmonyRenderer:
 
     format = HARMONY
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._encoding = Once(lambda: _load_encoding(vocabulary))
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self._encoding = Once(lambda: _load_encoding(encoder.vocabulary))
 
     def render(self, request: ChatRequest) -> list[int]:
         import openai_harmony as library
 
+        self._check_size(request)
         messages = request.messages
         channel, begun = harmony.ANALYSIS, request.open_reasoning
         if request.continues:
@@ -83,6 +91,25 @@ class HarmonyRenderer:
             ids += encoding.encode(channel, allowed_special="all")
             ids += encoding.encode(begun, disallowed_special=())
         return ids
+
+    def _check_size(self, request: ChatRequest) -> None:
+        """The library holds the GIL as it tokenizes, for the square of the longest run."""
+        # Old reasoning is removed, so it takes no room.
+        shown = [{**message, "reasoning_content": ""} for message in request.messages]
+        self._encoder.check_fits("\n".join(_strings([shown, request.documents])))
+        if any(map(_LONG_RUN.search, _strings(list(vars(request).values())))):
+            raise InvalidRequestError(
+                f"Harmony's limit is {bounds.MAX_HARMONY_RUN:,} letters, or spaces and symbols, in "
+                "a row. Break up the text, or load the model with chat_format='template'."
+            )
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _strings(member)
 
 
 def _system(request: ChatRequest) -> Any:

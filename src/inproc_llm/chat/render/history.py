@@ -43,6 +43,8 @@ def fit(
     for role in {message["role"] for message in messages}.difference(ROLES):
         if not template.names_role(role):
             raise unknown_name("role", role.encode(errors="ignore").decode()[:100], ROLES)
+    if any(m.get("name") and m["role"] != "tool" for m in messages) and not template.shows_names:
+        warn("This model's template has no place for a message's name. Put it in the content.")
     if any(message["role"] == "tool" or "tool_calls" in message for message in messages):
         messages = _fit_calls(messages, template, format_, warn)
     for message in messages:

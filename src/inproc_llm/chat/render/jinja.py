@@ -101,6 +101,10 @@ class Template:
         return named is not None and self._shows([_USER, _ANSWER, message])
 
     @cached_property
+    def shows_names(self) -> bool:
+        return "probe_name" in self._try([{**_USER, "name": "probe_name"}])
+
+    @cached_property
     def knows_developer(self) -> bool:
         developer = {**_SYSTEM, "role": "developer"}
         return self.mentions("developer") and self._shows([developer, _USER])
