@@ -60,6 +60,13 @@ def test_a_rows_options_win(tiny_llm):
         Request("a", max_token=1)
 
 
+def test_an_option_given_as_a_generator_holds_for_every_row(tiny_llm):
+    replies = tiny_llm.sync.chat_batch(WORDS, one_of=iter(["yes"]), stop=map(str.lower, "S"))
+    assert [reply.text for reply in replies] == ["ye"] * 4
+    with pytest.raises(InvalidRequestError, match="stop has more than"):
+        tiny_llm.sync.chat_batch(WORDS, stop=itertools.repeat("s"))
+
+
 def test_a_seed_repeats_the_batch_but_no_two_rows(tiny_llm):
     def run():
         replies = tiny_llm.sync.chat_batch(["Hi"] * 4, n=2, seed=1, max_tokens=8, ignore_eos=True)
@@ -164,6 +171,7 @@ def test_an_error_in_the_input_stops_the_rows_in_flight(tiny_llm):
         (None, {}, "inputs must be a list"),
         (pd.DataFrame({"prompt": WORDS}), {}, "one column"),
         (WORDS, {"temprature": 1}, "^Unknown option"),
+        (WORDS, {"stream": True}, "call `chat_stream`"),
         (WORDS, {"top_p": 2}, "^top_p"),
         (WORDS, {"progress": "yes"}, "progress must be"),
     ],

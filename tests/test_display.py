@@ -53,7 +53,7 @@ def test_reasoning_is_folded_calls_are_laid_out_and_a_cut_is_flagged():
     choice = Choice("Answer", [1], "tool_calls", reasoning="Thought", tool_calls=[call])
     page = Page(reply_of(choice)._repr_html_())
     assert ("details", {}) in page.tags
-    assert page.text.startswith('ReasoningThoughtAnswerTool calldim\n  room: "café"\n  level: 3')
+    assert page.text.startswith('ReasoningThoughtAnswerTool calldimroom: "café"level: 3')
     assert "Cut off" not in page.text
     assert "Cut off" in reply_of(dataclasses.replace(choice, finish_reason="length"))._repr_html_()
 

@@ -308,6 +308,29 @@ def test_dropping_the_last_reference_frees_it(tiny_folder, no_gc):
     assert len(kept) == 8
 
 
+def test_dropping_it_frees_the_text_layer_without_the_collector(tiny_folder, no_gc):
+    llm = LLM(tiny_folder)
+    llm.sync.chat("<|im_end|>", one_of=["a"], stop="b")
+    tokenizer = weakref.ref(llm.tokenizer)
+    del llm
+    wait_until(lambda: tokenizer() is None, 20)
+
+
+@pytest.mark.slow
+def test_the_llm_that_imported_torch_is_freed_like_any_other(tmp_path):
+    save_tiny(tmp_path, "gpt2", pad_token_id=256)  # It imports transformers' modelling code too.
+    script = f"""
+import gc, weakref
+gc.disable()
+from inproc_llm import LLM
+llm = LLM({str(tmp_path)!r})
+weight = llm._runtime.engine.call(lambda loop: weakref.ref(loop.model.weights.tensors[0])).result()
+del llm
+assert weight() is None
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=240)
+
+
 def test_a_call_keeps_its_llm_alive(tiny_folder):
     assert len(asyncio.run(LLM(tiny_folder).chat("Hi", max_tokens=3)).token_ids) == 3
     stream = LLM(tiny_folder).sync.chat_stream("Hi", max_tokens=3)

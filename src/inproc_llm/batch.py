@@ -49,7 +49,7 @@ async def run_batch(
         batch = _Batch(runtime, shared, file, bar, keep_errors)
         try:
             await run_paced(batch.works(rows), runtime.pace)
-        except Exception as error:
+        except BaseException as error:  # An interrupt too.
             with contextlib.suppress(AttributeError):  # A user's exception may be frozen.
                 error.replies = batch.results  # type: ignore[attr-defined]
             raise

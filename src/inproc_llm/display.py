@@ -104,11 +104,13 @@ def _choice_html(choice: Choice) -> str:
 
 
 def _call_html(call: ToolCall) -> str:
-    lines = [f"<b>{escape(call.name)}</b>"]
+    lines = [_block(escape(call.name), "font-weight:600")]
     for name, value in call.arguments.items():
         shown = json.dumps(value, ensure_ascii=False, default=repr)
-        lines.append(f'  <span style="opacity:.7">{escape(str(name))}:</span> {escape(shown)}')
-    code = _block("\n".join(lines), f"{_TEXT};font-family:monospace")
+        label = f'<span style="opacity:.7">{escape(str(name))}:</span>'
+        # Not spaces: nbconvert collapses those that stand alone between two tags.
+        lines.append(_block(f"{label} {escape(shown)}", "padding-left:2ch"))
+    code = _block("".join(lines), f"{_TEXT};font-family:monospace")
     return _block(_block("Tool call", _FAINT) + code, _BOX)
 
 

@@ -23,9 +23,8 @@ class Request:
     @lists_keywords(GenerateOptions, ChatOptions)
     def __init__(self, input: Any, **options: Unpack[ChatOptions]) -> None:
         """`input` is what `chat` or `generate` takes. None unsets an option of the batch."""
-        given_options(options, chat=True)
         self.input = input
-        self.options: dict[str, Any] = dict(options)
+        self.options: dict[str, Any] = {**options, **given_options(options, chat=True)}
 
     def __repr__(self) -> str:
         options = "".join(f", {name}={value!r}" for name, value in self.options.items())

@@ -9,19 +9,21 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeAlias, Unpack
 
 from . import display
+from .heartbeat import Heartbeat
 from .inputs import Request
-from .options import ChatOptions, GenerateOptions
+from .options import ChatOptions, GenerateOptions, given_options
 from .results import Reply, Score, Stats
 from .settings import LLMSettings, Settings, parse_settings
 from .signatures import lists_keywords
 from .streams import Stream
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from torch import Tensor
     from transformers import PreTrainedModel
 
     from .rpc import GrpcServer
-    from .runtime import Ask
     from .sync import Sync
 
 Messages: TypeAlias = str | Sequence[Any]
@@ -43,6 +45,9 @@ class LLM:
 
         self._runtime = Runtime.load(model, checked)
         self._finalizer = weakref.finalize(self, self._runtime.close)
+        self._heartbeat = Heartbeat()
+        # Importing torch leaves this frame in a reference cycle, which would keep these alive.
+        del self, model
 
     @property
     def tokenizer(self) -> Any:
@@ -59,26 +64,28 @@ class LLM:
     @lists_keywords(GenerateOptions, ChatOptions)
     async def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Reply:
         """Answer a string, or a list of OpenAI-style messages."""
-        return await self._answer(self._runtime.ask(messages, options, chat=True))
+        return await self._heartbeat.during(self._answer(messages, options, chat=True))
 
     @lists_keywords(GenerateOptions)
     async def generate(
         self, prompt: str | Sequence[int], **options: Unpack[GenerateOptions]
     ) -> Reply:
         """Continue text or token ids, with no chat template."""
-        return await self._answer(self._runtime.ask(prompt, options, chat=False))
+        return await self._heartbeat.during(self._answer(prompt, options, chat=False))
 
     @lists_keywords(GenerateOptions, ChatOptions)
     def chat_stream(self, messages: Messages, **options: Unpack[ChatOptions]) -> Stream:
         """As `chat`, as an async iterator of `Delta`. Afterwards `.reply` is the `Reply`."""
-        return Stream(self._runtime, self._runtime.ask(messages, options, chat=True), self)
+        ask = self._runtime.ask(messages, options, chat=True)
+        return Stream(self._runtime, ask, self, self._heartbeat)
 
     @lists_keywords(GenerateOptions)
     def generate_stream(
         self, prompt: str | Sequence[int], **options: Unpack[GenerateOptions]
     ) -> Stream:
         """As `generate`, as an async iterator of `Delta`. Afterwards `.reply` is the `Reply`."""
-        return Stream(self._runtime, self._runtime.ask(prompt, options, chat=False), self)
+        ask = self._runtime.ask(prompt, options, chat=False)
+        return Stream(self._runtime, ask, self, self._heartbeat)
 
     @lists_keywords(GenerateOptions, ChatOptions)
     async def chat_batch(
@@ -94,14 +101,15 @@ class LLM:
 
         progress: Show a progress bar. Default: in a notebook or a terminal.
         return_exceptions: A row that fails holds its error, and the others go on. Otherwise the
-            error is raised, with what had finished in its `.replies`.
+            error is raised, with what had finished in its `.replies`, as an interrupt is.
         checkpoint: A file that keeps each finished row. Run again, and those rows are skipped.
         """
         from .batch import run_batch
 
-        return await run_batch(
+        batch = run_batch(
             self._runtime, inputs, options, True, progress, return_exceptions, checkpoint
         )
+        return await self._heartbeat.during(batch)
 
     @lists_keywords(GenerateOptions)
     async def generate_batch(
@@ -116,9 +124,10 @@ class LLM:
         """`generate` for each of `inputs`, in their order. The rest is as in `chat_batch`."""
         from .batch import run_batch
 
-        return await run_batch(
+        batch = run_batch(
             self._runtime, inputs, options, False, progress, return_exceptions, checkpoint
         )
+        return await self._heartbeat.during(batch)
 
     @lists_keywords(GenerateOptions, ChatOptions)
     async def run_tools(
@@ -135,14 +144,15 @@ class LLM:
         """
         from .chat.tool_loop import run_tools
 
-        return await run_tools(
+        rounds = run_tools(
             self.chat,
             messages,
             tools,
             max_rounds=max_rounds,
             calls_per_second=calls_per_second,
-            **options,
+            **given_options(options, chat=True),
         )
+        return await self._heartbeat.during(rounds)
 
     async def score(
         self, prompt: str | Sequence[int], continuations: Iterable[str | Sequence[int]]
@@ -153,7 +163,7 @@ class LLM:
         """
         from .scoring import score
 
-        return await score(self._runtime, prompt, continuations)
+        return await self._heartbeat.during(score(self._runtime, prompt, continuations))
 
     async def embed(
         self,
@@ -164,7 +174,7 @@ class LLM:
         """The final hidden states of each text, pooled: a float32 row each, on the CPU."""
         from .scoring import embed
 
-        return await embed(self._runtime, texts, pooling, normalize)
+        return await self._heartbeat.during(embed(self._runtime, texts, pooling, normalize))
 
     @lists_keywords(GenerateOptions, ChatOptions)
     def tokenize_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[int]:
@@ -177,18 +187,18 @@ class LLM:
         Running requests finish on the old weights, and the others wait for the new ones. If a
         name or a shape is wrong, nothing changes.
         """
-        await asyncio.wrap_future(self._runtime.upkeep.update_weights(state_dict))
+        await self._wait_for(self._runtime.upkeep.update_weights(state_dict))
 
     async def sleep(self) -> None:
         """Finish the accepted requests, then free the KV cache and move the weights off the GPU.
 
         Until `wake()`, calls raise `EngineAsleepError`. `update_weights` still works.
         """
-        await asyncio.wrap_future(self._runtime.upkeep.sleep())
+        await self._wait_for(self._runtime.upkeep.sleep())
 
     async def wake(self) -> None:
         """Take back the memory that `sleep` gave up, and answer again."""
-        await asyncio.wrap_future(self._runtime.upkeep.wake())
+        await self._wait_for(self._runtime.upkeep.wake())
 
     def serve_grpc(
         self,
@@ -260,6 +270,10 @@ class LLM:
     async def __aexit__(self, *exception: object) -> None:
         self.close()
 
-    async def _answer(self, ask: Ask) -> Reply:
+    async def _wait_for(self, future: Future[None]) -> None:
+        await self._heartbeat.during(asyncio.wrap_future(future))
+
+    async def _answer(self, content: Any, options: Mapping[str, Any], *, chat: bool) -> Reply:
+        ask = self._runtime.ask(content, options, chat=chat)
         prompt = await self._runtime.encode_off_loop(ask)
         return await self._runtime.submit(prompt, ask.sampling, stream=False).result()

@@ -13,6 +13,7 @@ from .results import Delta, Reply
 
 if TYPE_CHECKING:
     from .exchange import Exchange
+    from .heartbeat import Heartbeat
     from .runtime import Ask, Runtime
 
 
@@ -63,6 +64,10 @@ class _BaseStream:
 class Stream(_BaseStream):
     """An async iterator of `Delta`. Afterwards `.reply` is the `Reply`. Leaving early aborts."""
 
+    def __init__(self, runtime: Runtime, ask: Ask, owner: object, heartbeat: Heartbeat) -> None:
+        super().__init__(runtime, ask, owner)
+        self._heartbeat = heartbeat
+
     def __aiter__(self) -> _AsyncPass:
         return _AsyncPass(self)
 
@@ -72,7 +77,7 @@ class Stream(_BaseStream):
             if not self._closed:
                 self._exchange = self._runtime.submit(prompt, self._ask.sampling, stream=True)
         if self._exchange is not None and not self._pending and not self._closed:
-            self._pending += await self._exchange.deltas()
+            self._pending += await self._heartbeat.during(self._exchange.deltas())
         if not self._pending:
             self.close()
             raise StopAsyncIteration

@@ -26,26 +26,28 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     loop = asyncio.new_event_loop()
     task = loop.create_task(coroutine, context=contextvars.copy_context())
     done = threading.Event()
+    saved: dict[str, Any] = {}  # What a cancelled call puts on its error: a batch's `replies`.
 
     def run(task: asyncio.Task[T]) -> None:
         try:
-            # The task keeps its exception for the caller.
-            with (
-                contextlib.suppress(BaseException),
-                asyncio.Runner(loop_factory=lambda: loop) as runner,
-            ):
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
                 runner.get_loop().run_until_complete(task)
+        except asyncio.CancelledError as cancel:
+            saved.update(vars(cancel))
+        except BaseException:
+            pass  # The task keeps its exception for the caller.
         finally:
             done.set()
 
     try:
         threading.Thread(target=run, args=(task,), name="inproc-llm-sync", daemon=True).start()
         done.wait()
-    except BaseException:
+    except BaseException as interrupt:
         with contextlib.suppress(RuntimeError):  # The loop has just closed.
             loop.call_soon_threadsafe(task.cancel)
         # So that what the call holds, such as a checkpoint's lock, is free for the next one.
         done.wait(_CANCEL_SECONDS)
+        vars(interrupt).update(saved)
         raise
     try:
         return task.result()

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import hashlib
 import threading
+import weakref
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any
@@ -69,7 +71,12 @@ class Upkeep:
 
     def close(self) -> None:
         """Let go of the weights. The engine has been closed."""
+        held = [weakref.ref(tensor) for tensor in self._weights.tensors] if self._weights else []
         self._weights, self._parked, self._deferred = None, [], []
+        # Some imports leave their callers' frames, here the loader's, in a reference cycle.
+        if any(tensor() is not None for tensor in held):
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def _check(self, state_dict: Any) -> None:
         if not isinstance(state_dict, Mapping) or not state_dict:
