@@ -1,7 +1,9 @@
 import contextlib
+import io
 import json
 import os
 
+import pandas as pd
 import pytest
 
 from inproc_llm import InvalidRequestError, LLMError
@@ -33,7 +35,13 @@ def reformatted(data):
     return "".join(json.dumps(record, **style) + "\n" for record in records).encode()
 
 
+def through_pandas(data):
+    return pd.read_json(io.BytesIO(data), lines=True).to_json(orient="records", lines=True).encode()
+
+
 RESAVED = {
+    "pandas": through_pandas,
+    "trailing comma": lambda data: data.rstrip() + b",\n",
     "crlf": lambda data: data.replace(b"\n", b"\r\n"),
     "cr": lambda data: data.replace(b"\n", b"\r"),
     "bom": lambda data: b"\xef\xbb\xbf" + data,
@@ -68,9 +76,9 @@ def test_a_file_cut_anywhere_keeps_its_whole_lines_and_stays_valid_json(path):
 def test_damaged_lines_are_reported_and_left(path, caplog):
     lines = path.read_bytes().splitlines(keepends=True)
     lines[2] = b"\0\xff" + lines[2][9:]
-    path.write_bytes(data := b"".join(lines) + b"[1]\nmy note\n")
+    path.write_bytes(data := b"".join(lines) + b'[1]\nmy note\n{"row": 3, "key": "key3",}\n')
     assert texts(path) == ["one", None, "three", None]
-    assert "3 unreadable lines" in caplog.text
+    assert "4 unreadable lines" in caplog.text
     assert path.read_bytes() == data
 
 

@@ -53,6 +53,20 @@ def test_only_new_changed_and_failed_rows_run(tiny_llm, path, caplog):
     assert run(tiny_llm, path) == (first[:3], 0)
 
 
+@pytest.mark.parametrize(
+    "fault", [{"text": None}, {"finish_reason": "Stop"}, {"token_ids": ["1"]}, {"logprobs": [[1]]}]
+)
+def test_a_row_with_a_damaged_value_runs_again(tiny_llm, path, fault, caplog):
+    [first], _ = run(tiny_llm, path, ["a"])
+    header, record = map(json.loads, path.read_text().splitlines())
+    record["choices"][0] |= fault
+    path.write_text(f"{json.dumps(header)}\n{json.dumps(record)}\n")
+    [second], ran = run(tiny_llm, path, ["a"])
+    assert (second.choices, ran) == (first.choices, 1)
+    assert "damaged" in caplog.text
+    assert run(tiny_llm, path, ["a"]) == ([second], 0)
+
+
 def test_equal_prompts_in_other_places_are_other_rows(tiny_llm, path):
     first, ran = run(tiny_llm, path, ["a"] * 3, temperature=1, max_tokens=8)
     assert ran == len({reply.text for reply in first}) == 3
@@ -82,6 +96,8 @@ def test_every_option_that_changes_a_reply_changes_its_row(tiny_llm, path):
     for same in ({"timeout": 60}, {"max_tokens": None, "max_completion_tokens": 4}, {"n": 1}):
         assert run(tiny_llm, path, ["a"], **same)[1] == 0
     assert run(tiny_llm, path, [Request("a", one_of=("a",))])[1] == 0
+    assert run(tiny_llm, path, [Request("a", one_of=iter(["a"]))])[1] == 0
+    assert [run(tiny_llm, path, ["a"], stop=stop)[1] for stop in (["x", "y"], ["y", "x"])] == [1, 0]
 
 
 def test_a_row_is_known_by_the_weights_values_not_their_place(make_llm, tiny_folder, path):

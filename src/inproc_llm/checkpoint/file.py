@@ -31,7 +31,7 @@ class CheckpointFile:
         if not isinstance(path, str | os.PathLike):
             raise checks.invalid("checkpoint", "the path of a file", path)
         self.path = Path(path).expanduser()
-        self.rows: set[int] = set()
+        self.rows: set[float] = set()
         """The positions that the file had lines for when it was opened."""
         self._lines: dict[str, str] = {}
         try:
@@ -117,10 +117,10 @@ class CheckpointFile:
             torn_bytes = 0
             if record is None:
                 damaged += 1
-                torn_bytes = len(raw) if _ROW_START.startswith(line[: len(_ROW_START)]) else 0
-            elif isinstance(record.get("key"), str) and isinstance(record.get("row"), int):
+                torn_bytes = len(raw) if _is_torn(raw) else 0
+            elif isinstance(record.get("key"), str) and isinstance(record.get("row"), int | float):
                 self._lines[record["key"]] = line
-                self.rows.add(record["row"])
+                self.rows.add(record["row"])  # pandas writes it back as a float.
             elif record.get("format") != _FORMAT:  # Joined checkpoints have several headers.
                 damaged += 1
         if torn_bytes:
@@ -152,9 +152,16 @@ def _trimmed(line: str) -> str:
     return line.removeprefix(codecs.BOM_UTF8.decode("latin-1")).strip(" \t\r\n")
 
 
+def _is_torn(raw: str) -> bool:
+    """Whether an unreadable line is a row cut short, and not a whole one that was badly edited."""
+    line = _trimmed(raw)
+    is_whole = line.endswith("}") and raw.endswith(("\n", "\r"))
+    return _ROW_START.startswith(line[: len(_ROW_START)]) and not is_whole
+
+
 def _object(line: str) -> dict[str, Any] | None:
     try:
-        value = json.loads(line.encode("latin-1").decode())
+        value = json.loads(line.removesuffix(",").encode("latin-1").decode())
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None

@@ -39,8 +39,10 @@ def row_key(runtime: Runtime, row: int, ask: Ask, prompt: Prompt) -> str:
         for name in _SAMPLING
         if (value := getattr(ask.sampling, name)) != getattr(_DEFAULTS, name) and name != "timeout"
     }
-    if "logit_bias" in options:
-        options["logit_bias"] = sorted(ask.sampling.logit_bias.items())
+    # These may come from a set, whose order differs from one process to the next.
+    for name in options.keys() & {"stop", "stop_token_ids", "logit_bias"}:
+        value = options[name]
+        options[name] = sorted(value.items() if isinstance(value, Mapping) else value)
     for name in ask.given.keys() - _SAMPLING.keys() - _KNOWN_ELSEWHERE:
         options[name] = ask.given[name]
     facts = [
@@ -116,7 +118,8 @@ def restore(record: Mapping[str, Any], prompt: Prompt, model_name: str) -> Reply
 
 def _choice(stored: Mapping[str, Any], prompt: Prompt) -> Choice:
     text, reason, token_ids = stored["text"], stored["finish_reason"], stored["token_ids"]
-    if not (isinstance(text, str) and isinstance(token_ids, list)):
+    are_ids = isinstance(token_ids, list) and all(type(token) is int for token in token_ids)
+    if not (isinstance(text, str) and are_ids):
         raise TypeError("not a choice")
     if reason not in get_args(FinishReason):
         raise ValueError("not a finish reason")
