@@ -105,10 +105,26 @@ def test_names_and_signatures():
     for name, (positional, keywords) in CALLS.items():
         assert shape(getattr(LLM, name)) == (positional.split(), set(keywords.split())), name
     assert shape(inproc_llm.Request.__init__) == (["input"], set(CHAT.split()))
+    assert shape(inproc_llm.DraftModel.__init__)[0] == ["model", "revision=None", "quantize=None"]
+    assert shape(inproc_llm.GrpcServer.stop)[0] == ["grace=5"]
+    assert shape(inproc_llm.GrpcServer.wait)[0] == ["timeout=None"]
+    assert shape(inproc_llm.Proposer.propose)[0] == ["requests"]
     for name, members in MEMBERS.items():
         assert public(getattr(inproc_llm, name)) == set(members.split()), name
     for name, bases in ERRORS.items():
         assert [base.__name__ for base in getattr(inproc_llm, name).__bases__] == bases.split()
+
+
+def test_the_defaults_of_the_settings():
+    parameters = inspect.signature(LLM).parameters.values()
+    assert {p.name: p.default for p in parameters if p.default not in (None, p.empty)} == {
+        **dict.fromkeys(["device", "dtype", "backend", "speculate", "chat_format"], "auto"),
+        "max_running": 256,
+        "max_waiting": 10_000,
+        "prefix_cache": True,
+        "graphs": "lazy",
+        "trust_remote_code": False,
+    }
 
 
 def test_every_awaitable_and_stream_has_a_blocking_twin():
