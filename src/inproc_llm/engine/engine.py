@@ -45,7 +45,6 @@ class Engine:
 
     def __init__(self, model: Model, sizes: Sizes, settings: Settings, drafter: Drafter | None):
         self.sizes = sizes
-        self.backend = model.ops.name
         self.vocab_size = model.vocab_size
         self.layer_count = model.layer_count
         self.hidden_size = model.hidden_size
@@ -64,6 +63,8 @@ class Engine:
         self._closed_because: str | None = None
         self._pid = os.getpid()
         self._loop: Loop | None = Loop(model, sizes, settings, drafter, self._forget)
+        # Only now: building the loop tries the kernels, and may fall back.
+        self.backend = model.ops.name
         self._last_stats = Stats(0, 0, 0, 0, self.backend)
         self._thread = threading.Thread(target=self._serve, name="inproc-llm", daemon=True)
         self._thread.start()
@@ -140,7 +141,7 @@ class Engine:
                 waiting=max(self._open_samples - running, 0),
                 kv_tokens_used=loop.pool.used * PAGE_SIZE,
                 kv_tokens_capacity=loop.pool.ceiling * PAGE_SIZE,
-                backend=self.backend,
+                backend=loop.model.ops.name,
                 preemptions=loop.scheduler.preemptions,
                 **dict(loop.totals),
             )
