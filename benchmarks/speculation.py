@@ -100,7 +100,9 @@ class Peer:
         if name == "transformers-lookup":
             self._drafting = {"prompt_lookup_num_tokens": 10}
         elif name == "transformers-assisted":
-            self._drafting = {"assistant_model": load(str(model_folder(arguments.draft)))}
+            self._drafting = {
+                "assistant_model": load(str(model_folder(arguments.draft)), arguments.peer_dtype)
+            }
         self._generate(_WARM_UP, 4)
 
     def run(self, workload: str, repeat: int) -> Figures:
@@ -130,6 +132,7 @@ def main() -> int:
     add("--draft", default="135M")
     add("--engines", nargs="+", choices=OURS[1:] + PEERS, default=["lookup", PEERS[1]])
     add("--workloads", nargs="+", choices=[*TEXTS, *BATCHES], default=[*TEXTS, *BATCHES])
+    add("--peer-dtype", default="bfloat16", help="float32 is faster without bf16 instructions")
     add("--max-tokens", type=int, default=128)
     add("--repeats", type=int, default=3)
     add("--budget", type=float, default=20, help="seconds of repeats for an engine on a workload")
@@ -141,7 +144,8 @@ def main() -> int:
     names: Sequence[str] = ["off", *arguments.engines]
     outputs: dict[Any, Any] = {}
     ours = {name: Ours(name, arguments, outputs) for name in names if name in OURS}
-    model = load(str(model_folder(arguments.model))) if set(names) & set(PEERS) else None
+    folder = str(model_folder(arguments.model))
+    model = load(folder, arguments.peer_dtype) if set(names) & set(PEERS) else None
     peers = {name: Peer(name, arguments, model, ours["off"].llm) for name in names if name in PEERS}
     results = Results([*ours, *peers])
     try:

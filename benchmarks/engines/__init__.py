@@ -54,6 +54,17 @@ CONTENDERS = {
         "transformers",
         usual_workloads=("single", "prefill", "batch"),
     ),
+    # Without bf16 instructions, torch multiplies many rows far faster in float32.
+    "transformers-fp32": Contender(
+        "hugging_face.Generate", "transformers", {"dtype": "float32"}, bytes_per_weight=4
+    ),
+    "transformers-cb-fp32": Contender(
+        "hugging_face.ContinuousBatching",
+        "transformers",
+        {"dtype": "float32"},
+        bytes_per_weight=4,
+        usual_workloads=("single", "prefill", "batch"),
+    ),
     "llama.cpp": _llama(),
     "llama.cpp-no-flash": _llama(
         options={"flash_attention": False}, usual_workloads=("single", "prefill", "long")

@@ -19,15 +19,15 @@ from ..inputs import SAMPLED, Prompted
 from . import OnTokens
 
 
-def load(path: str) -> Any:
+def load(path: str, dtype: str = "bfloat16") -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.bfloat16)
+    return AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
 
 
-def _load_endless(path: str) -> Any:
+def _load_endless(path: str, dtype: str) -> Any:
     AutoTokenizer.from_pretrained(path)  # Every engine's start includes its tokenizer.
-    model = load(path)
+    model = load(path, dtype)
     model.generation_config = GenerationConfig(do_sample=False, pad_token_id=0)
     return model
 
@@ -53,8 +53,8 @@ class ReportTokens:
 
 
 class Generate:
-    def __init__(self, path: str) -> None:
-        self._model = _load_endless(path)
+    def __init__(self, path: str, dtype: str = "bfloat16") -> None:
+        self._model = _load_endless(path, dtype)
         self.description = f"`generate`, SDPA, {torch.get_num_threads()} threads, batch padded"
 
     def stream(self, request: Prompted, sampled: bool, on_tokens: OnTokens) -> None:
@@ -79,8 +79,8 @@ class Generate:
 
 
 class ContinuousBatching:
-    def __init__(self, path: str) -> None:
-        self._model = _load_endless(path)
+    def __init__(self, path: str, dtype: str = "bfloat16") -> None:
+        self._model = _load_endless(path, dtype)
         self._open = contextlib.ExitStack()
         self._sampled: bool | None = None
         self._manager: Any = None
