@@ -7,6 +7,7 @@ import threading
 
 import grpc
 import pytest
+from google.protobuf.message_factory import GetMessageClass
 
 PROTOCOLS = ("sglang", "tokenspeed")
 _STUBS = {"sglang": "SglangSchedulerStub", "tokenspeed": "TokenSpeedSchedulerStub"}
@@ -60,9 +61,9 @@ class Client:
         return only
 
     def ask(self, method, **fields):
-        return getattr(self.stub, method)(
-            getattr(self.pb, f"{method}Request")(**fields), timeout=60
-        )
+        (service,) = self.pb.DESCRIPTOR.services_by_name.values()
+        request = GetMessageClass(service.methods_by_name[method].input_type)(**fields)
+        return getattr(self.stub, method)(request, timeout=60)
 
     def load(self):
         (load,) = self.ask("GetLoads").loads

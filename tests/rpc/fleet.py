@@ -47,7 +47,7 @@ def running(command, **options):
 
 
 @contextlib.contextmanager
-def worker_processes(model, *flags_of_each, protocol="sglang"):
+def worker_processes(model, *flags_of_each, protocol="sglang", threads=1):
     """Runs `inproc-llm serve` for each string of flags. Each client has its `.process`."""
     command = [sys.executable, "-m", "inproc_llm", "serve", model, "--port", 0]
     command += ["--served-name", MODEL, "--protocol", protocol]
@@ -55,7 +55,7 @@ def worker_processes(model, *flags_of_each, protocol="sglang"):
         # A worker that is killed cannot remove its own files.
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
         options = {"stdout": subprocess.PIPE, "env": os.environ | {"TMPDIR": scratch}}
-        options["env"]["OMP_NUM_THREADS"] = "1"
+        options["env"]["OMP_NUM_THREADS"] = str(threads)
         processes = [
             stack.enter_context(running([*command, *flags.split()], **options))
             for flags in flags_of_each
@@ -88,12 +88,27 @@ class Router:
         return self.openai.chat.completions.create(model=MODEL, messages=messages, **options)
 
     def http(self, path, body=None):
+        with self._open(path, body) as response:
+            return json.load(response)
+
+    def counts(self, ids, tokens, stream):
+        """Generates so many greedy tokens, and yields how many there are as the news comes."""
+        sampling = {"max_new_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        body = {"model": MODEL, "input_ids": ids, "sampling_params": sampling, "stream": stream}
+        if not stream:
+            yield self.http("/generate", body)[0]["meta_info"]["completion_tokens"]
+            return
+        with self._open("/generate", body) as response:
+            for line in response:
+                if line.startswith(b"data: {"):
+                    yield json.loads(line.removeprefix(b"data: "))["meta_info"]["completion_tokens"]
+
+    def _open(self, path, body):
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(
             self.url + path, data, {"content-type": "application/json"}
         )
-        with _direct.open(request, timeout=240) as response:
-            return json.load(response)
+        return _direct.open(request, timeout=240)
 
     @contextlib.contextmanager
     def abandoned_chat(self, question, **options):
@@ -135,7 +150,7 @@ def router(workers=(), *flags, prefill=(), decode=(), harmony=False):
         env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{no_hub}", "HF_HOME": scratch}
         env["TIKTOKEN_ENCODINGS_BASE"] = str(o200k_directory()) if harmony else scratch
-        with running(command, env=env) as process:
+        with running(command, env=env, stdout=sys.__stderr__) as process:
             found, deadline = Router(port), time.monotonic() + 120
             while not found.ready(len(workers) + len(prefill) + len(decode)):
                 assert process.poll() is None and time.monotonic() < deadline, "no router"

@@ -250,6 +250,23 @@ def test_decode_computes_the_prompt_when_prefill_fails(pair, lose_patience, capl
     assert f"127.0.0.1:{room[0]}" in caplog.text
 
 
+def test_a_pair_that_is_aborted_leg_by_leg_is_no_fallback(pair, monkeypatch):
+    monkeypatch.setattr("inproc_llm.rpc.decode._ABORT_SECONDS", 600)
+    prefill, decode = pair()
+    room = new_room(prefill)
+    with held(prefill.llm):
+        started = [leg.start(PROMPT, room=room) for leg in (prefill, decode)]
+        assert all(next(call).HasField("chunk") for call in started)
+        time.sleep(0.2)
+        for leg, call in zip((prefill, decode), started, strict=True):
+            leg.ask("Abort", request_id=f"room-{room[1]}")
+            with fails_with("ABORTED"):
+                list(call)
+            time.sleep(0.2)
+    stats = decode.llm.stats()
+    assert (stats.transfer_fallbacks, stats.steps) == (0, 0)
+
+
 def test_a_prefill_worker_that_restarts_is_reached_at_once(pair):
     prefill, decode = pair()
     prefill.server.stop(0)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import openai
 import pytest
@@ -75,6 +76,13 @@ def smol(request, smol_llm):
     assert_idle(smol_llm)
 
 
+def assert_same_logprobs(entries, local):
+    # The router hides the end token, and its logprob with it.
+    for found, wanted in zip(entries, local.logprobs[:-1], strict=True):
+        assert found.logprob == pytest.approx(wanted.logprob, abs=1e-4)
+        assert [top.token for top in found.top_logprobs] == [top.token for top in wanted.top]
+
+
 def test_chat_equals_a_local_call(smol, smol_llm, monkeypatch):
     local = smol_llm.sync.chat(QUESTION, logprobs=2)
     tap = Tap(smol_llm, monkeypatch)
@@ -85,9 +93,7 @@ def test_chat_equals_a_local_call(smol, smol_llm, monkeypatch):
     assert "Paris" in local.text
     assert reply.usage.completion_tokens == local.usage.completion_tokens
     assert reply.usage.prompt_tokens_details.cached_tokens == 32
-    for found, wanted in zip(choice.logprobs.content, local.logprobs, strict=True):
-        assert found.logprob == pytest.approx(wanted.logprob, abs=1e-4)
-        assert [top.token for top in found.top_logprobs] == [top.token for top in wanted.top]
+    assert_same_logprobs(choice.logprobs.content, local)
     chunks = list(smol.chat(QUESTION, stream=True))
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == local.text
     assert chunks[-1].choices[0].finish_reason == "stop"
@@ -177,6 +183,11 @@ def test_a_custom_template_with_tools_gives_the_local_prompt(
     assert reply.choices[0].message.content == local.text
 
 
+def _has_sent_its_events(llm):
+    listeners = llm._runtime.engine.call(lambda loop: list(loop.pool.listeners)).result()
+    return [len(one.changes) for one in listeners if hasattr(one, "changes")] == [0]
+
+
 def test_a_prefix_goes_where_it_is_cached_and_traffic_leaves_a_stopped_worker(make_llm, protocol):
     llms = [make_llm(SMOL, dtype="float32") for _ in range(2)]
     servers = [llm.serve_grpc(0, protocol=protocol, served_name=MODEL) for llm in llms]
@@ -185,7 +196,8 @@ def test_a_prefix_goes_where_it_is_cached_and_traffic_leaves_a_stopped_worker(ma
     llms[0].sync.chat(prefixes[0], max_tokens=1)
     with router(servers, "--worker-warmup-secs", 0) as gateway:
         llms[1].sync.chat(prefixes[1], max_tokens=1)
-        wait_until(lambda: gateway.http("/get_loads")["loads"])
+        wait_until(lambda: all(map(_has_sent_its_events, llms)))
+        time.sleep(2)  # The router does not tell when it has read them.
         for question, owner in enumerate([1, 1, 0, 0, 1, 0]):
             before = llms[owner].stats().cached_tokens
             gateway.chat(f"{prefixes[owner]} Question {question}?", max_tokens=1)
@@ -265,16 +277,15 @@ def test_harmony_round_trips(make_llm, harmony_folder, protocol, monkeypatch):
     with router([llm.serve_grpc(0, protocol=protocol, served_name=MODEL)], harmony=True) as gateway:
         message = _answer(gateway, tap, f"{thought}final<|message|>Paris.<|return|>")
         assert (message.reasoning_content, message.content) == ("It is Paris.", "Paris.")
-        print(llm.tokenizer.decode(tap.jobs[-1].prompt))
-        print(llm.tokenizer.decode(llm.tokenize_chat(QUESTION)))
+        # The router words Harmony's system and developer messages in its own way.
+        asked = f"<|start|>user<|message|>{QUESTION}<|end|><|start|>assistant"
+        assert llm.tokenizer.decode(tap.jobs[-1].prompt).endswith(asked)
         for choice in ("auto", "required", NAMED):
             message = _answer(
                 gateway, tap, thought + call, HISTORY, tools=TOOLS, tool_choice=choice
             )
             assert _call(message) == ("weather", {"city": "Rome"})
             assert message.reasoning_content == "It is Paris."
-        print(llm.tokenizer.decode(tap.jobs[-1].prompt))
-        print(llm.tokenizer.decode(llm.tokenize_chat(HISTORY, tools=TOOLS)))
         script = thought + 'final<|constrain|>json<|message|>{"city":"Oslo"}<|return|>'
         message = _answer(gateway, tap, script, response_format=AS_CITY)
         assert message.reasoning_content == "It is Paris."

@@ -25,6 +25,10 @@ from .protocols import CallError
 from .requests import Generation
 from .responses import Responder
 
+# When prefill fails or its client leaves, the router aborts decode too. That is given this long to
+# come, so that no prompt is run, and no fallback counted, for nobody.
+_ABORT_SECONDS = 0.25
+
 
 class DecodeLeg(Leg):
     """A request enters the engine only once all of its transfer is here.
@@ -106,6 +110,7 @@ class DecodeLeg(Leg):
                 raise kv_wire.mismatched(f"{target} is not served with role='prefill'") from None
             reason = f"{target} gave {error.code.name}: {error}"
         cleanup.close()
+        await asyncio.sleep(_ABORT_SECONDS)
         self._engine.call(lambda loop: loop.transfers.fall_back(reason))
         return None
 
