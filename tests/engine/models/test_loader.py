@@ -468,11 +468,13 @@ def test_our_decoder_starts_without_the_slow_imports(tiny_folder, tmp_path):
     save_tiny(tmp_path, "qwen3")
     script = """
 import sys
+from transformers import AutoTokenizer  # In transformers 5.17, this imports most of them itself.
+unavoidable = set(sys.modules)
 from inproc_llm import LLM
 for folder in sys.argv[1:]:
     LLM(folder, device="cpu").sync.chat("hi", max_tokens=2)
 slow = "accelerate triton sympy torch._dynamo transformers.modeling_utils".split()
-print([name for name in slow if name in sys.modules])
+print([name for name in slow if name in sys.modules and name not in unavoidable])
 """
     command = [sys.executable, "-c", script, tiny_folder, tmp_path]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "[]\n"
