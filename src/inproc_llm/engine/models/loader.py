@@ -61,8 +61,8 @@ def load_model(source: Any, settings: Settings) -> LoadedModel:
         plan.check_room()
         try:
             tensors = opened.tensors()
-            if dtype is None and (dtype := dtype_of_matrices(tensors)) != torch.bfloat16:
-                plan = _Plan(opened, settings, dtype, device)
+            if dtype is None and (found := dtype_of_matrices(tensors)) != torch.bfloat16:
+                plan = _Plan(opened, settings, found, device)
                 plan.check_room()
             model = plan.build(tensors, info.context)
         except (MemoryError, torch.OutOfMemoryError) as error:

@@ -35,11 +35,12 @@ def block_outputs(inputs: int) -> int:
 def quantize(weights: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     """The nearest codes, and their scales."""
     size, inputs = GROUP_SIZES[format], weights.shape[1]
-    groups = F.pad(weights.float(), (0, -inputs % size)).unflatten(1, (-1, size))
-    largest = groups.abs().amax(dim=2)
+    # The one float32 copy: further ones would take a third of the time.
+    groups = F.pad(weights, (0, -inputs % size)).float().unflatten(1, (-1, size))
+    largest = torch.maximum(groups.amax(dim=2), -groups.amin(dim=2))
     if format == "int8":
         scales = (largest / 127).clamp(min=torch.finfo(torch.float32).tiny)
-        codes = (groups / scales[..., None]).round_().to(torch.int8)
+        codes = groups.div_(scales[..., None]).round_().to(torch.int8)
         return codes.flatten(1)[:, :inputs], scales
     exponents = (largest / _E2M1[-1]).log2().ceil().clamp(1 - _EXPONENT_BIAS, _EXPONENT_BIAS)
     levels = torch.tensor(_E2M1, device=weights.device)
