@@ -176,6 +176,11 @@ def test_arguments_stream_before_the_call_is_final():
     assert [made.arguments for made in second.tool_calls] == [{"level": 3}]
 
 
+def test_glm_calls_a_function_that_takes_nothing():
+    found = read("glm4_7", "</think><tool_call>list_rooms</tool_call>")
+    assert (found.text, found.calls) == ("", [("list_rooms", {})])
+
+
 def test_call_ids_differ_between_calls_and_turns():
     chat = small_chat("qwen3")
     twice = chat.ids(FAMILIES["qwen3"].one_call * 2)
@@ -274,6 +279,11 @@ def test_a_call_inside_the_reasoning_counts_only_without_an_answer(markers, endi
     found = read("qwen3", inside + "\n</think>\n\nDone.", markers)
     assert (found.reasoning, found.text, found.calls) == (inside[8:], "Done.", [])
     assert read("qwen3", inside + ending, markers, cut_off=True).calls == []
+
+
+def test_without_parallel_calls_a_second_one_inside_the_reasoning_stays_there():
+    found = read("qwen3", "<think>" + FAMILIES["qwen3"].two_calls, parallel_tool_calls=False)
+    assert found.calls == CALLS[:1] and "list_rooms" in found.reasoning
 
 
 _FINAL = "<|channel|>final<|message|>"

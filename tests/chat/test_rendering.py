@@ -136,6 +136,15 @@ def test_kimi_gets_ids_that_name_the_function(name):
     assert text.count("functions.dim:0") == 2 and "call_7f3a" not in text
 
 
+def test_the_shape_of_tools_is_chosen_per_template():
+    reads_bare = OWN["own-nemo"].replace("tool.function", "tool")
+    shown = '[AVAILABLE_TOOLS]dim: {"name": "dim", '
+    for tool in (DIM, DIM["function"]):
+        assert shown in small_chat("own-nemo").rendered(tools=[tool])
+        assert shown in small_chat("own-nemo").rendered(tools=[tool], chat_template=reads_bare)
+        assert '[{"type": "function", ' in small_chat("own-kimi").rendered(tools=[tool])
+
+
 def test_results_without_ids_or_without_calls_are_shown():
     turn = {"role": "assistant", "tool_calls": [{"name": "dim", "arguments": {"level": 3}}]}
     answer = {"role": "tool", "content": {"ok": True}}

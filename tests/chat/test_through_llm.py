@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+from huggingface_hub import try_to_load_from_cache
 from openai.types.chat import ChatCompletion
 
 from inproc_llm import LLM, ContextLengthError
@@ -19,7 +20,7 @@ from tests.chat import real_assets
 from tests.chat.outputs import CALLS, FAMILIES
 from tests.chat.support import TOOLS, function, small_chat
 from tests.chat.test_guide import POINT, RICH, Home
-from tests.tiny import random_model, scripted
+from tests.tiny import SMOL, random_model, scripted
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -233,14 +234,16 @@ def test_every_finished_sample_of_the_real_smollm2_is_valid(smol_llm, samples):
     assert finished >= 0.6 * samples * len(SCHEMAS)
 
 
-def run_example(name):
-    command = [sys.executable, str(EXAMPLES / name)]
+def run_example(name, model):
+    if model != SMOL and not try_to_load_from_cache(model, "model.safetensors"):
+        pytest.skip(f"{model} is large and not downloaded: run examples/{name} once")
+    command = [sys.executable, str(EXAMPLES / name), model]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
 
 
 @pytest.mark.slow
 def test_the_tools_example_completes_a_real_loop():
-    _, call, result, answer = run_example("tools.py")[:4]
+    _, call, result, answer = run_example("tools.py", SMOL.replace("135M", "1.7B"))[:4]
     assert call == 'assistant: count_stock({"item": "bolts"})'
     assert result == "tool: 1742"
     assert answer.startswith("assistant: ") and "1742" in answer.replace(",", "")
@@ -248,6 +251,13 @@ def test_the_tools_example_completes_a_real_loop():
 
 @pytest.mark.slow
 def test_the_structured_example():
-    person, mood, year = run_example("structured.py")
+    person, mood, year = run_example("structured.py", SMOL.replace("135M", "360M"))
     assert person == "Person(name='Mira', age=34, city='Lisbon')"
     assert mood in ("positive", "negative") and len(year) == 4
+
+
+@pytest.mark.slow
+def test_the_structured_example_keeps_its_shapes_on_the_smallest_model():
+    person, mood, year = run_example("structured.py", SMOL)
+    assert re.fullmatch(r"Person\(name=.*, age=\d+, city=.*\)", person)
+    assert mood in ("positive", "negative") and year.isdecimal()

@@ -189,8 +189,10 @@ class Codec:
         sampling: Sampling,
         conversation: Callable[[Message], list[Message]] | None = None,
     ) -> Prompt:
-        constraint = demands.constraint
-        layout = replace(layout, tools=demands.tools.callable, bound=constraint is not None)
+        constraint, tools = demands.constraint, demands.tools
+        layout = replace(
+            layout, tools=tools.callable, parallel=tools.parallel, bound=constraint is not None
+        )
         if constraint is not None and layout.format.thinking is not None:
             # Newlines after the reasoning are part of the answer if it may start with one.
             answer = self._rule_maker.answer(constraint)

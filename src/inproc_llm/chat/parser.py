@@ -37,6 +37,8 @@ class Layout:
     start: Phase
     prompt: Sequence[int] = ()
     tools: Mapping[str, Schema] = field(default_factory=dict)
+    parallel: bool = True
+    """If not, a second call is text. No grammar prevents one inside the reasoning."""
     bound: bool = False
     """A constraint binds the answer, so once it has begun nothing in it is a marker."""
     trims_answer: bool = True
@@ -79,7 +81,7 @@ class Parser:
     # What call syntaxes report.
 
     def begin(self, name: str) -> Schema:
-        if name not in self._layout.tools:
+        if name not in self._layout.tools or (self._previewed and not self._layout.parallel):
             raise MalformedError
         self._enter_call()
         self.piece.fragments.append(ToolCallFragment(self._previewed, name, ""))

@@ -21,6 +21,7 @@ _SYSTEM: Message = {"role": "system", "content": "probe_rule"}
 _ANSWER: Message = {"role": "assistant", "content": "probe_answer"}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
 _FUNCTION = {"name": "probe_tool", "description": "probe", "parameters": _PARAMETERS}
+_TOOL = {"type": "function", "function": _FUNCTION}
 
 
 def template_text(template: Any) -> str:
@@ -83,11 +84,13 @@ class Template:
 
     @cached_property
     def tools_variable(self) -> str | None:
-        tools = [{"type": "function", "function": _FUNCTION}]
-        names = ("tools", "xml_tools")
-        return next(
-            (name for name in names if "probe_tool" in self._try([_USER], **{name: tools})), None
-        )
+        tools = [_FUNCTION if self.wants_bare_tools else _TOOL]
+        return next((name for name in ("tools", "xml_tools") if self._lists(**{name: tools})), None)
+
+    @cached_property
+    def wants_bare_tools(self) -> bool:
+        """Most models were trained on OpenAI's wrapper, and some templates fail without it."""
+        return not self._lists(tools=[_TOOL]) and self._lists(tools=[_FUNCTION])
 
     @cached_property
     def shows_documents(self) -> bool:
@@ -149,6 +152,9 @@ class Template:
         rendered = self._try([_USER, *_tool_turn(as_text=as_text, count=count)])
         words = [f"probe_{kind}{n}" for n in range(count) for kind in ("argument", "result")]
         return all(word in rendered for word in words)
+
+    def _lists(self, **tools: Any) -> bool:
+        return "probe_tool" in self._try([_USER], **tools)
 
     def _shows(self, messages: list[Message]) -> bool:
         rendered = self._try(messages)

@@ -44,6 +44,8 @@ class TemplateRenderer:
             if name is None:
                 prompt = history.tool_prompt(tools, self.format.calls)
                 messages = history.add_to_system(messages, prompt)
+            elif template.wants_bare_tools:
+                variables[name] = [tool["function"] for tool in tools]
             else:
                 # SmolLM3 prints each with `str`, which would spell out the escapes.
                 variables[name] = tools if name == "tools" else escape([*map(str, request.tools)])
