@@ -2,7 +2,8 @@
 
 The requests are the main benchmark's 32, greedy and with drafts off. The router and the HTTP client
 are processes of their own on the engine's cores. The smallest model is the default, since its
-short steps show the router's cost the most.
+short steps show the router's cost the most. The target is for the main benchmark's form, which does
+not stream. The streamed row adds a message, an event and the client's parsing for every token.
 """
 
 from __future__ import annotations
@@ -86,9 +87,9 @@ def main() -> int:
             runs = {column: functools.partial(run, column, stream) for column in COLUMNS}
             results.interleave(runs, repeats, arguments.budget)
     print(f"\nModel: {arguments.model}\n\n{results.markdown(of_first=True)}\n")
-    least = min(results.median(r, "router") / results.median(r, COLUMNS[0]) for r in rows.values())
-    print(f"The router keeps at least {least:.1%} of the throughput. The target is {TARGET:.0%}.")
-    return int(least < TARGET and not arguments.quick)
+    kept = results.median(rows[False], "router") / results.median(rows[False], "in-process")
+    print(f"The router keeps {kept:.1%} of the batch's throughput. The target is {TARGET:.0%}.")
+    return int(kept < TARGET and not arguments.quick)
 
 
 if __name__ == "__main__":

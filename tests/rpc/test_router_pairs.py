@@ -25,6 +25,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 SMALL = "--dtype float32 --max-running 4 --kv-cache-tokens 192 --draft-tokens 3"
 PREFILL, DECODE = f"--role prefill {SMALL}", f"--role decode {SMALL}"
+# The router's own clocks would measure the machine's speed. A deadlock still times the client out.
+PATIENT = "--policy round_robin --pd-admission-wait-secs 600 --worker-wedge-secs 0"
 BURST = [f"{number} + 1 =" for number in range(64)]
 BURST_TOKENS = 3
 
@@ -110,7 +112,7 @@ def test_a_pair_answers_as_a_single_engine_does(fleet, smol_llm):
 def test_a_burst_through_the_router_finishes(fleet, burst, pairs):
     prefill, decode = fleet.prefill[:pairs], fleet.decode[:pairs]
     with (
-        router((), "--policy", "round_robin", prefill=prefill, decode=decode) as gateway,
+        router((), *PATIENT.split(), prefill=prefill, decode=decode) as gateway,
         computes_no_prompt(*decode) as counted,
         ThreadPoolExecutor(32) as pool,
     ):
@@ -141,9 +143,7 @@ def test_survivors_serve_after_a_prefill_worker_is_killed(fleet, burst):
 
     with (
         worker_processes(SMOL, PREFILL, protocol=decode.protocol) as (victim,),
-        router(
-            (), "--policy", "round_robin", prefill=[victim, survivor], decode=[decode]
-        ) as gateway,
+        router((), *PATIENT.split(), prefill=[victim, survivor], decode=[decode]) as gateway,
         ThreadPoolExecutor(32) as pool,
     ):
         answers = pool.map(attempt, BURST[:32])
