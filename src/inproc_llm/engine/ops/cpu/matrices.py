@@ -56,21 +56,21 @@ class Matrices:
             if kind := _QUANTIZED.get(matrix.format):
                 width = matrix.inputs // kind.codes_in_byte
                 codes = checked(block.cpu().contiguous(), len(block), width, dtype=kind.code_dtype)
-                padding = matrix.data.shape[1] * kind.piece_bytes - width
+                padding = matrix.data.shape[2] * kind.piece_bytes - width
                 self._pack_pieces(matrix.data, first, F.pad(codes, (0, padding)), kind.piece_bytes)
             else:
                 plain = block.to("cpu", self._dtype).contiguous()
                 checked(plain, len(block), matrix.inputs, dtype=self._dtype)
-                layout = (FORMATS[self._dtype], matrix.inputs, first)
+                layout = (FORMATS[self._dtype], matrix.inputs, matrix.data.shape[1], first)
                 self._machine.call("pack_matrix", len(block), matrix.data, plain, *layout)
             first += len(block)
 
     def write_scales(self, matrix: Matrix, first: int, scales: Tensor) -> None:
         self._check_outputs(matrix, first, len(scales))
-        panels = matrix.scales
-        assert panels is not None
-        plain = checked(scales.cpu().contiguous(), len(scales), panels.shape[1], dtype=panels.dtype)
-        self._pack_pieces(panels, first, plain, panels.element_size())
+        packed = matrix.scales
+        assert packed is not None
+        plain = checked(scales.cpu().contiguous(), len(scales), packed.shape[2], dtype=packed.dtype)
+        self._pack_pieces(packed, first, plain, packed.element_size())
 
     def arguments(self, matrix: Matrix) -> tuple[Argument, ...]:
         """The fields of the C struct `Matrix`."""
@@ -81,7 +81,8 @@ class Matrices:
         kind = _QUANTIZED.get(matrix.format)
         number = kind.number if kind else FORMATS[self._dtype]
         bias = optional(matrix.bias, matrix.outputs)
-        return matrix.data, matrix.scales, bias, number, matrix.outputs, matrix.inputs
+        sizes = (matrix.outputs, matrix.inputs, matrix.data.shape[1])
+        return matrix.data, matrix.scales, bias, number, *sizes
 
     def of_experts(self, experts: Experts) -> tuple[Argument, ...]:
         """The fields of the C struct `MixExperts`, from its matrices on."""
@@ -100,12 +101,12 @@ class Matrices:
         """The shape and dtype of the data, and of any scales."""
         panels, chunks = -(-outputs // PANEL), -(-inputs // SIDE)
         if format == "dense":
-            return [((panels, chunks, 2, SIDE * SIDE), self._dtype)]
+            return [((2, panels, chunks, SIDE * SIDE), self._dtype)]
         kind = _QUANTIZED[format]
         pieces = chunks * SIDE // kind.codes_in_byte // kind.piece_bytes
         return [
-            ((panels, pieces, PANEL, kind.piece_bytes), kind.code_dtype),
-            ((panels, -(-inputs // GROUP_SIZES[format]), PANEL), kind.scale_dtype),
+            ((2, panels, pieces, SIDE, kind.piece_bytes), kind.code_dtype),
+            ((2, panels, -(-inputs // GROUP_SIZES[format]), SIDE), kind.scale_dtype),
         ]
 
     def _check_outputs(self, matrix: Matrix, first: int, count: int) -> None:
@@ -113,6 +114,6 @@ class Matrices:
         if not 0 <= first <= matrix.outputs - count:
             raise ValueError(f"{count} rows from {first} on are outside the matrix.")
 
-    def _pack_pieces(self, panels: Tensor, first: int, plain: Tensor, piece_bytes: int) -> None:
-        layout = (panels.shape[1], piece_bytes, first)
-        self._machine.call("pack_pieces", len(plain), panels, plain, *layout)
+    def _pack_pieces(self, packed: Tensor, first: int, plain: Tensor, piece_bytes: int) -> None:
+        layout = (*packed.shape[1:3], piece_bytes, first)
+        self._machine.call("pack_pieces", len(plain), packed, plain, *layout)

@@ -100,7 +100,9 @@ INLINE void attend_as(Format format, const Attention *args, QueryTile part, Work
 
     for (int64_t row = 0; row < rows; row++)
         pack_row(format, packed, rows, row, args->queries + places[row], size);
-    Tile tile = {.activations = packed, .out_stride = stride, .chunks = chunks, .chunk_stride = square};
+    const Prefetch nothing = {{(uintptr_t)packed, (uintptr_t)packed}, 0};
+    Tile tile = {.activations = packed, .out_stride = stride, .chunks = chunks,
+                 .chunk_stride = square, .ahead = nothing};
     for (int64_t n = 0; n < pages; n += 2) {
         /* Later tiles of this head will find its keys and values in the cache. */
         for (int64_t next = n ? n + 2 : 0; !part.first && next < lesser(n + 4, pages); next++)
@@ -109,7 +111,6 @@ INLINE void attend_as(Format format, const Attention *args, QueryTile part, Work
         tile.out = scores + n * SIDE;
         tile.columns[0] = cache->data + offsets[n];
         tile.columns[1] = cache->data + offsets[lesser(n + 1, pages - 1)];
-        tile.ahead = (uintptr_t)packed;
         multiply_tile(format, &tile, rows);
     }
 
@@ -121,7 +122,7 @@ INLINE void attend_as(Format format, const Attention *args, QueryTile part, Work
 
     _Alignas(64) float sums[TILE_ROWS * PANEL];
     tile = (Tile){.out = sums, .out_stride = PANEL, .activations = packed, .chunks = pages,
-                  .offsets = offsets, .ahead = (uintptr_t)packed};
+                  .offsets = offsets, .ahead = nothing};
     for (int64_t panel = 0; panel < size; panel += PANEL) {
         tile.columns[0] = cache->data + keys + panel / SIDE * square;
         tile.columns[1] = tile.columns[0] + square;

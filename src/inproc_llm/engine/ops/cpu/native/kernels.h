@@ -20,11 +20,11 @@
 #include "rotary.h"
 
 const Kernel KERNELS[] = {
-    {"pack_matrix", "PPqqq", pack_matrix},
-    {"pack_pieces", "PPqqq", pack_pieces},
-    {"embed", "PP" "PPPqqq", embed},
-    {"linear", "PP" "PPPqqq", linear},
-    {"mix_experts", "PPP" "PPPqqq" "PPPqqq" "qqqdd", mix_experts},
+    {"pack_matrix", "PPqqqq", pack_matrix},
+    {"pack_pieces", "PPqqqq", pack_pieces},
+    {"embed", "PP" "PPPqqqq", embed},
+    {"linear", "PP" "PPPqqqq", linear},
+    {"mix_experts", "PPP" "PPPqqqq" "PPPqqqq" "qqqdd", mix_experts},
     {"add_rms_norm", "PPPPPddq", add_rms_norm},
     {"gated_activation", "PPq", gated_activation},
     {"sigmoid_gate", "PPPPqq", sigmoid_gate},

@@ -1,41 +1,52 @@
-/* Matrices, packed as [panel of 32 outputs][chunk of 16 inputs][2 squares], zero past their edges,
- * or quantised as quantized.h describes. */
+/* Matrices, packed as [column][panel of 32 outputs][chunk of 16 inputs][square], zero past their
+ * edges, or quantised as quantized.h describes.
+ *
+ * A panel's two columns lie half a matrix apart, so a thread reads two long streams. The hardware
+ * prefetches those up to 40% faster than one. */
 
-/* How far ahead of its reads a single pass over the weights prefetches. */
-#define STREAM_AHEAD 4096
+/* How far ahead of its reads a single pass over the weights prefetches, in each stream. */
+#define STREAM_AHEAD (128 * LANES)
 
 typedef struct {
     const char *data, *scales;
     const float *bias;
     int64_t format, outputs, inputs;
+    int64_t panels; /* Of the whole matrix, also where this is a part of it. */
 } Matrix;
 
-INLINE int64_t panel_bytes(const Matrix *matrix) {
-    if (is_quantized(matrix->format)) return panel_code_bytes(matrix->format, matrix->inputs);
-    return divide_up(matrix->inputs, SIDE) * 2 * square_bytes(matrix->format);
+INLINE int64_t column_bytes(const Matrix *matrix) {
+    if (is_quantized(matrix->format)) return column_code_bytes(matrix->format, matrix->inputs);
+    return divide_up(matrix->inputs, SIDE) * square_bytes(matrix->format);
 }
 
 /* The part of a matrix from one of its panels on. */
 INLINE Matrix from_panel(const Matrix *matrix, int64_t panel) {
     Matrix rest = *matrix;
-    rest.data += panel * panel_bytes(matrix);
-    if (rest.scales) rest.scales += panel * panel_scale_bytes(rest.format, rest.inputs);
+    rest.data += panel * column_bytes(matrix);
+    if (rest.scales) rest.scales += panel * column_scale_bytes(rest.format, rest.inputs);
     if (rest.bias) rest.bias += panel * PANEL;
     rest.outputs -= panel * PANEL;
     return rest;
 }
 
-INLINE int64_t place_in_matrix(Format format, int64_t inputs, uint64_t output, uint64_t input) {
-    int64_t chunk = output / PANEL * divide_up(inputs, SIDE) + input / SIDE;
-    int64_t square = chunk * 2 + output / SIDE % 2;
-    return square * SIDE * SIDE + place_in_square(format, input % SIDE, output % SIDE);
+/* A column of the first panel. */
+INLINE const char *column_data(const Matrix *matrix, int column) {
+    return matrix->data + column * matrix->panels * column_bytes(matrix);
+}
+
+INLINE const char *column_scales(const Matrix *matrix, int column) {
+    return matrix->scales + column * matrix->panels * column_scale_bytes(matrix->format, matrix->inputs);
+}
+
+INLINE int64_t place_in_column(Format format, uint64_t output, uint64_t input) {
+    return input / SIDE * SIDE * SIDE + place_in_square(format, input % SIDE, output % SIDE);
 }
 
 /* Copies plain rows of the same format into a matrix, from its output `first` on. */
 typedef struct {
     char *matrix;
     const char *values;
-    int64_t format, inputs, first;
+    int64_t format, inputs, panels, first;
 } PackMatrix;
 
 typedef struct {
@@ -49,7 +60,9 @@ INLINE void pack_outputs(Format format, const PackMatrix *args, int64_t begin, i
     for (int64_t chunk = 0; chunk < inputs; chunk += SIDE) {
         for (int64_t row = begin; row < end; row++) {
             const char *from = args->values + (row * inputs + chunk) * size;
-            char *to = args->matrix + place_in_matrix(format, inputs, args->first + row, chunk) * size;
+            const int64_t output = args->first + row;
+            const int64_t column = column_number(args->panels, output) * SIDE * round_up(inputs, SIDE);
+            char *to = args->matrix + (column + place_in_column(format, output, chunk)) * size;
             if (chunk + SIDE <= inputs) {
                 UNROLLED for (int input = 0; input < SIDE; input += together)
                     memcpy(to + input * SIDE * size, from + input * size, together * size);
@@ -82,12 +95,12 @@ static void embed_row(const void *arguments, int64_t row, Worker *worker) {
     const int64_t token = args->token_ids[row], inputs = args->table.inputs;
     if (token < 0 || token >= args->table.outputs) return worker_fail(worker, FAULT_INDEX);
     const Matrix own = from_panel(&args->table, token / PANEL);
-    for (int64_t input = 0; input < inputs; input++) {
-        int64_t place = place_in_matrix(own.format, inputs, token % PANEL, input);
-        args->out[row * inputs + input] = own.format == INT8
-                                              ? int8_weight(own.data, own.scales, token % PANEL, input)
-                                              : read_value(own.format, own.data, place);
-    }
+    const int column = token / SIDE % 2;
+    const char *data = column_data(&own, column);
+    for (int64_t input = 0; input < inputs; input++)
+        args->out[row * inputs + input] =
+            own.format == INT8 ? int8_weight(data, column_scales(&own, column), token % SIDE, input)
+                               : read_value(own.format, data, place_in_column(own.format, token, input));
 }
 
 static void embed(Team *team, const void *arguments, int64_t rows) {
@@ -125,17 +138,26 @@ static void multiply_panel(const Matrix *matrix, int64_t panel, const char *pack
                            float *out) {
     const Matrix own = from_panel(matrix, panel);
     const int64_t step = rows_per_tile(rows), tiles = divide_up(rows, step);
-    const int64_t bytes = panel_bytes(matrix), square = square_bytes(own.format);
+    const int64_t bytes = column_bytes(matrix);
+    const char *left = own.data, *right = column_data(&own, 1);
     _Alignas(64) float sums[TILE_ROWS * PANEL];
     /* With several passes, this panel is in the cache, and each pass fetches a part of the next. */
-    uintptr_t ahead = (uintptr_t)own.data + (is_one_pass(rows) ? STREAM_AHEAD : bytes);
-    for (int64_t first = 0; first < rows; first += step, ahead += bytes / tiles) {
+    int64_t lead = is_one_pass(rows) ? STREAM_AHEAD : bytes;
+    for (int64_t first = 0; first < rows; first += step, lead += bytes / tiles) {
         const int64_t count = lesser(step, rows - first);
         const char *activations = packed + first * packed_row_bytes(matrix);
+        const Prefetch ahead = {{(uintptr_t)left + lead, (uintptr_t)right + lead}, bytes / tiles};
         for (int64_t row = first; row < first + count; row++)
             prefetch_floats(out + row * matrix->outputs + panel * PANEL, PANEL);
         if (is_quantized(own.format)) {
-            QuantizedTile tile = {sums, activations, own.data, own.scales, own.inputs, ahead, bytes / tiles};
+            QuantizedTile tile = {
+                .out = sums,
+                .activations = activations,
+                .codes = {left, right},
+                .scales = {own.scales, column_scales(&own, 1)},
+                .inputs = own.inputs,
+                .ahead = ahead,
+            };
             multiply_quantized(own.format, &tile, count);
         } else {
             Tile tile = {
@@ -143,10 +165,9 @@ static void multiply_panel(const Matrix *matrix, int64_t panel, const char *pack
                 .out_stride = PANEL,
                 .activations = activations,
                 .chunks = divide_up(own.inputs, SIDE),
-                .columns = {own.data, own.data + square},
-                .chunk_stride = 2 * square,
+                .columns = {left, right},
+                .chunk_stride = square_bytes(own.format),
                 .ahead = ahead,
-                .ahead_bytes = bytes / tiles,
             };
             multiply_tile(own.format, &tile, count);
         }

@@ -4,8 +4,8 @@
  * with a scale for each row and group. A group's sum is then an exact integer, and widening costs
  * little enough for decoding to stay bound by memory.
  *
- * Codes lie as [panel][piece][output]. A piece is as in a plain row: 2 int8 codes, or 8 of MXFP4.
- * Scales lie as [panel][group][output]. Inputs are padded with zeros to whole chunks of SIDE. */
+ * Codes lie as [column][panel][piece][output], and scales as [column][panel][group][output]. A piece
+ * is as in a plain row: 2 int8 codes, or 8 of MXFP4. Inputs are padded with zeros to whole chunks. */
 
 enum { INT8 = FLOAT16 + 1, MXFP4 };
 
@@ -18,26 +18,26 @@ INLINE int64_t piece_inputs(int64_t format) { return format == INT8 ? 2 : 8; }
 INLINE int64_t piece_bytes(int64_t format) { return format == INT8 ? 2 : 4; }
 INLINE int64_t scale_bytes(int64_t format) { return format == INT8 ? 4 : 1; }
 
-INLINE int64_t panel_code_bytes(int64_t format, int64_t inputs) {
-    return round_up(inputs, SIDE) / piece_inputs(format) * piece_bytes(format) * PANEL;
+INLINE int64_t column_code_bytes(int64_t format, int64_t inputs) {
+    return round_up(inputs, SIDE) / piece_inputs(format) * piece_bytes(format) * SIDE;
 }
 
-INLINE int64_t panel_scale_bytes(int64_t format, int64_t inputs) {
-    return divide_up(inputs, group_inputs(format)) * scale_bytes(format) * PANEL;
+INLINE int64_t column_scale_bytes(int64_t format, int64_t inputs) {
+    return divide_up(inputs, group_inputs(format)) * scale_bytes(format) * SIDE;
 }
 
-/* Copies plain rows of codes or scales into panels, from the output `first` on. */
+/* Copies plain rows of codes or scales into columns, from the output `first` on. */
 typedef struct {
-    char *panels;
+    char *columns;
     const char *values;
-    int64_t pieces, piece_bytes, first;
+    int64_t panels, pieces, piece_bytes, first;
 } PackPieces;
 
 INLINE void copy_pieces(const PackPieces *args, int64_t row, int size) {
     const int64_t output = args->first + row, pieces = args->pieces;
     const char *from = args->values + row * pieces * size;
-    char *to = args->panels + (output / PANEL * pieces * PANEL + output % PANEL) * size;
-    for (int64_t n = 0; n < pieces; n++) memcpy(to + n * PANEL * size, from + n * size, size);
+    char *to = args->columns + (column_number(args->panels, output) * pieces * SIDE + output % SIDE) * size;
+    for (int64_t n = 0; n < pieces; n++) memcpy(to + n * SIDE * size, from + n * size, size);
 }
 
 static void pack_pieces_row(const void *arguments, int64_t row, Worker *worker) {
@@ -51,10 +51,10 @@ static void pack_pieces(Team *team, const void *arguments, int64_t rows) {
     each_row(team, pack_pieces_row, arguments, rows, TASK_VALUES / PANEL);
 }
 
-/* One weight of an int8 panel. */
+/* One weight of an int8 column. */
 INLINE float int8_weight(const char *codes, const char *scales, uint64_t output, uint64_t input) {
-    int8_t code = codes[(input / 2 * PANEL + output) * 2 + input % 2];
-    return code * ((const float *)scales)[input / group_inputs(INT8) * PANEL + output];
+    int8_t code = codes[(input / 2 * SIDE + output) * 2 + input % 2];
+    return code * ((const float *)scales)[input / group_inputs(INT8) * SIDE + output];
 }
 
 /* A tile's activations are [chunk][row][input] in 16 bits, and then [group][row] scales. */
@@ -146,7 +146,10 @@ INLINE Ints add_pair_products(Ints sums, Shorts codes, int32_t pair) {
 #if LANES == 16
     return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)codes, _mm512_set1_epi32(pair));
 #elif LANES == 8
-    return sums + (Ints)_mm256_madd_epi16((__m256i)codes, _mm256_set1_epi32(pair));
+    Ints products = (Ints)_mm256_madd_epi16((__m256i)codes, _mm256_set1_epi32(pair));
+    /* As in `accumulate`: GCC would reorder the additions, and spill. */
+    __asm__ volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
+    return sums;
 #else
     return sums + ((Ints)((Words)codes << 16) >> 16) * (int16_t)pair +
            ((Ints)codes >> 16) * (pair >> 16);
@@ -155,70 +158,72 @@ INLINE Ints add_pair_products(Ints sums, Shorts codes, int32_t pair) {
 
 typedef struct {
     float *out; /* PANEL sums for each row */
-    const char *activations, *codes, *scales;
+    const char *activations, *codes[2], *scales[2];
     int64_t inputs;
-    uintptr_t ahead; /* Memory to prefetch meanwhile, at an even pace. */
-    int64_t ahead_bytes;
+    Prefetch ahead;
 } QuantizedTile;
 
-#define SCALES_AHEAD 512
+#define SCALES_AHEAD 256
 
-/* The outputs from `first` on, `vectors` times LANES of them. */
-INLINE void multiply_codes(const QuantizedTile *tile, int format, int rows, int first, int vectors) {
-    const int pairs = piece_inputs(format) / 2, pieces = SIDE / piece_inputs(format);
-    const int lines = piece_bytes(format) * vectors * LANES > 64 ? 2 : 1;
+INLINE void multiply_codes(const QuantizedTile *tile, int format, int rows, int first, int columns) {
+    const int vectors = columns * SIDE_VECTORS, pairs = piece_inputs(format) / 2;
+    const int piece_size = SIDE * piece_bytes(format), line_pieces = 64 / piece_size;
+    const int lines = SIDE / piece_inputs(format) / line_pieces; /* Of a column, in a chunk. */
     const int64_t chunks = divide_up(tile->inputs, SIDE), group = group_inputs(format) / SIDE;
-    const int64_t pace = divide_up(tile->ahead_bytes * vectors * LANES, PANEL * chunks * pieces * lines);
-    uintptr_t ahead = tile->ahead + tile->ahead_bytes * first / PANEL;
+    Pacer pacer = new_pacer(tile->ahead, first, 2 / columns, chunks * lines);
     const char *activations = tile->activations;
     const float *row_scales = (const float *)(activations + chunks * rows * 2 * SIDE);
-    const char *codes = tile->codes + first * piece_bytes(format);
-    const char *scales = tile->scales + first * scale_bytes(format);
-    float *out = tile->out + first;
+    const char *codes[2] = {tile->codes[first], tile->codes[1]};
+    const char *scales[2] = {tile->scales[first], tile->scales[1]};
+    float *out = tile->out + first * SIDE;
 
     for (int64_t begin = 0; begin < chunks; begin += group) {
         Ints sums[TILE_SUMS];
         UNROLLED for (int row = 0; row < rows; row++)
             UNROLLED for (int v = 0; v < vectors; v++) sums[row * vectors + v] = (Ints){0};
         for (int64_t left = lesser(group, chunks - begin); left; left--, activations += rows * 2 * SIDE) {
-            _Pragma("GCC unroll 1") for (int piece = 0; piece < pieces; piece++) {
-                UNROLLED for (int line = 0; line < lines; line++, ahead += pace)
-                    __builtin_prefetch((const void *)ahead);
-                UNROLLED for (int pair = 0; pair < pairs; pair++) {
+            _Pragma("GCC unroll 1") for (int line = 0; line < lines; line++) {
+                prefetch_next(&pacer);
+                UNROLLED for (int pair = 0; pair < line_pieces * pairs; pair++) {
                     Shorts weights[2 * SIDE_VECTORS];
-                    UNROLLED for (int v = 0; v < vectors; v++)
-                        weights[v] = widen_pairs(format, codes + v * LANES * piece_bytes(format), pair);
+                    UNROLLED for (int v = 0; v < vectors; v++) {
+                        const char *piece = codes[v / SIDE_VECTORS] + pair / pairs * piece_size;
+                        piece += v % SIDE_VECTORS * LANES * piece_bytes(format);
+                        weights[v] = widen_pairs(format, piece, pair % pairs);
+                    }
                     UNROLLED for (int row = 0; row < rows; row++) {
                         int32_t x;
-                        memcpy(&x, activations + row * 2 * SIDE + 4 * (piece * pairs + pair), 4);
+                        memcpy(&x, activations + row * 2 * SIDE + 4 * (line * line_pieces * pairs + pair), 4);
                         UNROLLED for (int v = 0; v < vectors; v++)
                             sums[row * vectors + v] =
                                 add_pair_products(sums[row * vectors + v], weights[v], x);
                     }
                 }
-                codes += PANEL * piece_bytes(format);
+                UNROLLED for (int column = 0; column < columns; column++) codes[column] += 64;
             }
         }
         UNROLLED for (int v = 0; v < vectors; v++) {
-            Floats scale = widen_scales(format, scales + v * LANES * scale_bytes(format));
+            const char *own = scales[v / SIDE_VECTORS] + v % SIDE_VECTORS * LANES * scale_bytes(format);
+            Floats scale = widen_scales(format, own);
             UNROLLED for (int row = 0; row < rows; row++) {
                 float *total = out + row * PANEL + v * LANES;
                 Floats sum = __builtin_convertvector(sums[row * vectors + v], Floats);
                 store(total, fused(sum * scale, splat(row_scales[row]), load(total)));
             }
         }
-        UNROLLED for (int line = 0; line < PANEL * scale_bytes(format); line += 64)
-            __builtin_prefetch(scales + SCALES_AHEAD + line);
+        UNROLLED for (int column = 0; column < columns; column++) {
+            __builtin_prefetch(scales[column] + SCALES_AHEAD);
+            scales[column] += SIDE * scale_bytes(format);
+        }
         row_scales += rows;
-        scales += PANEL * scale_bytes(format);
     }
 }
 
 INLINE void multiply_code_rows(const QuantizedTile *tile, int format, int rows) {
-    const int vectors = is_one_pass(rows) ? 2 * SIDE_VECTORS : SIDE_VECTORS;
     memset(tile->out, 0, 4 * rows * PANEL);
-    _Pragma("GCC unroll 1") for (int first = 0; first < PANEL; first += vectors * LANES)
-        multiply_codes(tile, format, rows, first, vectors);
+    if (is_one_pass(rows)) return multiply_codes(tile, format, rows, 0, 2);
+    _Pragma("GCC unroll 1") for (int column = 0; column < 2; column++)
+        multiply_codes(tile, format, rows, column, 1);
 }
 
 /* `rows` is from 1 to TILE_ROWS. */

@@ -3,6 +3,11 @@
 
 #define PANEL (2 * SIDE)
 
+/* Where an output's column is among a matrix's: all the left ones come before all the right. */
+INLINE int64_t column_number(int64_t panels, uint64_t output) {
+    return output / SIDE % 2 * panels + output / PANEL;
+}
+
 /* Activations are packed as [chunk of SIDE inputs][row][input]: in bf16 where the machine has a
  * bf16 dot product, else as floats. */
 INLINE int uses_bf16_dot(Format format) { return LANES == 16 && format == BFLOAT16; }
@@ -33,6 +38,29 @@ INLINE void prefetch_floats(const float *x, int64_t count) {
     for (int64_t n = 0; n < count; n += 16) __builtin_prefetch((const void *)((uintptr_t)x + 4 * n), 1);
 }
 
+/* Memory to prefetch during a tile, at an even pace: so many bytes from each of two places. */
+typedef struct {
+    uintptr_t places[2];
+    int64_t bytes;
+} Prefetch;
+
+/* One pass's share of a prefetch, in `steps`. */
+typedef struct {
+    uintptr_t next, gap;
+    int64_t pace;
+} Pacer;
+
+INLINE Pacer new_pacer(Prefetch ahead, int pass, int passes, int64_t steps) {
+    return (Pacer){ahead.places[0] + pass * ahead.bytes / passes, ahead.places[1] - ahead.places[0],
+                   divide_up(ahead.bytes, steps * passes)};
+}
+
+INLINE void prefetch_next(Pacer *pacer) {
+    __builtin_prefetch((const void *)pacer->next);
+    __builtin_prefetch((const void *)(pacer->next + pacer->gap));
+    pacer->next += pacer->pace;
+}
+
 typedef struct {
     float *out; /* PANEL sums for each row */
     int64_t out_stride;
@@ -41,8 +69,7 @@ typedef struct {
     const char *columns[2]; /* Each column's first square. */
     int64_t chunk_stride;   /* Bytes from one chunk's square to the next, */
     const int64_t *offsets; /* or, if this is set, from the first to each. */
-    uintptr_t ahead;        /* Memory to prefetch meanwhile, at an even pace. */
-    int64_t ahead_bytes;
+    Prefetch ahead;
 } Tile;
 
 /* As `fused`, with the sum kept in its register: left to itself, GCC spills a full AVX2 tile. */
@@ -65,8 +92,7 @@ INLINE void multiply_columns(const Tile *tile, Format format, int rows, int firs
     const int vectors = columns * SIDE_VECTORS;
     const int step = format == FLOAT32 ? 1 : 2; /* Inputs in a cache line of a square. */
     const int64_t row_bytes = packed_chunk_bytes(format);
-    const int64_t pace = divide_up(tile->ahead_bytes, tile->chunks * (SIDE / step) * 2);
-    uintptr_t ahead = tile->ahead + first * tile->ahead_bytes / 2;
+    Pacer pacer = new_pacer(tile->ahead, first, 2 / columns, tile->chunks * (SIDE / step));
     const char *activations = tile->activations;
 
     Floats sums[TILE_SUMS];
@@ -77,8 +103,7 @@ INLINE void multiply_columns(const Tile *tile, Format format, int rows, int firs
         int64_t offset = tile->offsets ? tile->offsets[chunk] : chunk * tile->chunk_stride;
         const char *squares[2] = {tile->columns[first] + offset, tile->columns[1] + offset};
         _Pragma("GCC unroll 1") for (int line = 0; line < SIDE / step; line++) {
-            UNROLLED for (int column = 0; column < columns; column++, ahead += pace)
-                __builtin_prefetch((const void *)ahead);
+            prefetch_next(&pacer);
 #if LANES == 16
             if (uses_bf16_dot(format)) {
                 __m512bh left = (__m512bh)load(squares[0] + 64 * line);
