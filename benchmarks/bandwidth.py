@@ -34,7 +34,7 @@ def read_bandwidth(size: int = 1 << 30, passes: int = 3) -> float:
     share = size // threads // mmap.PAGESIZE * mmap.PAGESIZE
     fastest = float("inf")
     with ThreadPoolExecutor(threads) as pool:
-        for _, streams, ahead in itertools.product(range(passes), (1, 2, 4, 8), (0, 16, 32, 64)):
+        for _, streams, ahead in itertools.product(range(passes), (1, 2, 4, 8), (0, 8, 16, 64)):
             started = time.perf_counter()
             parts = [
                 pool.submit(read_all, address + thread * share, share, streams, ahead)
