@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from inproc_llm import (
     LLM,
     ContextLengthError,
+    DraftModel,
     InvalidRequestError,
     ModelLoadError,
     UnsupportedModelError,
@@ -447,9 +448,10 @@ def test_loading_prints_nothing_and_leaves_torch_alone(name, tmp_path, capfd, mo
 def test_the_callers_modes_do_no_harm(model_type, backend, tmp_path, make_llm):
     oracle = save_tiny(tmp_path, model_type)
     with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
-        llm = make_llm(tmp_path, backend=backend)
+        llm = make_llm(tmp_path, backend=backend, speculate=DraftModel(tmp_path), draft_tokens=2)
     llm.sync.update_weights(oracle.state_dict())
     assert_serves(llm, oracle)
+    assert llm.stats().accepted_tokens > 0
 
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])
