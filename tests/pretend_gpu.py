@@ -212,5 +212,5 @@ def put_on_gpu(model, patch, fused=True):
     return gpu
 
 
-def _new_poisoned(x, *shape, dtype=None):
+def _new_poisoned(x, *shape, dtype=None, device=None):
     return poisoned(shape if isinstance(shape[0], int) else shape[0], dtype or x.dtype)

@@ -122,7 +122,8 @@ def test_a_drafter_costs_overlap_only_while_it_drafts(on_gpu, model):
     drafter.active = False
     rig.drain()
     assert prompt + tokens_of(channel.receive_blocking()) == text
-    assert drafter.observed == rig.loop.totals["steps"]
+    # All but the first prompt, decode and draft steps, whose times include making graphs.
+    assert drafter.observed == rig.loop.totals["steps"] - 3
 
 
 def test_graphs_made_at_load_are_the_only_ones(on_gpu, tiny_oracle):
@@ -182,3 +183,17 @@ def test_any_mix_equals_blocking_steps(model, arrivals, cache_tokens, batch_toke
         found = play(Rig(model, gpu, kv_cache_tokens=cache_tokens, max_batch_tokens=batch_tokens))
     assert found[0] == expected[0]
     torch.testing.assert_close(found[1], expected[1], atol=1e-4, rtol=0)
+
+
+def test_a_step_says_whether_it_made_a_graph(on_gpu, monkeypatch):
+    rig, steps = on_gpu(), []
+    runner, collect = rig.loop.runner, rig.loop.runner.collect
+    monkeypatch.setattr(runner, "collect", lambda step: steps.append(step) or collect(step))
+    rig.run([([1, 2, 3], {"max_tokens": 4})])
+    assert [step.recorded for step in steps] == [True, True, False, False]
+
+
+def test_the_loading_threads_modes_stay_out_of_buffers_and_graphs(on_gpu, tiny_oracle):
+    with torch.inference_mode(), torch.autocast("cpu"):
+        rig = on_gpu(graphs="load", max_batch_tokens=4, max_running=1)
+    assert_greedy(tiny_oracle, [7, 8], tokens_of(rig.run([([7, 8], {"max_tokens": 6})])[0]), 6)

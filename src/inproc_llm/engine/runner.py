@@ -13,6 +13,8 @@ from torch import Tensor
 from .geometry import StepLimits
 from .kv_cache import KvCache
 from .models.model import Model
+from .models.placement import without_callers_modes
+from .ops.cuda.graphs import GraphReplayer
 from .ops.replay import Eager, Replayer, Stage
 from .scheduler import Chunk
 from .staging import Staging
@@ -33,11 +35,14 @@ class Launched:
     """The hidden states of each layer that a sequence in the plan asked for."""
     logits: Tensor | None
     read_tokens: Callable[[], list[int]]
+    recorded: bool
+    """It also made a graph, so its time says nothing about other steps."""
 
 
 class Runner:
     """Where `lane.overlaps`, one more step may be launched before a step is collected."""
 
+    @without_callers_modes()
     def __init__(self, model: Model, limits: StepLimits, max_pages: int, graphs: str | None):
         self.model = model
         ops = model.ops
@@ -73,11 +78,18 @@ class Runner:
         self._trunk = Stage(trunk, limits.tokens)
         self._head = Stage(head, limits.outputs)
         self._records_ahead = graphs == "load" and not isinstance(self.replayer, Eager)
+        if lane.overlaps:
+            self._warm_up()
         self.prepare()
         # The weights were written on this thread's stream, and will be read on another.
         lane.wait()
         # Memory that is freed under a running step could be given to someone else.
         weakref.finalize(self, lane.wait).atexit = False
+
+    def _warm_up(self) -> None:
+        """Run a row of padding, so that kernels are compiled and checked before any request."""
+        self._staging.stage([], 1, 1)
+        Eager().run([(self._trunk, 1), (self._head, 1)])
 
     def prepare(self) -> None:
         """With `graphs="load"`, make every recording now. Nothing may be in flight."""
@@ -108,14 +120,21 @@ class Runner:
             self._tapped_trunk(rows, taps)
         else:
             stages.insert(0, (self._trunk, padded_rows))
+        captures = self._captures()
         results = self.replayer.run(stages) if stages else ()
+        recorded = self._captures() > captures
         logits, sampled = results or (None, self._sampled)
         read = self.lane.fetch(sampled, outputs)
-        return Launched(plan, rows, outputs, started, tokens_only, self._hidden, taps, logits, read)
+        return Launched(
+            plan, rows, outputs, started, tokens_only, self._hidden, taps, logits, read, recorded
+        )
 
     def collect(self, step: Launched) -> list[int]:
         """Wait for a step, and return the token that was sampled for each output row."""
         return step.read_tokens()
+
+    def _captures(self) -> int:
+        return self.replayer.attempts if isinstance(self.replayer, GraphReplayer) else 0
 
 
 def _feed_back(token_ids: Tensor, sampled: Tensor) -> None:

@@ -37,17 +37,18 @@ class Staging:
             "pages": limits.sequences * pages_for(limits.context),
         }
         self._sequences = limits.sequences
-        starts = itertools.accumulate(sizes.values(), initial=0)
+        # Kernels are compiled for addresses that are multiples of 16 bytes.
+        starts = [0, *itertools.accumulate(size + -size % 4 for size in sizes.values())]
         self._start = dict(zip(sizes, starts, strict=False))
-        self.lane = select_lane(ops, sum(sizes.values()), limits.outputs)
-        self._views = dict(zip(sizes, self.lane.inputs.split(list(sizes.values())), strict=True))
+        self.lane = select_lane(ops, starts[-1], limits.outputs)
+        self._views = {name: self.lane.inputs[self._start[name] :][: sizes[name]] for name in sizes}
 
     def batch(self, rows: int) -> Batch:
-        views = self._views
+        by_row = ("token_ids", "positions", "slots")
+        whole = ("row_starts", "lengths", "state_slots", "page_starts", "pages")
         return Batch(
-            *(views[name][:rows] for name in ("token_ids", "positions", "slots")),
-            *(views[name] for name in ("row_starts", "lengths", "state_slots", "page_starts")),
-            views["pages"],
+            **{name: self._views[name][:rows] for name in by_row},
+            **{name: self._views[name] for name in whole},
         )
 
     def outputs(self, rows: int) -> tuple[Tensor, Tensor]:

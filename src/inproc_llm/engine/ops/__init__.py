@@ -6,6 +6,7 @@ import logging
 
 import torch
 
+from ..out_of_memory import is_out_of_memory
 from .lane import Lane, OverlappedLane
 from .reference import Ops
 
@@ -27,7 +28,33 @@ def select_ops(device: torch.device, dtype: torch.dtype, backend: str = "auto") 
             )
         else:
             return CpuOps(dtype)
+    if backend == "auto" and device.type == "cuda":
+        try:
+            return _cuda_ops(device, dtype)
+        except Exception as error:  # Triton raises many kinds.
+            if is_out_of_memory(error):
+                raise
+            logger.warning(
+                "The Triton kernels cannot run on %s (%s), so the model runs on plain torch, many "
+                "times slower. They need a card of compute capability 8.0 or more, the `triton` "
+                "package, and the C compiler and Python headers that it builds its launcher with.",
+                device,
+                error,
+            )
     return Ops(device, dtype)
+
+
+def _cuda_ops(device: torch.device, dtype: torch.dtype) -> Ops:
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
+        raise RuntimeError(f"its compute capability is {major}.{minor}")
+    from .cuda.ops import CudaOps
+
+    if device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    ops = CudaOps(device, dtype)
+    ops.probe()
+    return ops
 
 
 def select_lane(ops: Ops, input_words: int, most_tokens: int) -> Lane:

@@ -1,1 +1,1 @@
-"""The CUDA back end. Only `kernels` and the modules that use it import Triton."""
+"""The CUDA back end. Only `kernels` and `ops` import Triton."""

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 # Another thread can spoil a capture by chance, so one failure is not the end.
 _FAILURES_IN_A_ROW = 3
+_WAYS_OUT = 'If other threads use the GPU, load with graphs="load" or graphs=None'
 _HOST_READS = frozenset(
     {"tolist", "item", "cpu", "numpy", "nonzero", "unique", "__bool__", "__int__", "__float__"}
 )
@@ -50,6 +51,8 @@ class GraphReplayer:
         self._known_legal: set[tuple[Stage, int]] = set()
         self._given_up: set[Stage] = set()
         self._failures = 0
+        self.attempts = 0
+        """How many runs have been followed by a capture, which takes far longer than a step."""
 
     def padded(self, stage: Stage, rows: int) -> int:
         return rows if stage in self._given_up else min(bucket(rows), stage.max_rows)
@@ -89,6 +92,7 @@ class GraphReplayer:
                 self._give_up(stage, f"it reads a tensor on the host, with `{reads.first}`")
                 return results
             self._known_legal.add((stage, rows))
+        self.attempts += 1
         try:
             self._graphs[stage, rows] = self._capturer.capture(lambda: stage.run(rows))
             self._failures = 0
@@ -100,15 +104,13 @@ class GraphReplayer:
             self._failures += 1
             logger.debug("A capture failed.", exc_info=error)
             if self._failures >= _FAILURES_IN_A_ROW:
-                self._give_up(stage, f"the capture failed with {error!r}")
+                self._give_up(stage, f"the capture failed with {error!r}. {_WAYS_OUT}")
         return results
 
     def _give_up(self, stage: Stage, reason: str) -> None:
         if not self._given_up:
             logger.warning(
-                "Part of each step runs without CUDA graphs, which is slower: %s. If other threads "
-                'use the GPU, load with graphs="load"; graphs=None silences this.',
-                reason,
+                "Part of each step runs without CUDA graphs, which is slower: %s.", reason
             )
         self._given_up.add(stage)
 

@@ -1,0 +1,106 @@
+"""Calls of each kernel at the shapes of real models, with random values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from inproc_llm.engine.ops import quantization
+from inproc_llm.engine.ops.cuda.trials import random_batch, sample_settings
+from inproc_llm.engine.ops.reference import Ops
+from inproc_llm.engine.ops.values import DeltaHeads, Experts, Format, Heads, Matrix, Norm
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The operations that a model adds to the ones before it."""
+
+    hidden: int
+    heads: tuple[int, int, int] | None = None
+    """Query heads, KV heads and their width."""
+    rotated: int = 0
+    window: int = 0
+    """With a window come sinks and a soft cap."""
+    mlp: int = 0
+    vocab: int = 0
+    experts: tuple[int, int, int] | None = None
+    """How many there are, how many a row uses, and their width."""
+    formats: tuple[Format, ...] = ()
+    delta: tuple[int, int, int] | None = None
+    """Key heads, value heads and their width."""
+
+
+SHAPES = {
+    "Qwen3-4B": Shape(2560, (32, 8, 128), 128, mlp=9728, vocab=151_936),
+    "Qwen3-30B-A3B": Shape(2048, experts=(128, 8, 768), formats=("dense", "int8")),
+    "gpt-oss-20b": Shape(2880, (64, 8, 64), 64, 128, experts=(32, 4, 2880), formats=("mxfp4",)),
+    "Qwen3.5-9B": Shape(4096, (16, 4, 256), 64, delta=(16, 32, 128)),
+}
+TINY_SHAPE = Shape(32, (2, 1, 16), 8, 9, 32, 100, (2, 2, 32), ("int8", "mxfp4"), (1, 1, 16))
+
+
+def calls(
+    shape: Shape, rows: int, dtype: torch.dtype, device: torch.device, context: int = 2000
+) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """Names of operations with arguments. Up to 256 rows decode, and the rest are a prompt."""
+
+    def normal(*size: int, dtype: torch.dtype = dtype) -> Tensor:
+        return torch.randn(size, dtype=dtype, device=device)
+
+    def matrix(outputs: int, inputs: int, format: Format, bias: bool = False) -> Matrix:
+        vector = normal(outputs) if bias else None
+        weights = normal(outputs, inputs).div_(math.sqrt(inputs))
+        if format == "dense":
+            return Matrix(weights, vector, outputs, inputs)
+        codes, scales = quantization.empty(outputs, inputs, format, device)
+        for first in range(0, outputs if device.type != "meta" else 0, 8192):
+            part = slice(first, first + 8192)
+            codes[part], scales[part] = quantization.quantize(weights[part], format)
+        return Matrix(codes, vector, outputs, inputs, format, scales)
+
+    decoding = rows if rows <= 256 else 64
+    spans = [(context - 7 * index % context, 1) for index in range(decoding)]
+    spans += [(context // 4, rows - decoding)] * (rows > decoding)
+    batch, hidden = random_batch(spans, rows, device), shape.hidden
+    if shape.heads:
+        query_heads, kv_heads, size = shape.heads
+        scoring = (shape.window, 30.0, normal(query_heads)) if shape.window else ()
+        heads = Heads(*shape.heads, size**-0.5, *scoring)
+        cache = normal(len(batch.pages) + 1, *Ops(device, dtype).page_shape(heads))
+        qkv = normal(rows, (query_heads + 2 * kv_heads) * size)
+        angles = normal(rows, shape.rotated, dtype=torch.float32)
+        norms = None if shape.window else (Norm(normal(size), 1e-6), Norm(normal(size), 1e-6))
+        yield "rotate_and_cache", (qkv, angles, norms, heads, cache, batch.slots)
+        yield "attention", (normal(rows, query_heads * size), heads, cache, batch)
+    if shape.mlp:
+        norm = Norm(normal(hidden), 1e-6)
+        yield "add_rms_norm", (normal(rows, hidden), normal(rows, hidden), norm)
+        yield "gated_activation", (normal(rows, 2 * shape.mlp),)
+        yield "linear", (normal(rows, shape.mlp), matrix(hidden, shape.mlp, "int8"))
+    if shape.vocab:
+        filters = [(0.6, 0.95, 0, 20), (0, 1, 0, 0), (1, 0.9, 0, 0), (1, 1, 0.05, 0)] * decoding
+        settings = sample_settings(filters[:decoding], device)
+        yield "sample", (3 * normal(decoding, shape.vocab), settings)
+    for format in shape.formats if shape.experts else ():
+        count, active, width = shape.experts
+        clamped = format == "mxfp4"
+        gate_up = matrix(count * 2 * width, hidden, format, clamped)
+        down = matrix(count * hidden, width, format, clamped)
+        experts = Experts(count, active, True, gate_up, down, *((7.0, 1.702) if clamped else ()))
+        yield "mix_experts", (normal(rows, hidden), normal(rows, count), experts)
+    if shape.delta:
+        key_heads, count, size = shape.delta
+        channels, slots = (2 * key_heads + count) * size, len(spans) + 1
+        qkv, values = normal(rows, channels), normal(rows, count * size)
+        rates, bias = (normal(count, dtype=torch.float32) for _ in range(2))
+        delta = DeltaHeads(key_heads, count, size, size, rates - 2, bias)
+        state = normal(slots, count, size, size, dtype=torch.float32)
+        yield "causal_conv", (qkv, normal(4, channels), normal(slots, 3, channels), batch)
+        yield "delta_rule", (qkv, normal(rows, 2 * count), delta, state, batch)
+        yield "gated_rms_norm", (values, normal(*values.shape), Norm(normal(size), 1e-6))
+        yield "sigmoid_gate", (values, normal(*values.shape), None)

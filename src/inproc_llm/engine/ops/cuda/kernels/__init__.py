@@ -1,0 +1,30 @@
+"""Triton kernels, each behind a function with the signature of its reference operation.
+
+No function reads a tensor on the host, and a launch depends on shapes alone, so all can be
+captured. A model's sizes are compile-time constants and row counts are not, so a new batch size
+compiles nothing. Offsets that can pass 2**31 are 64-bit.
+
+Triton compiles a kernel's annotations, so only its constants have them.
+"""
+
+from .delta import causal_conv, delta_rule
+from .experts import mix_experts
+from .paged_attention import attention
+from .products import linear
+from .rotary import rotate_and_cache
+from .rowwise import add_rms_norm, gated_activation, gated_rms_norm, sigmoid_gate
+from .sampling import sample
+
+__all__ = [
+    "add_rms_norm",
+    "attention",
+    "causal_conv",
+    "delta_rule",
+    "gated_activation",
+    "gated_rms_norm",
+    "linear",
+    "mix_experts",
+    "rotate_and_cache",
+    "sample",
+    "sigmoid_gate",
+]

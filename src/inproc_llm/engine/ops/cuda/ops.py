@@ -1,0 +1,137 @@
+"""The operations as Triton kernels, each trusted only once it has matched the reference."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...out_of_memory import is_out_of_memory
+from ..reference import Ops
+from ..replay import Replayer
+from ..values import Batch, DeltaHeads, Experts, Heads, Matrix, Norm
+from . import kernels
+from .graphs import GraphReplayer
+from .stream import CudaCapturer
+from .trials import disagreement, trials
+
+logger = logging.getLogger(__name__)
+
+
+class CudaOps(Ops):
+    """A kernel is tried on the first call of each shape, which the runner makes at load."""
+
+    name = "cuda"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.fallbacks: dict[str, str] = {}
+        """The operations that run in plain torch after all, and why."""
+        self._trusted: dict[Hashable, bool] = {}
+
+    def probe(self) -> None:
+        """Raise if Triton cannot run here at all: with no C compiler, say."""
+        with self._on_device():
+            kernels.gated_activation(torch.zeros(1, 2, dtype=self.dtype, device=self.device))
+
+    def new_replayer(self) -> Replayer:
+        return GraphReplayer(CudaCapturer(self.device))
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if matrix.format == "dense":
+            return super().linear(x, matrix)
+        return self._run("linear", x, matrix)[0]
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        normed, total = self._run("add_rms_norm", x, residual, norm)
+        return normed, total
+
+    def gated_activation(self, gate_up: Tensor) -> Tensor:
+        return self._run("gated_activation", gate_up)[0]
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor, addend: Tensor | None = None) -> Tensor:
+        return self._run("sigmoid_gate", x, gate, addend)[0]
+
+    def gated_rms_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
+        return self._run("gated_rms_norm", x, gate, norm)[0]
+
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        return self._run("mix_experts", x, router_logits, experts)[0]
+
+    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:
+        return self._run("causal_conv", x, weight, state, batch)[0]
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, heads: DeltaHeads, state: Tensor, batch: Batch
+    ) -> Tensor:
+        return self._run("delta_rule", qkv, gates, heads, state, batch)[0]
+
+    def rotate_and_cache(
+        self,
+        qkv: Tensor,
+        angles: Tensor | None,
+        norms: tuple[Norm, Norm] | None,
+        heads: Heads,
+        cache: Tensor,
+        slots: Tensor,
+    ) -> Tensor:
+        return self._run("rotate_and_cache", qkv, angles, norms, heads, cache, slots)[0]
+
+    def attention(self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+        return self._run("attention", queries, heads, cache, batch)[0]
+
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
+        return self._run("sample", logits, settings)[0]
+
+    def _run(self, name: str, *arguments: Any) -> tuple[Tensor, ...]:
+        # Caches and states, which are written in place, are contiguous already.
+        arguments = tuple(x.contiguous() if isinstance(x, Tensor) else x for x in arguments)
+        kernel, reference = getattr(kernels, name), partial(getattr(Ops, name), self)
+        key = (name, *map(_signature, arguments))
+        with self._on_device():
+            if key not in self._trusted:
+                self._trusted[key] = self._try(name, kernel, reference, arguments)
+            result = (kernel if self._trusted[key] else reference)(*arguments)
+        return result if isinstance(result, tuple) else (result,)
+
+    def _on_device(self) -> torch.cuda.device:
+        """Triton launches on the current device, wherever the tensors are."""
+        return torch.cuda.device(self.device if self.device.type == "cuda" else -1)
+
+    def _try(
+        self, name: str, kernel: Callable[..., Any], reference: Callable[..., Any], arguments: Any
+    ) -> bool:
+        try:
+            faults = (disagreement(kernel, reference, trial) for trial in trials(name, arguments))
+            fault = next(filter(None, faults), None)
+        except Exception as error:  # Triton raises many kinds.
+            if is_out_of_memory(error):
+                raise
+            fault = f"it raised {error!r}"
+        if fault is not None and name not in self.fallbacks:
+            self.fallbacks[name], self.name = fault, Ops.name
+            logger.warning(
+                "The Triton kernel for %s failed its check, so plain torch does that part, more "
+                "slowly: %s. Another version of torch and Triton may mend it.",
+                name,
+                fault,
+            )
+        return fault is None
+
+
+def _signature(argument: Any, is_weight: bool = False) -> Hashable:
+    """All that a kernel is compiled for: not its rows, or any tensor's contents."""
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.shape if is_weight else argument.shape[1:]
+    if isinstance(argument, Batch):
+        return None
+    if dataclasses.is_dataclass(argument):
+        argument = tuple(vars(argument).values())
+    if isinstance(argument, tuple | list):
+        return tuple(_signature(part, is_weight=True) for part in argument)
+    return argument  # type: ignore[no-any-return]

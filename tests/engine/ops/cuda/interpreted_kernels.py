@@ -1,0 +1,276 @@
+"""Every kernel against its reference operation, in Triton's interpreter.
+
+The interpreter must be chosen before Triton is imported, so `test_interpreted.py` runs this file in
+a process of its own.
+"""
+
+import math
+
+import pytest
+import torch
+
+from inproc_llm.engine.memory import reserve
+from inproc_llm.engine.ops import quantization
+from inproc_llm.engine.ops.cuda import kernels
+from inproc_llm.engine.ops.cuda.kernels import paged_attention
+from inproc_llm.engine.ops.cuda.ops import CudaOps
+from inproc_llm.engine.ops.cuda.trials import disagreement, random_batch, sample_settings
+from inproc_llm.engine.ops.reference import Ops
+from inproc_llm.engine.ops.values import DeltaHeads, Experts, Heads, Matrix, Norm
+
+CPU = torch.device("cpu")
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+# The interpreter rounds to bfloat16 by truncating.
+TOLERANCES = {F32: 1e-5, F16: 3e-3, BF16: 3e-2}
+every_dtype = pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_poisoned():
+    """An output that a kernel does not write must not look right by chance."""
+    torch.manual_seed(0)
+    torch.use_deterministic_algorithms(True)  # Which fills `empty` tensors with NaN.
+
+
+def normal(*shape, dtype=F32):
+    return torch.randn(shape).to(dtype)
+
+
+def assert_agrees(name, *arguments):
+    dtype = arguments[0].dtype
+    reference = getattr(Ops(CPU, dtype), name)
+    assert disagreement(getattr(kernels, name), reference, arguments, TOLERANCES[dtype]) is None
+
+
+@every_dtype
+@pytest.mark.parametrize("offset", [0.0, 1.0])
+def test_norms_gates_and_activation(dtype, offset):
+    x, other = normal(3, 1100, dtype=dtype), normal(3, 1100, dtype=dtype)
+    norm = Norm(normal(1100, dtype=dtype), 0.1, offset)
+    assert_agrees("add_rms_norm", x, other, norm)
+    assert_agrees("add_rms_norm", x, None, norm)
+    assert_agrees("gated_rms_norm", x[:, :60].clone(), other[:, :60].clone(), Norm(x[0, :20], 0.1))
+    assert_agrees("gated_activation", torch.cat([x, other], dim=1))
+    assert_agrees("sigmoid_gate", x, other, None)
+    assert_agrees("sigmoid_gate", x, normal(3, 1, dtype=dtype), other)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rotated", "normed"),
+    [(F32, 24, True), (F32, 12, True), (F32, 0, False), (F16, 24, False), (BF16, 24, True)],
+)
+def test_rotate_and_cache(dtype, rotated, normed):
+    heads = Heads(6, 2, 24, 1.0)
+    batch = random_batch([(14, 4), (0, 1)], 6, CPU)
+    norms = Norm(normal(24, dtype=dtype), 0.1, 1.0), Norm(normal(24, dtype=dtype), 0.3)
+    angles = normal(6, rotated) if rotated else None
+    cache = normal(4, 2, 2, 16, 24, dtype=dtype)
+    qkv = normal(6, 240, dtype=dtype)
+    assert_agrees(
+        "rotate_and_cache", qkv, angles, norms if normed else None, heads, cache, batch.slots
+    )
+
+
+def attention_inputs(heads, spans, rows, dtype=F32):
+    """Whatever lies in the cache beyond a sequence's end is NaN."""
+    batch = random_batch(spans, rows, CPU)
+    cache = normal(len(batch.pages) + 1, 2, heads.kv_heads, 16, heads.head_dim, dtype=dtype)
+    cache[0] = math.nan
+    for span, end in zip(spans, batch.page_starts[1:], strict=True):
+        cache[batch.pages[end - 1], :, :, (sum(span) - 1) % 16 + 1 :] = math.nan
+    return normal(rows, heads.query_heads * heads.head_dim, dtype=dtype), heads, cache, batch
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize(
+    ("dtype", "heads"),
+    [
+        (F32, Heads(6, 2, 12, 0.4)),
+        (F32, Heads(1, 1, 16, 0.4, window=9, soft_cap=2.0)),
+        (F32, Heads(4, 2, 16, 0.4, window=70, sinks=torch.tensor([0.0, 3.0, -2.0, 1.0]))),
+        (F32, Heads(20, 1, 16, 0.4, window=1)),
+        (F16, Heads(4, 1, 96, 0.1)),
+        (BF16, Heads(4, 1, 128, 0.1)),
+    ],
+)
+def test_attention_on_prompt_decode_and_draft_rows(monkeypatch, dtype, heads, splits):
+    monkeypatch.setattr(paged_attention, "split_count", lambda rows, kv_heads: splits)
+    spans = [(130, 1), (0, 7), (62, 4), (15, 1)]
+    assert_agrees("attention", *attention_inputs(heads, spans, 15, dtype))
+
+
+def test_attention_with_tall_tiles(monkeypatch):
+    monkeypatch.setattr(paged_attention, "MOST_DECODE_ROWS", 100)
+    monkeypatch.setattr(paged_attention, "_PROGRAMS_WANTED", 100)
+    heads = Heads(3, 1, 16, 0.3, window=80)
+    assert_agrees("attention", *attention_inputs(heads, [(3, 1), (70, 75), (0, 22)], 128, F16))
+
+
+def test_attention_with_the_most_splits():
+    assert paged_attention.split_count(1, 1) == 32
+    assert_agrees("attention", *attention_inputs(Heads(2, 1, 16, 0.3), [(2100, 1)], 1))
+
+
+def test_attention_finds_sequences_past_its_first_block(monkeypatch):
+    monkeypatch.setattr(paged_attention, "_SEQUENCES_AT_ONCE", paged_attention.tl.constexpr(4))
+    monkeypatch.setattr(paged_attention, "_PROGRAMS_WANTED", 1)
+    spans = [(past, 1) for past in range(10)]
+    assert_agrees("attention", *attention_inputs(Heads(2, 1, 16, 0.3), spans, 12))
+
+
+def test_cache_offsets_past_32_bits():
+    heads, page = Heads(1, 1, 16, 0.3), 2**31 // 512 + 5
+    cache = reserve((page + 1, 2, 1, 16, 16), F16)  # Untouched pages take no memory.
+    batch = random_batch([(0, 1)], 1, CPU)
+    batch.pages[0], batch.slots[0] = page, page * 16
+    qkv = normal(1, 48, dtype=F16)
+    queries = kernels.rotate_and_cache(qkv, None, None, heads, cache, batch.slots)
+    assert cache[page, 1, 0, 0].equal(qkv[0, 32:])
+    assert kernels.attention(queries, heads, cache, batch).equal(qkv[:, 32:])
+
+
+FILTERS = [
+    (0, 1, 0, 0),
+    (1, 1, 0, 0),
+    (0.6, 0.95, 0, 20),
+    (5, 1, 0, 1),
+    (5, 1, 0, 3),
+    (2, 0.5, 0, 0),
+    (0.7, 0.9, 0, 0),
+    (9, 0.0, 0, 0),
+    (3, 1, 0.4, 0),
+    (3, 1, 1.0, 0),
+    (9, 0.3, 0.01, 4500),
+    (9, 1, 0, 2**31 - 1),
+    (1e-42, 0.9, 0, 0),
+]
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(F32, 275), (F16, 64), (BF16, 9000)])
+def test_sampling_draws_the_reference_token(dtype, width):
+    logits = 3 * normal(len(FILTERS), width, dtype=dtype)
+    assert_agrees("sample", logits, sample_settings(FILTERS, CPU))
+
+
+def test_sampling_keeps_ties_and_skips_what_is_ruled_out():
+    logits = torch.randint(3, (24, 70)).float()
+    logits[:, ::3] = -math.inf
+    logits[16:, 5:] = -math.inf  # Fewer tokens than top_k.
+    filters = [(4, 1, 0, 2), (4, 0.2, 0, 0), (0, 1, 0, 0), (4, 0.9, 0, 30)] * 6
+    assert_agrees("sample", logits, sample_settings(filters, CPU))
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_sampling_rows_that_are_not_finite(temperature):
+    logits = normal(3, 50)
+    logits[0, 7], logits[1], logits[2, [9, 30]] = math.nan, -math.inf, math.inf
+    settings = sample_settings([(temperature, 0.9, 0, 5)] * 3, CPU)
+    assert kernels.sample(logits, settings).tolist() == [-1, -1, 9]
+
+
+def matrix(outputs, inputs, format, dtype, bias=True):
+    weights = normal(outputs, inputs) * torch.rand(outputs, 1) * 3 * inputs**-0.5
+    vector = normal(outputs, dtype=dtype) if bias else None
+    if format == "dense":
+        return Matrix(weights.to(dtype), vector, outputs, inputs)
+    codes, scales = quantization.quantize(weights, format)
+    return Matrix(codes.contiguous(), vector, outputs, inputs, format, scales)
+
+
+@every_dtype
+@pytest.mark.parametrize("rows", [1, 70])
+def test_int8_products(dtype, rows):
+    weights = matrix(70, 300, "int8", dtype, bias=rows == 1)
+    assert_agrees("linear", normal(rows, 300, dtype=dtype), weights)
+
+
+def test_every_mxfp4_code_is_unpacked_exactly():
+    codes = torch.arange(256, dtype=torch.uint8).view(8, 32)
+    scales = torch.randint(100, 140, (8, 2), dtype=torch.uint8)
+    found = kernels.linear(torch.eye(64), Matrix(codes, None, 8, 64, "mxfp4", scales))
+    assert found.T.equal(quantization.dequantize(codes, scales, "mxfp4"))
+
+
+def experts(format, dtype, hidden, width, **options):
+    bias, strides = "limit" in options, [size + -size % 32 for size in (2 * width, hidden)]
+    gate_up = matrix(5 * strides[0], hidden, format, dtype, bias)
+    down = matrix(5 * strides[1], width, format, dtype, bias)
+    return Experts(5, 3, gate_up=gate_up, down=down, **options)
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "rows", "hidden", "width", "options"),
+    [
+        ("dense", F32, 3, 40, 20, {"renormalize": False}),
+        ("dense", F16, 100, 40, 20, {"renormalize": True}),
+        ("int8", BF16, 26, 40, 20, {"renormalize": True}),
+        ("mxfp4", F32, 2, 64, 32, {"renormalize": True, "limit": 1.0, "alpha": 1.7}),
+        ("mxfp4", BF16, 1, 96, 64, {"renormalize": True, "limit": 1.0, "alpha": 1.7}),
+    ],
+)
+def test_experts(format, dtype, rows, hidden, width, options):
+    logits = torch.randint(4, (rows, 5)).to(dtype)  # With ties.
+    logits[:, 2] += 2  # More than a tile's worth of rows for one expert.
+    mixture = experts(format, dtype, hidden, width, **options)
+    assert_agrees("mix_experts", normal(rows, hidden, dtype=dtype), logits, mixture)
+
+
+def test_a_row_of_nan_spoils_no_other_row():
+    x, logits = normal(3, 40), normal(3, 5)
+    x[1] = logits[1] = math.nan
+    logits[2, :4] = -math.inf
+    assert_agrees("mix_experts", x, logits, experts("dense", F32, 40, 20, renormalize=True))
+
+
+def recurrent_inputs(*shape, dtype):
+    """The second sequence is new, in a slot that holds NaN."""
+    batch = random_batch([(5, 1), (0, 2), (1, 17)], 22, CPU)
+    state = normal(5, *shape, dtype=dtype)
+    state[batch.state_slots[1]] = math.nan
+    return state, batch
+
+
+@every_dtype
+@pytest.mark.parametrize("taps", [2, 4])
+def test_causal_conv(dtype, taps):
+    x, weight = normal(22, 140, dtype=dtype), normal(taps, 140, dtype=dtype)
+    assert_agrees("causal_conv", x, weight, *recurrent_inputs(taps - 1, 140, dtype=dtype))
+
+
+@pytest.mark.parametrize(("dtype", "key_heads", "value_dim"), [(F32, 2, 8), (BF16, 1, 20)])
+def test_delta_rule(dtype, key_heads, value_dim):
+    count = key_heads**2
+    heads = DeltaHeads(key_heads, count, 12, value_dim, normal(count) - 1, normal(count))
+    qkv = normal(22, 24 * key_heads + count * value_dim, dtype=dtype)
+    state, batch = recurrent_inputs(count, 12, value_dim, dtype=F32)
+    assert_agrees("delta_rule", qkv, normal(22, 2 * count, dtype=dtype), heads, state, batch)
+
+
+def wrong(gate_up):
+    return gate_up[:, : gate_up.shape[1] // 2].clone()
+
+
+def raising(gate_up):
+    raise RuntimeError("out of resource: shared memory")
+
+
+@pytest.mark.parametrize(("kernel", "reason"), [(wrong, "values differ"), (raising, "shared")])
+def test_a_kernel_that_fails_its_trial_is_replaced(monkeypatch, caplog, kernel, reason):
+    ops, x = CudaOps(CPU, F32), normal(2, 8)
+    monkeypatch.setattr(kernels, "gated_activation", kernel)
+    ops.sigmoid_gate(x, x)
+    assert ops.name == "cuda"
+    for rows in (x, x, x[:, :4]):
+        assert ops.gated_activation(rows).equal(Ops(CPU, F32).gated_activation(rows))
+    assert (ops.name, list(ops.fallbacks)) == ("reference", ["gated_activation"])
+    [warning] = caplog.messages
+    assert "gated_activation" in warning
+    assert reason in warning
+
+
+def test_a_trial_notices_a_stray_write():
+    def stray(x, state):
+        state[0, 0] += 1
+        return x
+
+    assert "1 of its 6 values" in disagreement(stray, lambda x, _: x, [normal(2), normal(2, 3)])

@@ -1,0 +1,119 @@
+"""Tiny models end to end on the interpreted kernels. `test_interpreted.py` runs this file."""
+
+import pytest
+import torch
+
+from inproc_llm import LLM
+from inproc_llm.engine import staging
+from inproc_llm.engine.models import loader
+from inproc_llm.engine.ops.cuda import kernels, trials
+from inproc_llm.engine.ops.cuda.kernels import paged_attention
+from inproc_llm.engine.ops.cuda.ops import CudaOps
+from inproc_llm.engine.ops.lane import OverlappedLane
+from inproc_llm.settings import Settings
+from tests.adapter_families import CHECKPOINTS
+from tests.families import round_to_int8, save_family, save_mxfp4
+from tests.pretend_gpu import PretendGpu, Rig, put_on_gpu, tokens_of
+from tests.tiny import assert_greedy_matches, oracle_logprobs, random_prompt
+
+NARROW = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+
+
+class PromptGpu(PretendGpu):
+    """Does its work at once, so the engine's own thread can drive it."""
+
+    def give(self, work):
+        work()
+
+
+@pytest.fixture(autouse=True)
+def on_kernels(monkeypatch):
+    def select_ops(device, dtype, backend):
+        return CudaOps(device, dtype) if backend == "auto" else real(device, dtype, backend)
+
+    def select_lane(ops, *sizes):
+        return OverlappedLane(ops, PromptGpu(), *sizes)
+
+    real = loader.select_ops
+    monkeypatch.setattr(loader, "select_ops", select_ops)
+    monkeypatch.setattr(staging, "select_lane", select_lane)
+    # The interpreter takes milliseconds for each program, so a step gets few.
+    monkeypatch.setattr(paged_attention, "_PROGRAMS_WANTED", 4)
+    monkeypatch.setattr(trials, "MOST_DECODE_ROWS", 47)
+    monkeypatch.setattr(trials, "MOST_FLAT_ROWS", 2)
+
+
+def test_the_public_calls_match_transformers_and_the_reference(tmp_path, caplog):
+    oracle = save_family(tmp_path, "qwen3", head_dim=16, **NARROW)
+    options = {"max_tokens": 3, "temperature": 0.9, "top_p": 0.9, "seed": 1, "presence_penalty": 1}
+    with LLM(tmp_path, backend="reference") as llm:
+        expected = llm.sync.generate([1, 2], **options).token_ids
+    with LLM(tmp_path, graphs=None) as llm:
+        assert llm.stats().backend == "cuda"
+        assert_greedy_matches(oracle, llm.sync.generate("x" * 18, max_tokens=3, logprobs=0))
+        assert llm.sync.generate([1, 2], **options).token_ids == expected
+    assert not caplog.messages
+
+
+def test_a_wrong_kernel_costs_one_warning_and_no_token(tmp_path, monkeypatch, caplog):
+    oracle = save_family(tmp_path, "llama", **NARROW)
+    monkeypatch.setattr(kernels, "attention", lambda queries, *_: queries)
+    with LLM(tmp_path, graphs=None) as llm:
+        [warning] = caplog.messages
+        assert "kernel for attention failed its check" in warning
+        assert llm.stats().backend == "reference"
+        assert_greedy_matches(oracle, llm.sync.generate([1, 2], max_tokens=2, logprobs=0))
+    assert caplog.messages == [warning]
+
+
+def record_kernels(ops, gpu, monkeypatch):
+    """Like Triton's, a launch can be captured only at shapes that have run before."""
+    run, seen = ops._run, {}
+
+    def key(name, arguments):
+        return name, *(x.shape for x in arguments if isinstance(x, torch.Tensor))
+
+    def remember(name, *arguments):
+        seen[key(name, arguments)] = results = run(name, *arguments)
+        return results
+
+    def like(name, *arguments):
+        if name == "linear":
+            return (arguments[0].new_zeros(len(arguments[0]), arguments[1].outputs),)
+        return seen[key(name, arguments)]
+
+    monkeypatch.setattr(ops, "_run", gpu.kernel(remember, like))
+
+
+FAMILIES = {
+    "qwen3": (lambda folder: save_family(folder, "qwen3", head_dim=16, **NARROW), None),
+    "int8 qwen3_moe": (
+        lambda folder: save_family(folder, "qwen3_moe", num_hidden_layers=2, **NARROW),
+        "int8",
+    ),
+    "mxfp4 gpt_oss": (lambda folder: save_mxfp4(folder, **NARROW), None),
+    "qwen3_5": (lambda folder: save_family(folder, "qwen3_5_text", **NARROW), None),
+    "gemma2": (lambda folder: CHECKPOINTS["gemma2"](folder, **NARROW), None),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_padded_replayed_overlapped_steps_match_transformers(tmp_path, monkeypatch, caplog, family):
+    save, quantize = FAMILIES[family]
+    oracle = save(tmp_path)
+    if quantize:
+        round_to_int8(oracle)
+    model = loader.load_model(tmp_path, Settings(quantize=quantize)).model
+    model.recordable = True  # As it is on a GPU.
+    gpu = put_on_gpu(model, monkeypatch, fused=False)
+    record_kernels(model.ops, gpu, monkeypatch)
+    prompts = [random_prompt(length, length) for length in (2, 1, 15)]
+    rig = Rig(model, gpu, max_batch_tokens=12)
+    results = rig.run([(prompt, {"max_tokens": 4}) for prompt in prompts])
+    for prompt, output in zip(prompts, map(tokens_of, results), strict=True):
+        expected = oracle_logprobs(oracle, prompt + output)[len(prompt) - 1 : -1].argmax(-1)
+        assert len(output) == 4
+        assert output == expected.tolist()
+    assert "launch" in gpu.log
+    assert model.ops.name == "cuda"
+    assert not [record for record in caplog.records if record.name.startswith("inproc_llm")]
