@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import math
 import mmap
+import sys
 from pathlib import Path
 
 import psutil
 import torch
 from torch import Tensor
 
+_HUGE_PAGE = 2 << 20
 # Each cgroup version's limit, use, and the line of memory.stat that counts file cache.
 _CGROUPS = (
     ("/sys/fs/cgroup", "memory.max", "memory.current", "file"),
@@ -36,22 +38,24 @@ def _container_room() -> list[int]:
     return rooms
 
 
-def map_zeros(size: int, *, huge_pages: bool = False) -> mmap.mmap:
+def map_zeros(size: int, *, huge_from: int | None = None) -> mmap.mmap:
     """Zeroed host memory that goes straight back to the system when it is dropped."""
     try:
         block = mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)
     except OSError as error:
         raise MemoryError(f"Cannot reserve {format_bytes(size)}: {error}") from error
     # Huge pages speed up streaming reads, and waste memory that is touched sparsely.
-    advice = getattr(mmap, "MADV_HUGEPAGE" if huge_pages else "MADV_NOHUGEPAGE", None)
-    if advice is not None:
+    if sys.platform == "linux":
         with contextlib.suppress(OSError):
-            block.madvise(advice)
+            block.madvise(mmap.MADV_NOHUGEPAGE)
+            if huge_from is not None and huge_from < size:
+                block.madvise(mmap.MADV_HUGEPAGE, huge_from)
     return block
 
 
 def reserve(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    block = map_zeros(math.prod(shape) * dtype.itemsize)
+    """For a tensor that fills from its start. While it holds little, it wastes no huge page."""
+    block = map_zeros(math.prod(shape) * dtype.itemsize, huge_from=_HUGE_PAGE)
     return torch.frombuffer(block, dtype=dtype).view(shape)
 
 

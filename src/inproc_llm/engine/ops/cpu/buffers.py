@@ -28,7 +28,7 @@ class WeightArena:
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._rest):
-            self._rest = memoryview(map_zeros(max(size, _ARENA_BYTES), huge_pages=True))
+            self._rest = memoryview(map_zeros(max(size, _ARENA_BYTES), huge_from=0))
         taken, self._rest = self._rest[:size], self._rest[-(-size // _LINE) * _LINE :]
         return torch.frombuffer(taken, dtype=dtype).view(shape)
 

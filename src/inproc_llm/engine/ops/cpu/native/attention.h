@@ -87,8 +87,9 @@ INLINE void attend_as(Format format, const Attention *args, QueryTile part, Work
     const int64_t pages = divide_up(ends[rows - 1], SIDE) - first_page;
     const int64_t stride = round_up(pages * SIDE, PANEL), chunks = divide_up(size, SIDE);
 
+    const int64_t listed = pages + OFFSETS_AHEAD + 1; /* The last page is repeated, for prefetches. */
     const int64_t packed_bytes = round_up(greater(pages, chunks) * rows * 4 * SIDE, 64);
-    char *packed = worker_scratch(worker, packed_bytes + 4 * rows * stride + 8 * pages);
+    char *packed = worker_scratch(worker, packed_bytes + 4 * rows * stride + 8 * listed);
     if (!packed) return;
     float *scores = (float *)(packed + packed_bytes);
     int64_t *offsets = (int64_t *)(scores + rows * stride);
@@ -97,20 +98,23 @@ INLINE void attend_as(Format format, const Attention *args, QueryTile part, Work
         if (table[n] < 0 || table[n] >= cache->pages) return worker_fail(worker, FAULT_INDEX);
         offsets[n] = keys_of(cache, table[n], part.head) - cache->data;
     }
+    for (int64_t n = pages; n < listed; n++) offsets[n] = offsets[pages - 1];
 
+    for (int64_t n = 0; !part.first && n < lesser(OFFSETS_AHEAD, pages); n++)
+        for (int64_t line = 0; line < keys; line += 64) __builtin_prefetch(cache->data + offsets[n] + line);
     for (int64_t row = 0; row < rows; row++)
         pack_row(format, packed, rows, row, args->queries + places[row], size);
-    const Prefetch nothing = {{(uintptr_t)packed, (uintptr_t)packed}, 0};
-    Tile tile = {.activations = packed, .out_stride = stride, .chunks = chunks,
-                 .chunk_stride = square, .ahead = nothing};
+    Tile tile = {.activations = packed, .out_stride = stride, .chunks = chunks, .chunk_stride = square};
     for (int64_t n = 0; n < pages; n += 2) {
-        /* Later tiles of this head will find its keys and values in the cache. */
-        for (int64_t next = n ? n + 2 : 0; !part.first && next < lesser(n + 4, pages); next++)
-            for (int64_t line = 0; line < 2 * keys; line += 64)
-                __builtin_prefetch(cache->data + offsets[next] + line, 0, 2);
         tile.out = scores + n * SIDE;
-        tile.columns[0] = cache->data + offsets[n];
-        tile.columns[1] = cache->data + offsets[lesser(n + 1, pages - 1)];
+        for (int column = 0; column < 2; column++) {
+            tile.columns[column] = cache->data + offsets[n + column];
+            /* After the last keys come the first values. */
+            int64_t later = n + column + OFFSETS_AHEAD;
+            int64_t place = later < pages ? offsets[later] : offsets[later - pages] + keys;
+            tile.ahead.places[column] = (uintptr_t)cache->data + place;
+        }
+        tile.ahead.bytes = keys;
         multiply_tile(format, &tile, rows);
     }
 
@@ -122,7 +126,7 @@ INLINE void attend_as(Format format, const Attention *args, QueryTile part, Work
 
     _Alignas(64) float sums[TILE_ROWS * PANEL];
     tile = (Tile){.out = sums, .out_stride = PANEL, .activations = packed, .chunks = pages,
-                  .offsets = offsets, .ahead = nothing};
+                  .offsets = offsets};
     for (int64_t panel = 0; panel < size; panel += PANEL) {
         tile.columns[0] = cache->data + keys + panel / SIDE * square;
         tile.columns[1] = tile.columns[0] + square;

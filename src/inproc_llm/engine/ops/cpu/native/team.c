@@ -19,8 +19,12 @@ typedef struct {
     size_t size;
 } Scratch;
 
+typedef struct {
+    int64_t first, count;
+} Tasks;
+
 /* A thread claims tasks from the front of its own range, and then from the backs of the others'.
- * So each streams through memory in order, and one that loses its core holds up one task only. */
+ * So each streams through memory in order, and one that loses its core holds up only its claim. */
 struct Worker {
     _Alignas(LINE) _Atomic uint64_t range; /* next << 32 | end */
     _Alignas(LINE) Team *team;
@@ -91,14 +95,16 @@ static int64_t raise_signal(Signal *signal) {
     return value;
 }
 
-static int64_t claim(Worker *owner, int from_front) {
+/* Takes a quarter of what is left: neighbouring tasks stream well, and the last ones even out. */
+static Tasks claim(Worker *owner, int from_front) {
     uint64_t range = atomic_load(&owner->range);
-    while ((range >> 32) < (uint32_t)range) {
-        uint64_t rest = from_front ? range + (1ULL << 32) : range - 1;
+    for (uint64_t next, end; (next = range >> 32) < (end = (uint32_t)range);) {
+        uint64_t count = (end - next + 3) / 4;
+        uint64_t rest = from_front ? range + (count << 32) : range - count;
         if (atomic_compare_exchange_weak(&owner->range, &range, rest))
-            return from_front ? (int64_t)(range >> 32) : (int64_t)(uint32_t)rest;
+            return (Tasks){from_front ? next : end - count, count};
     }
-    return -1;
+    return (Tasks){0, 0};
 }
 
 static void work(Worker *self) {
@@ -108,8 +114,8 @@ static void work(Worker *self) {
     for (int step = 0; step < team->size; step++) {
         Worker *owner = &team->workers[(own + step) % team->size];
         /* The job is read after the claim: a round cannot end while one of its tasks is held. */
-        for (int64_t index; (index = claim(owner, step == 0)) >= 0; done++)
-            team->task(team->job, index, self);
+        for (Tasks tasks; (tasks = claim(owner, step == 0)).count; done += tasks.count)
+            for (int64_t n = 0; n < tasks.count; n++) team->task(team->job, tasks.first + n, self);
     }
     if (done && atomic_fetch_sub(&team->unfinished, done) == done) raise_signal(&team->finished);
 }

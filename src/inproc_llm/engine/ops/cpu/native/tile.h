@@ -69,8 +69,10 @@ typedef struct {
     const char *columns[2]; /* Each column's first square. */
     int64_t chunk_stride;   /* Bytes from one chunk's square to the next, */
     const int64_t *offsets; /* or, if this is set, from the first to each. */
-    Prefetch ahead;
+    Prefetch ahead;         /* With offsets, the squares OFFSETS_AHEAD chunks on are prefetched. */
 } Tile;
+
+#define OFFSETS_AHEAD 4
 
 /* As `fused`, with the sum kept in its register: left to itself, GCC spills a full AVX2 tile. */
 INLINE Floats accumulate(Floats a, Floats b, Floats sum) {
@@ -101,6 +103,9 @@ INLINE void multiply_columns(const Tile *tile, Format format, int rows, int firs
 
     for (int64_t chunk = 0; chunk < tile->chunks; chunk++, activations += rows * row_bytes) {
         int64_t offset = tile->offsets ? tile->offsets[chunk] : chunk * tile->chunk_stride;
+        if (tile->offsets)
+            pacer = (Pacer){(uintptr_t)tile->columns[0] + tile->offsets[chunk + OFFSETS_AHEAD],
+                            tile->columns[1] - tile->columns[0], 64};
         const char *squares[2] = {tile->columns[first] + offset, tile->columns[1] + offset};
         _Pragma("GCC unroll 1") for (int line = 0; line < SIDE / step; line++) {
             prefetch_next(&pacer);
