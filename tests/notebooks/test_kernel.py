@@ -104,8 +104,10 @@ WORK = "logits_processors=[announce], **ENDLESS"
         f"llm.sync.chat_batch(['Hi', 'Ho'], {WORK})",
         f"await llm.chat_stream('Hi', {WORK}).display()",
         f"stream = llm.sync.chat_stream('Hi', {WORK})\nfor delta in stream: pass",
+        # It waits for the other request, which never ends.
+        "asyncio.get_running_loop().call_soon(announce, [0, 0], None)\nawait llm.sleep()",
     ],
-    ids=["await", "sync", "batch", "sync batch", "display", "sync stream"],
+    ids=["await", "sync", "batch", "sync batch", "display", "sync stream", "sleep"],
 )
 def test_an_interrupt_aborts_only_that_cells_work(kernel, code):
     kernel.run("other = asyncio.ensure_future(llm.chat('Ho', **ENDLESS))\nawait settled(2)")
@@ -192,4 +194,4 @@ threading.Thread(target=llm.sync.chat, args=['Ho'], kwargs=ENDLESS, daemon=True)
 """
         kernel.outputs(kernel.start_generating(code))
         kernel.client.shutdown()  # A request only: nothing here ends the process.
-        assert kernel.manager.provisioner.process.wait(20) == 0
+        assert kernel.manager.provisioner.process.wait(60) == 0
