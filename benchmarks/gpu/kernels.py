@@ -1,0 +1,88 @@
+"""Each kernel at real models' shapes: against its reference operation, and against the clock."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from inproc_llm.engine.ops import Ops
+from inproc_llm.engine.ops.cuda import kernels
+from inproc_llm.engine.ops.cuda.stream import CudaCapturer
+from inproc_llm.engine.ops.cuda.trials import disagreement, random_batch
+from inproc_llm.engine.ops.values import Heads
+
+from ..report import Figures
+from .machine import best_seconds
+from .plan import Checks, Context
+from .shapes import SHAPES, TINY_SHAPE, calls
+
+_DTYPE = torch.bfloat16
+# Rows in the step, and the tokens before each.
+_STEPS = ((1, 500), (1, 30_000), (256, 500), (2048, 500))
+_TINY_STEPS = ((2, 20),)
+_LAUNCHES = 20
+
+
+def _each_call(context: Context) -> Iterator[tuple[str, str, tuple[Any, ...]]]:
+    on_card, device = context.scale.on_card, torch.device(context.scale.device)
+    torch.manual_seed(0)
+    for model, shape in (SHAPES if on_card else {"tiny": TINY_SHAPE}).items():
+        for rows, past in _STEPS if on_card else _TINY_STEPS:
+            for name, arguments in calls(shape, rows, _DTYPE, device, past):
+                matrix = getattr(arguments[-1], "down", arguments[-1])
+                kind = f" {matrix.format}" if hasattr(matrix, "format") else ""
+                if name == "attention":
+                    yield f"{model} attention, {rows:,} rows after {past:,}", name, arguments
+                elif past != 30_000:
+                    yield f"{model}{kind} {name}, {rows:,} rows", name, arguments
+
+
+def compare(context: Context) -> Checks:
+    device = torch.device(context.scale.device)
+
+    def check(name: str, arguments: tuple[Any, ...]) -> None:
+        reference = getattr(Ops(device, _DTYPE), name)
+        fault = disagreement(getattr(kernels, name), reference, arguments)
+        assert fault is None, fault
+
+    for title, name, arguments in _each_call(context):
+        yield title, partial(check, name, arguments)
+    yield "offsets past 32 bits", partial(_check_far_page, device)
+
+
+def _check_far_page(device: torch.device) -> None:
+    """With one key, attention returns its value."""
+    heads, page = Heads(32, 8, 128, 0.1), 2**16 + 1
+    cache = torch.empty(page + 1, 2, 8, 16, 128, dtype=_DTYPE, device=device)
+    batch = random_batch([(0, 1)], 1, device)
+    batch.pages[0], batch.slots[0] = page, page * 16
+    qkv = torch.randn(1, 48 * 128, device=device).to(_DTYPE)
+    queries = kernels.rotate_and_cache(qkv, None, None, heads, cache, batch.slots)
+    values = qkv.view(48, 128)[40:]
+    assert cache[page, 1, :, 0].equal(values)
+    assert kernels.attention(queries, heads, cache, batch).view(32, 128)[::4].equal(values)
+
+
+def measure(context: Context) -> Checks:
+    """Launched from a graph, as in a step. Inputs that fit in the card's L2 cache stay there."""
+
+    def check(title: str, launch: Callable[[], object]) -> Figures:
+        seconds = best_seconds(launch, repeats=1)
+        if context.scale.on_card:
+            capturer = CudaCapturer(torch.device("cuda", torch.cuda.current_device()))
+            graph = capturer.capture(partial(_repeat, launch))
+            seconds = best_seconds(graph.launch, repeats=3) / _LAUNCHES
+        return {f"{title} (microseconds)": seconds * 1e6}
+
+    for title, name, arguments in _each_call(context):
+        yield title, partial(check, title, partial(getattr(kernels, name), *arguments))
+        torch.cuda.empty_cache()
+
+
+def _repeat(launch: Callable[[], object]) -> tuple[()]:
+    for _ in range(_LAUNCHES):
+        launch()
+    return ()

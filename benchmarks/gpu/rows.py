@@ -1,0 +1,8 @@
+"""Names of the figures that the summary computes with."""
+
+BANDWIDTH_ROW = "copy bandwidth, read and written (GB/s)"
+READ_ROW = "weights read for a token (GB)"
+START_ROW = "first token after process start (s)"
+COLD_START_ROW = "first token with no kernel compiled yet (s)"
+BATCH_ROW = "batch (tokens/s)"
+CUT_BATCH_ROW = "batch, cut off (tokens/s)"

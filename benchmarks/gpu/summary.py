@@ -1,0 +1,84 @@
+"""The check's report, as Markdown."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from ..report import markdown_table, number
+from ..workloads import DECODE_ROW
+from .plan import CONTINUOUS, GENERATE, OURS, TARGET_MODEL, Outcome
+from .rows import BANDWIDTH_ROW, BATCH_ROW, COLD_START_ROW, CUT_BATCH_ROW, READ_ROW, START_ROW
+
+Table = dict[str, dict[str, float]]
+"""Figures by row and engine."""
+_ENGINES = (OURS, GENERATE, CONTINUOUS)
+_SHARE_ROW = "weights' share of copy bandwidth at one request (%)"
+
+
+def summarize(outcomes: Sequence[Outcome]) -> str:
+    tables: dict[str, Table] = defaultdict(lambda: defaultdict(dict))
+    for part, _, _, figures in outcomes:
+        for row, value in figures.items():
+            tables[part.model][row][part.name if part.name in _ENGINES else OURS] = value
+    general = tables.pop("", {})
+    sections = [f"# GPU check\n\n{outcomes[0].check}", *_verdicts(outcomes)]
+    for model, table in tables.items():
+        ours = _column(table, OURS) | _column(general, OURS)
+        if {DECODE_ROW, READ_ROW, BANDWIDTH_ROW} <= ours.keys():
+            table[_SHARE_ROW][OURS] = 100 * ours[DECODE_ROW] * ours[READ_ROW] / ours[BANDWIDTH_ROW]
+        sections += [f"## {model}", _table(table, _ENGINES)]
+    if TARGET_MODEL in tables:
+        sections += [f"## Targets for {TARGET_MODEL} on an H100", _targets(tables[TARGET_MODEL])]
+    if general:
+        sections += ["## The device and the kernels", _table(general, [OURS])]
+    return "\n\n".join(sections)
+
+
+def _column(table: Table, engine: str) -> dict[str, float]:
+    return {row: cells[engine] for row, cells in table.items() if engine in cells}
+
+
+def _table(table: Table, engines: Sequence[str]) -> str:
+    rows = (
+        [row, *(number(cells[name]) if name in cells else "" for name in engines)]
+        for row, cells in table.items()
+    )
+    return markdown_table(["", *engines], rows)
+
+
+def _verdicts(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    counts: dict[str, list[int]] = defaultdict(lambda: [0, 0])
+    for outcome in outcomes:
+        counts[str(outcome.part)][bool(outcome.error)] += 1
+    rows = ([part, *map(str, pair)] for part, pair in counts.items())
+    yield markdown_table(["Part", "Passed", "Failed"], rows)
+    for part, check, error, _ in outcomes:
+        if error:
+            yield f"FAILED {part}: {check}\n\n```text\n{error}\n```"
+
+
+def _targets(table: Table) -> str:
+    ours, peer = _column(table, OURS), _column(table, CONTINUOUS)
+    # A peer that was cut off is slower than its figure, so the ratio is then a lower bound.
+    if BATCH_ROW in ours and (rate := peer.get(BATCH_ROW, peer.get(CUT_BATCH_ROW))):
+        ours[_RATIO_ROW] = ours[BATCH_ROW] / rate
+    return markdown_table(["", "Target", "Measured", ""], _judge(ours))
+
+
+_RATIO_ROW = "batch, as a multiple of continuous batching"
+_TARGETS = {
+    "single (tokens/s)": ("at least", 260),
+    _RATIO_ROW: ("at least", 2),
+    START_ROW: ("at most", 15),
+    COLD_START_ROW: ("at most", 15),
+}
+
+
+def _judge(ours: Mapping[str, float]) -> Iterator[list[str]]:
+    for row, (side, bound) in _TARGETS.items():
+        if (value := ours.get(row)) is None:
+            yield [row, f"{side} {bound}", "", "not measured"]
+        else:
+            met = value >= bound if side == "at least" else value <= bound
+            yield [row, f"{side} {bound}", number(value), "met" if met else "MISSED"]
