@@ -2,7 +2,10 @@ import contextlib
 
 import pytest
 
+from inproc_llm.rpc import calls
 from tests.rpc.client import PROTOCOLS, Client
+from tests.rpc.pairs import assert_hold_nothing
+from tests.tiny import save_tiny
 
 
 @pytest.fixture(params=PROTOCOLS)
@@ -36,11 +39,29 @@ def sglang(connect, tiny_llm):
     return connect(tiny_llm)
 
 
+@pytest.fixture
+def pair(connect, make_llm, tiny_folder):
+    """Makes a prefill and a decode worker, and checks afterwards that they hold nothing."""
+    made = []
+
+    def pair(protocol="sglang", model=tiny_folder, **settings):
+        for role in ("prefill", "decode"):
+            made.append(connect(make_llm(model, **settings), protocol, role=role))
+        return made[-2:]
+
+    yield pair
+    assert_hold_nothing(*(worker for worker in made if worker.server.running))
+
+
+@pytest.fixture
+def lose_patience(monkeypatch):
+    """Called as late as possible, so that a slow machine cannot run into the limit by chance."""
+    return lambda: monkeypatch.setattr(calls, "STALL_SECONDS", 2.5)
+
+
 @pytest.fixture(scope="session")
 def endless_folder(tmp_path_factory):
     """A tiny model with so long a context that no test sees a request reach it."""
-    from tests.tiny import save_tiny
-
     folder = tmp_path_factory.mktemp("endless")
     save_tiny(folder, max_position_embeddings=1 << 20)
     return folder

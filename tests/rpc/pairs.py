@@ -9,8 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from tests.rpc.client import completions
+from tests.tiny import random_prompt
 
+PROMPT = random_prompt(37)
+SMALL = {"max_running": 4, "kv_cache_tokens": 256}
 _rooms = itertools.count(1)
+
+
+def alone(llm, ids, max_tokens=8):
+    return llm.sync.generate(ids, max_tokens=max_tokens, ignore_eos=True).token_ids
 
 
 def new_room(prefill):
