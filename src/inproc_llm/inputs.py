@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from . import checks
 from .errors import InvalidRequestError
@@ -48,8 +49,6 @@ def iterate_rows(name: str, rows: Any) -> Iterator[Any]:
     if hasattr(rows, "columns") and hasattr(rows, "dtypes"):
         raise InvalidRequestError(f"{name} is a whole table. Give one column: `table['prompt']`.")
     if not isinstance(rows, str | bytes | Mapping):
-        try:
-            return iter(rows)
-        except TypeError:
-            pass
+        with contextlib.suppress(TypeError):
+            return cast("Iterator[Any]", iter(rows))
     raise checks.invalid(name, "a list, or another iterable with an item for each row", rows)

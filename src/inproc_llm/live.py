@@ -45,8 +45,9 @@ class _Partial:
 
 class _CellView:
     def __init__(self, shell: Any, samples: int) -> None:
-        from IPython.display import display as show
+        import IPython.display
 
+        show: Any = IPython.display.display
         self._shell = shell
         self._samples = samples
         self._partials: defaultdict[int, _Partial] = defaultdict(_Partial)

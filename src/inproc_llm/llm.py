@@ -132,8 +132,9 @@ class LLM:
     @lists_keywords(GenerateOptions, ChatOptions)
     async def run_tools(
         self,
+        /,
         messages: Messages,
-        tools: Sequence[Mapping[str, Any] | Callable[..., Any]],
+        tools: Sequence[Callable[..., Any]],
         max_rounds: int = 8,
         calls_per_second: float | None = None,
         **options: Any,

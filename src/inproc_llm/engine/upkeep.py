@@ -66,8 +66,9 @@ class Upkeep:
     def wake(self) -> Future[None]:
         with self._lock:
             undone = set(self._sleeps)
-            after = "accepted" if undone else None
-            return self._engine.call(lambda loop: self._wake(loop, undone), after)
+            return self._engine.call(
+                lambda loop: self._wake(loop, undone), after="accepted" if undone else None
+            )
 
     def close(self) -> None:
         """Let go of the weights. The engine has been closed."""
@@ -76,7 +77,7 @@ class Upkeep:
         # Some imports leave their callers' frames, here the loader's, in a reference cycle.
         if any(tensor() is not None for tensor in held):
             gc.collect()
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()
 
     def _check(self, state_dict: Any) -> None:
         if not isinstance(state_dict, Mapping) or not state_dict:
