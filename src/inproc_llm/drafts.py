@@ -10,7 +10,7 @@ from .options import Sampling
 from .steering import Guide
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from .engine.runner import Runner
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +49,8 @@ class Draftable(Protocol):
 class Drafter(Protocol):
     """Decides each step's drafts. Called on the engine's thread only, and never raises."""
 
-    tensors: Sequence[Tensor]
-    """Its own weights, which leave the device with the model's."""
+    runners: Sequence[Runner]
+    """Of its own models, which sleep and wake with the target."""
 
     def draft(self, decoding: Sequence[Draftable], room: int, prompt_rows: int) -> None:
         """Set `draft` on some samples, to valid ids, about `room` in all.

@@ -88,3 +88,13 @@ def test_a_draft_model_that_cannot_be_used_is_a_clear_error(make_llm, tmp_path):
 def test_the_draft_model_leaves_most_memory_to_the_target(make_llm, tiny_folder):
     llm = make_llm(speculate=DraftModel(tiny_folder))
     assert 0 < draft_runner(llm).pool.ceiling * 16 < llm.stats().kv_tokens_capacity / 4
+
+
+def test_the_draft_model_is_recorded_again_on_waking(make_llm, tiny_folder):
+    llm = make_llm(speculate=DraftModel(tiny_folder), draft_tokens=4, graphs="load")
+    llm.sync.sleep()
+    recordings = draft_runner(llm).steps.replayer._recordings
+    assert not recordings
+    llm.sync.wake()
+    assert len(recordings) == 2
+    assert llm.sync.generate(random_prompt(20), **LONG).usage.accepted_tokens == 32

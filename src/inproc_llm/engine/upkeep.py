@@ -21,6 +21,7 @@ from .loop import Loop
 from .memory import format_bytes
 from .models.digest import tensor_digest
 from .models.weights import Weights
+from .runner import Runner
 
 
 class Upkeep:
@@ -129,10 +130,9 @@ class Upkeep:
             )
 
     def _park(self, loop: Loop) -> None:
-        tensors = list(loop.model.weights.tensors)
+        tensors = [tensor for runner in _runners(loop) for tensor in runner.model.weights.tensors]
         if loop.drafter is not None:
             loop.drafter.free_memory()
-            tensors += loop.drafter.tensors
         loop.pool.shrink()
         loop.runner.cache.release()
         self._released = True
@@ -156,7 +156,8 @@ class Upkeep:
                 return
         if self._released:
             self._unpark(loop)
-            loop.runner.prepare()
+            for runner in _runners(loop):
+                runner.prepare()
             self._released = False
         with self._lock:
             self._engine.asleep = bool(self._sleeps)
@@ -190,6 +191,10 @@ class Upkeep:
 def device_storages(tensors: Iterable[Tensor]) -> list[torch.UntypedStorage]:
     """The memory that sleep gives back."""
     return [tensor.untyped_storage() for tensor in tensors if tensor.device.type != "cpu"]
+
+
+def _runners(loop: Loop) -> list[Runner]:
+    return [loop.runner, *(loop.drafter.runners if loop.drafter else ())]
 
 
 def _wait_for(tensors: Iterable[Tensor]) -> None:

@@ -29,6 +29,6 @@ def make_drafter(target: LoadedModel, sizes: Sizes, settings: Settings) -> Draft
     sources: list[Source] = [Forced()]
     if isinstance(speculate, DraftModel):
         small = load_draft_model(speculate, target, sizes, settings)
-        return Policy([*sources, Lookup(), small], length, small.model.weights.tensors)
+        return Policy([*sources, Lookup(), small], length, [small.runner.steps])
     sources.append(Lookup() if speculate == "auto" else Custom(speculate, target.model.vocab_size))
     return Policy(sources, length)

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 from ..drafts import Draftable
 from ..engine.models.loader import LoadedModel, load_model
-from ..engine.models.model import Model
 from ..engine.scheduler import Chunk
 from ..engine.sequence import Sequence as Shadow
 from ..engine.sizing import Sizes, choose_sizes
@@ -41,8 +40,7 @@ class _Drafting:
 class SmallModel:
     is_cheap = False
 
-    def __init__(self, model: Model, runner: DraftRunner, target_vocab_size: int) -> None:
-        self.model = model
+    def __init__(self, runner: DraftRunner, target_vocab_size: int) -> None:
         self.runner = runner
         self._target_vocab_size = target_vocab_size
         self._records: dict[int, TrackRecord] = {}
@@ -141,7 +139,7 @@ def load_draft_model(
     pages = min(max(own_sizes.max_pages // _MEMORY_DIVISOR, 1), sizes.max_pages)
     own_sizes = dataclasses.replace(own_sizes, max_pages=pages, idle_pages=sizes.idle_pages)
     runner = DraftRunner(small.model, own_sizes, settings)
-    return SmallModel(small.model, runner, target.model.vocab_size)
+    return SmallModel(runner, target.model.vocab_size)
 
 
 def _check_vocabularies(small: LoadedModel, target: LoadedModel) -> None:

@@ -32,8 +32,8 @@ class DraftRunner:
         self.limits = sizes.step
         self.cost = StepCost()
         self._model = model
-        self._runner = Runner(model, sizes.step, sizes.max_pages, settings.graphs)
-        self.pool = PagePool(sizes.max_pages, sizes.idle_pages, self._runner.cache.grow_pages)
+        self.steps = Runner(model, sizes.step, sizes.max_pages, settings.graphs)
+        self.pool = PagePool(sizes.max_pages, sizes.idle_pages, self.steps.cache.grow_pages)
         self._prefix_cache = settings.prefix_cache
         self._shadows: dict[int, Shadow] = {}
 
@@ -70,8 +70,8 @@ class DraftRunner:
             chunk._replace(token_ids=[t if t < vocab_size else 0 for t in chunk.token_ids])
             for chunk in plan
         ]
-        step = self._runner.launch(known)
-        tokens = [max(token, 0) for token in self._runner.collect(step)]
+        step = self.steps.launch(known)
+        tokens = [max(token, 0) for token in self.steps.collect(step)]
         logprobs = []
         if step.logits is not None:
             rows = ops.upload(array("i", range(len(tokens))))
@@ -87,7 +87,7 @@ class DraftRunner:
 
     def free_memory(self) -> None:
         self.pool.shrink()
-        self._runner.cache.release()
+        self.steps.cache.release()
 
     def _new_shadow(self, sample: Draftable) -> Shadow:
         own = sample.sampling

@@ -12,7 +12,7 @@ from .cost import StepCost
 from .source import Guess, Source, Terms
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from ..engine.runner import Runner
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +31,9 @@ class Policy:
     """A `Drafter` over sources, cheapest first. `fixed_length` turns the adapting off."""
 
     def __init__(
-        self, sources: Sequence[Source], fixed_length: int | None, tensors: Sequence[Tensor] = ()
+        self, sources: Sequence[Source], fixed_length: int | None, runners: Sequence[Runner] = ()
     ) -> None:
-        self.tensors = tensors
+        self.runners = runners
         self._sources = sources
         self._fixed_length = fixed_length
         self._cost = StepCost()
