@@ -1,6 +1,7 @@
 """The engine thread's own CPU time a step, at 256 streams, with the model stubbed out.
 
-Everything else is real: scheduling, drafting, staging, accepting and waking the readers.
+Everything else is real: scheduling, drafting, staging, accepting and waking the readers. The stub
+sleeps for as long as a quick GPU step, which is when the readers run.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from .report import Results
 
 STREAMS = 256
 _PROMPT_TOKENS = 20
+_STEP_SECONDS = 0.005
 _WINDOW = 48  # Steps, over which every stream fills three pages.
 
 
@@ -38,6 +40,7 @@ class StubbedModel(Eager):
 
     def run(self, stages: Sequence[tuple[Stage, int]]) -> tuple[torch.Tensor, ...]:
         self.cpu_times.append(time.thread_time())
+        time.sleep(_STEP_SECONDS)
         return self._logits, self._sampled[len(self.cpu_times) % len(self._sampled)]
 
 

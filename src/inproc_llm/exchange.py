@@ -35,33 +35,35 @@ class _Sample:
 
     def read(self, update: Update, logprobs: list[Logprob] | None) -> Delta:
         self.outcome = update.outcome
-        pieces = self._pieces(update)
-        text = "".join(piece.text for piece in pieces)
-        reasoning = "".join(piece.reasoning for piece in pieces)
-        calls = [call for piece in pieces for call in piece.tool_calls]
-        self.text.append(text)
-        self.reasoning.append(reasoning)
-        self.tool_calls += calls
+        piece = self.reader.feed(update.token_ids) if update.outcome is None else self._end(update)
+        self.text.append(piece.text)
+        self.reasoning.append(piece.reasoning)
+        self.tool_calls += piece.tool_calls
         self.token_ids += update.token_ids
         self.logprobs += logprobs or ()
         return Delta(
             index=update.sample,
-            text=text,
-            reasoning=reasoning,
-            tool_calls=calls,
-            tool_call_fragments=[fragment for piece in pieces for fragment in piece.fragments],
+            text=piece.text,
+            reasoning=piece.reasoning,
+            tool_calls=piece.tool_calls,
+            tool_call_fragments=piece.fragments,
             token_ids=update.token_ids,
             logprobs=logprobs,
             finish_reason=self.finish_reason,
         )
 
-    def _pieces(self, update: Update) -> list[Piece]:
-        if update.outcome is None:
-            return [self.reader.feed(update.token_ids)]
+    def _end(self, update: Update) -> Piece:
+        assert update.outcome is not None
         stop = update.outcome.matched_stop
-        if isinstance(stop, int):
-            return [self.reader.feed(update.token_ids[:-1]), self.reader.finish(stop)]
-        return [self.reader.feed(update.token_ids), self.reader.finish(None)]
+        end_token = stop if isinstance(stop, int) else None
+        last = self.reader.feed(update.token_ids if end_token is None else update.token_ids[:-1])
+        rest = self.reader.finish(end_token)
+        return Piece(
+            last.text + rest.text,
+            last.reasoning + rest.reasoning,
+            last.tool_calls + rest.tool_calls,
+            last.fragments + rest.fragments,
+        )
 
 
 class Exchange:

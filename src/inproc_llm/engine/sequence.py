@@ -37,6 +37,16 @@ class Request:
 class Sequence:
     """The cache holds the first `computed` tokens; the rest, and any draft, are owed."""
 
+    # Past 30 attributes, Python reads an ordinary object's far more slowly.
+    __slots__ = (
+        "accepted_tokens", "arrival", "begun", "cached_tokens", "computed", "digests", "draft",
+        "drafted_tokens", "ended", "error", "finish_reason", "first_token_at", "guide",
+        "hidden_states", "id", "index", "inspected", "inspects", "logprobs", "matched_stop",
+        "max_length", "pages", "penalties", "prompt_length", "prompt_logprobs", "published_pages",
+        "reads_step", "reported", "request", "sampling", "seed", "state_slot", "steered",
+        "stop_tokens", "stop_watcher", "temperature", "tokens",
+    )  # fmt: skip
+
     def __init__(self, request: Request, index: int, id: int, context: int) -> None:
         job = request.job
         sampling = job.sampling

@@ -152,7 +152,7 @@ class Ops:
         pages, offsets = slots // PAGE_SIZE, slots % PAGE_SIZE
         cache[pages, 0, :, offsets] = keys.to(cache.dtype)
         cache[pages, 1, :, offsets] = values.to(cache.dtype)
-        return queries.to(qkv.dtype).flatten(1).contiguous()
+        return torch.flatten(queries.to(qkv.dtype), 1).contiguous()
 
     def attention(self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
         """Causal attention over the cached pages. Rows hold their heads end to end."""

@@ -36,7 +36,7 @@ def _draw(logits: Tensor, settings: Tensor) -> Tensor:
     weights = ((logits - best) / temperature).exp()
     allowed = (logits >= ranked.gather(1, last)) & (weights >= min_p)
     # Of exponential clocks that run at these rates, each is first with its token's probability.
-    return (weights * allowed / _exponential_noise(settings, width)).argmax(dim=-1)
+    return torch.argmax(weights * allowed / _exponential_noise(settings, width), dim=-1)
 
 
 def _exponential_noise(settings: Tensor, width: int) -> Tensor:
