@@ -64,7 +64,8 @@ class Outcome:
     """In sample 0 only: the prompt's bytes in each part of the cache."""
 
 
-class Update(NamedTuple):
+@dataclass(slots=True)
+class Update:
     """New tokens of one sample. Its last update has the outcome."""
 
     sample: int

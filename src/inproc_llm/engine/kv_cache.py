@@ -42,6 +42,7 @@ class KvCache:
         self._on_move = on_move
         self._wait = wait
         self._refused: dict[str, tuple[int, int]] = {}  # A size wanted, and the size that fitted.
+        self._known_sizes: dict[str, int] = {}  # Asked for each new page, so kept at hand.
         self.tensors = [self._smallest(part) for part in parts]
 
     def grow_pages(self, wanted: int) -> int:
@@ -60,6 +61,7 @@ class KvCache:
         self._on_move()
         self._wait()
         self._refused.clear()
+        self._known_sizes.clear()
         self.tensors[:] = [self._smallest(part) for part in self.parts]
         self._return_memory()
 
@@ -69,6 +71,8 @@ class KvCache:
         return reserve((self._most[part.per] + 1, *part.shape), part.dtype)
 
     def _grow(self, per: str, wanted: int, aim: int = 0) -> int:
+        if max(wanted, aim) <= self._known_sizes.get(per, 0):
+            return wanted
         indices = [index for index, part in enumerate(self.parts) if part.per == per]
         if not indices:
             return wanted
@@ -86,7 +90,8 @@ class KvCache:
                     self._resize(indices, size)
                     self._refused[per] = wanted, self._size_that_fits(indices, size)
                 self._return_memory()
-        return min(wanted, self._size(indices))
+        size = self._known_sizes[per] = self._size(indices)
+        return min(wanted, size)
 
     def _size(self, indices: list[int]) -> int:
         return min(len(self.tensors[index]) for index in indices) - 1

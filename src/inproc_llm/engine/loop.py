@@ -18,7 +18,7 @@ from .job import Job
 from .models.model import Model
 from .out_of_memory import is_out_of_memory
 from .pages import PagePool
-from .publishing import commit_step, take_update
+from .publishing import commit_step, outcome_of, take_update
 from .runner import Launched, Runner
 from .sampler import accept_tokens
 from .scheduler import Chunk, Scheduler
@@ -135,8 +135,8 @@ class Loop:
             if self.transfers.place(seq, now):
                 placed.append(seq)
             if seq.error is not None:
-                self.drop(seq.request.channel, seq.error)
-            elif seq.first_token_at and (seq.finish_reason or seq.request.job.stream):
+                self.drop(seq.channel, seq.error)
+            elif seq.first_token_at and (seq.finish_reason or seq.streams):
                 self._report([seq], now)
         return placed
 
@@ -173,7 +173,7 @@ class Loop:
         self._finished = now
         failed, to_report = commit_step(self.scheduler, step.plan, self.totals, now)
         for seq in failed:
-            self.drop(seq.request.channel, seq.error)
+            self.drop(seq.channel, seq.error)
         self._report(to_report, now)
 
     def _recover(self, plan: list[Chunk], error: Exception) -> None:
@@ -195,33 +195,38 @@ class Loop:
             message = f"Out of memory, even for one token. {_FREE_MEMORY} ({error!r})"
         for chunk in plan:
             if not chunk.sequence.ended:
-                self.drop(chunk.sequence.request.channel, LLMError(message))
+                self.drop(chunk.sequence.channel, LLMError(message))
         self.scheduler.undo_step()
 
     def _fail_what_cannot_fit(self) -> None:
         if self.scheduler.waiting:
             seq = next(iter(self.scheduler.waiting))
             message = f"Out of memory: the KV cache cannot grow to hold {len(seq.tokens):,} tokens."
-            self.drop(seq.request.channel, LLMError(f"{message} {_FREE_MEMORY}"))
+            self.drop(seq.channel, LLMError(f"{message} {_FREE_MEMORY}"))
 
     def _report(self, sequences: list[Sequence], now: float) -> None:
         for seq in sequences:
             if seq.ended:  # Another sample has failed the request.
                 continue
-            request = seq.request
-            exports = request.job.exports_cache and seq.index == 0
-            update = take_update(seq, now, self.transfers.export(seq) if exports else None)
-            if update.outcome is not None:
-                self._remove(seq)
-            request.channel.put(update)
-            self._to_wake.append(request.channel)
-            if not request.sequences:
-                self.drop(request.channel)
+            if seq.finish_reason is None:
+                seq.channel.put(take_update(seq, None))
+            else:
+                self._report_end(seq, now)
+            self._to_wake.append(seq.channel)
+
+    def _report_end(self, seq: Sequence, now: float) -> None:
+        exports = seq.request.job.exports_cache and seq.index == 0
+        outcome = outcome_of(seq, now, self.transfers.export(seq) if exports else None)
+        update = take_update(seq, outcome)
+        self._remove(seq)
+        seq.channel.put(update)
+        if not seq.request.sequences:
+            self.drop(seq.channel)
 
     def _remove(self, seq: Sequence) -> None:
         seq.ended = True
         del seq.request.sequences[seq.index]
         self.scheduler.remove(seq)
-        self._on_end(seq.request.channel)
+        self._on_end(seq.channel)
         if self.drafter is not None and seq.begun:
             self.drafter.release(seq)

@@ -40,16 +40,15 @@ def commit_step(
                 totals["cached_tokens"] += seq.cached_tokens
         if outputs > 1:
             _count_draft(chunk, totals)
-        if seq.finish_reason is not None or seq.request.job.stream:
+        if seq.finish_reason is not None or seq.streams:
             to_report.append(seq)
     totals["generated_tokens"] += generated
     return failed, to_report
 
 
-def take_update(seq: Sequence, now: float, exported_cache: list[memoryview] | None) -> Update:
+def take_update(seq: Sequence, outcome: Outcome | None) -> Update:
     """What the caller has not yet been told."""
     logprobs = None if seq.logprobs is None else seq.logprobs[seq.reported - seq.prompt_length :]
-    outcome = None if seq.finish_reason is None else _outcome(seq, now, exported_cache)
     update = Update(seq.index, seq.tokens[seq.reported :], logprobs, outcome)
     seq.reported = len(seq.tokens)
     return update
@@ -66,7 +65,7 @@ def _count_draft(chunk: Chunk, totals: Counter[str]) -> None:
     totals["accepted_tokens"] += accepted
 
 
-def _outcome(seq: Sequence, now: float, exported_cache: list[memoryview] | None) -> Outcome:
+def outcome_of(seq: Sequence, now: float, exported_cache: list[memoryview] | None) -> Outcome:
     assert seq.finish_reason is not None
     hidden_states = {layer: torch.cat(parts) for layer, parts in seq.hidden_states.items() if parts}
     return Outcome(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -33,6 +34,10 @@ class Chunk(NamedTuple):
         if self.outputs:
             return len(self.sequence.tokens) - 1
         return self.start + len(self.token_ids)
+
+
+# Half the time of `Chunk(...)`, which counts with hundreds of them a step.
+_new_chunk = partial(tuple.__new__, Chunk)
 
 
 class Scheduler:
@@ -72,8 +77,8 @@ class Scheduler:
     def prompt_rows(self) -> int:
         """About how many prompt tokens want to share the next step."""
         admissible = islice(self.waiting, min(self.limits.sequences - len(self.running), 1))
-        owed = (len(seq.tokens) - seq.computed for seq in (*self.running, *admissible))
-        return sum(count for count in owed if count > 1)
+        owed = [len(seq.tokens) - seq.computed for seq in (*self.running, *admissible)]
+        return sum(owed) - owed.count(1)
 
     def schedule(self) -> list[Chunk]:
         """One token for each decoding sequence, then drafts, then prompts, oldest first.
@@ -103,9 +108,10 @@ class Scheduler:
                 draft_room -= len(draft)
                 budget -= len(draft)
             outputs = len(token_ids) if len(seq.tokens) < seq.max_length else 0
-            plan.append(Chunk(seq, seq.computed, token_ids, outputs))
+            plan.append(_new_chunk((seq, seq.computed, token_ids, outputs)))
         # After a preemption, a newcomer would only take the pages that were just freed.
-        for seq in self._prefilling(admit=not (preempted and self.running)) if budget else ():
+        admit = not (preempted and self.running)
+        for seq in self._prefilling(admit) if budget and (prefilling or may_admit) else ():
             end = min(len(seq.tokens), seq.computed + budget)
             outputs = int(end == len(seq.tokens) < seq.max_length)
             plan.append(Chunk(seq, seq.computed, seq.tokens[seq.computed : end], outputs))

@@ -39,12 +39,12 @@ class Sequence:
 
     # Past 30 attributes, Python reads an ordinary object's far more slowly.
     __slots__ = (
-        "accepted_tokens", "arrival", "begun", "cached_tokens", "computed", "digests", "draft",
-        "drafted_tokens", "ended", "error", "finish_reason", "first_token_at", "guide",
-        "hidden_states", "id", "index", "inspected", "inspects", "logprobs", "matched_stop",
-        "max_length", "pages", "penalties", "prompt_length", "prompt_logprobs", "published_pages",
-        "reads_step", "reported", "request", "sampling", "seed", "state_slot", "steered",
-        "stop_tokens", "stop_watcher", "temperature", "tokens",
+        "accepted_tokens", "arrival", "begun", "cached_tokens", "channel", "computed", "digests",
+        "draft", "drafted_tokens", "ended", "error", "filters", "finish_reason", "first_token_at",
+        "guide", "hidden_states", "id", "index", "inspected", "inspects", "logprobs",
+        "matched_stop", "max_length", "pages", "penalties", "prompt_length", "prompt_logprobs",
+        "published_pages", "reads_step", "reported", "request", "sampling", "seed", "state_slot",
+        "steered", "stop_tokens", "stop_watcher", "streams", "tokens",
     )  # fmt: skip
 
     def __init__(self, request: Request, index: int, id: int, context: int) -> None:
@@ -72,7 +72,9 @@ class Sequence:
         self.arrival = job.arrival
         """Set until it is admitted. After a preemption it runs its prompt like any other."""
 
-        self.temperature = sampling.temperature
+        self.filters = (sampling.temperature, sampling.top_p, sampling.min_p, sampling.top_k)
+        self.streams = job.stream
+        self.channel = request.channel
         key = f"{request.seed:x} {job.row} {index}".encode()
         self.seed = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest())
         self.stop_tokens = frozenset(sampling.stop_token_ids)

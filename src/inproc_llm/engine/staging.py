@@ -17,10 +17,8 @@ from .sequence import Sequence as Sample
 
 def sample_row(seq: Sample, position: int) -> bytes:
     """The settings with which `seq` samples the token that will stand at `position`."""
-    sampling = seq.sampling
-    return SAMPLE_ROW.pack(
-        seq.temperature, sampling.top_p, sampling.min_p, sampling.top_k, seq.seed, position
-    )
+    temperature, top_p, min_p, top_k = seq.filters
+    return SAMPLE_ROW.pack(temperature, top_p, min_p, top_k, seq.seed, position)
 
 
 class Staging:

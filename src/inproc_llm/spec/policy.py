@@ -24,7 +24,7 @@ _ROW_OVERHEAD = 0.04
 # Waiting for a step's tokens leaves the device idle while the host plans the next.
 _WORTH_LOSING_OVERLAP = 1.2
 _STEPS_BETWEEN_PROBES = 64
-_SAMPLES_FOR_A_STEP_OF_REST = 16
+_SAMPLES_FOR_A_STEP_OF_REST = 6
 
 
 class Policy:

@@ -76,6 +76,7 @@ static void await_at_least(Signal *signal, int64_t value) {
             if (atomic_load(&signal->value) >= value) return;
             relax();
         }
+        sched_yield(); /* Beside a busy thread, the one that is awaited may need this core. */
         if (!deadline) deadline = nanoseconds() + SPIN_NANOSECONDS;
     } while (nanoseconds() < deadline);
     pthread_mutex_lock(&signal->mutex);
