@@ -92,9 +92,6 @@ class Comparison:
 
     def measure(self, workload: str) -> None:
         arguments = self._arguments
-        if workload == "bandwidth":
-            self._bandwidth()
-            return
         runs = {
             name: functools.partial(self._run, name, workload)
             for name in self._workers
@@ -127,6 +124,8 @@ class Comparison:
                 with self._start(name) as worker:
                     self._ask(worker, "first_token", repeat)
                     return {"start (s)": time.perf_counter() - started}
+            if workload == "bandwidth":
+                return self._bandwidth(name, repeat)
             if workload == "memory":
                 with self._start(name) as worker:
                     return self._memory(name, worker)
@@ -142,13 +141,17 @@ class Comparison:
         limit = (1.15 * weights + kv) / 1e6 + figures[IMPORTS_ROW]
         return {**figures, "peak memory (% of its limit)": 100 * figures[PEAK_ROW] / limit}
 
-    def _bandwidth(self) -> None:
-        best = read_bandwidth(1 << 27, 1) if self._arguments.quick else read_bandwidth()
-        self._note(f"memory bandwidth: {best / 1e9:.1f} GB/s at best, reading on all cores")
-        for name, rates in self.results.rows.get(DECODE_ROW, {}).items():
-            read = self._size.read_per_token * CONTENDERS[name].bytes_per_weight
-            for rate in rates:
-                self.results.add(name, {"weights read (% of bandwidth)": 100 * rate * read / best})
+    def _bandwidth(self, name: str, repeat: int) -> Figures:
+        """A shared machine's bandwidth drifts, so it is measured on both sides of the decoding."""
+        size = (1 << 30) // self._shrink
+        before = read_bandwidth(size, passes=1)
+        rate = self._ask(self._workers[name], "single", repeat)[DECODE_ROW]
+        best = max(before, read_bandwidth(size, passes=1))
+        read = self._size.read_per_token * CONTENDERS[name].bytes_per_weight
+        return {
+            "memory bandwidth (GB/s)": best / 1e9,
+            "weights read (% of bandwidth)": 100 * rate * read / best,
+        }
 
     def _note(self, note: str) -> None:
         self.notes.append(note)

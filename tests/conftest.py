@@ -64,6 +64,16 @@ def make_llm(tiny_folder):
 
 
 @pytest.fixture
+def same_text_everywhere(monkeypatch):
+    """For tests of a bf16 model's words, which rounding could change between instruction sets."""
+    from inproc_llm.engine.ops.cpu.program import instruction_sets
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    if "avx2" in instruction_sets():
+        monkeypatch.setenv("INPROC_LLM_CPU_ISA", "avx2")
+
+
+@pytest.fixture
 def tiny_llm(make_llm):
     return make_llm()
 

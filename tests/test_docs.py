@@ -23,7 +23,7 @@ def anchors(page):
 
 
 @pytest.mark.slow
-def test_the_readme_runs_from_top_to_bottom(tmp_path, monkeypatch, capsys):
+def test_the_readme_runs_from_top_to_bottom(tmp_path, monkeypatch, capsys, same_text_everywhere):
     monkeypatch.chdir(tmp_path)
     snippets = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), flags=re.S)
     source = "\n".join(snippets).replace("Qwen/Qwen3-4B", SMOL)

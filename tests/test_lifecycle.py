@@ -360,11 +360,13 @@ def test_an_llm_says_why_it_cannot_be_copied(tiny_llm):
             clone(tiny_llm)
 
 
-def global_state():
+def children_and_sockets():
     process = psutil.Process()
+    return {*process.children(), *(found.laddr for found in process.net_connections())}
+
+
+def global_state():
     return {
-        "children": process.children(),
-        "ports": process.net_connections(),
         "environment": dict(os.environ),
         "switch interval": sys.getswitchinterval(),
         "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
@@ -377,13 +379,14 @@ def global_state():
 
 
 def test_it_changes_no_global_state_and_prints_nothing(tiny_folder, tiny_oracle, capfd):
-    before, threads = global_state(), set(threading.enumerate())
+    before, threads, opened = global_state(), set(threading.enumerate()), children_and_sockets()
     capfd.readouterr()
     with LLM(tiny_folder) as llm:
         llm.sync.chat_batch(["Hi", "Ho"], max_tokens=4, temperature=1)
         llm.sync.embed(["Hi"])
         llm.sync.update_weights(tiny_oracle.state_dict())
         assert global_state() == before
+        assert children_and_sockets() <= opened  # Earlier tests' may close meanwhile.
         assert capfd.readouterr() == ("", "")
         llm.sync.chat_batch(["Hi"], max_tokens=1, progress=True)
     wait_until(lambda: set(threading.enumerate()) <= threads)

@@ -3,7 +3,9 @@ import asyncio
 import pytest
 
 from inproc_llm import InvalidRequestError, LLMError
+from tests.conftest import assert_idle
 from tests.tiny import END, scripted
+from tests.turnstile import Turnstile
 
 SAMPLED = {"max_tokens": 12, "n": 4, "seed": 5, "logprobs": 1}
 
@@ -69,3 +71,16 @@ def test_display_outside_a_notebook_prints_and_obeys_no_escape_sequence(tiny_llm
     assert capsys.readouterr().out == "one\\x1b[2J\ntwo\n"
     tiny_llm.sync.chat_stream("Hi", logits_processors=says, max_tokens=2, n=2).display()
     assert capsys.readouterr().out == "on\n[cut off]\n[choice 1]\non\n[cut off]\n"
+
+
+def test_an_interrupt_while_decoding_text_aborts_a_blocking_stream(tiny_llm, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("inproc_llm.exchange.Exchange._read", interrupt)
+    with Turnstile(at=2) as turnstile:
+        stream = tiny_llm.sync.generate_stream([1, 2], **turnstile.options)
+        with pytest.raises(KeyboardInterrupt):
+            next(stream)
+    assert_idle(tiny_llm)
+    assert turnstile.furthest < 20

@@ -64,7 +64,7 @@ class Drafter(Protocol):
         If not, the next step is launched at once, and `draft` is not called for it.
         """
 
-    def observe(self, rows: int, outputs: int, seconds: float) -> None:
+    def observe(self, rows: int, seconds: float) -> None:
         """Learn what a step cost."""
 
     def release(self, sample: Draftable) -> None: ...

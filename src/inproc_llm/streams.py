@@ -111,7 +111,11 @@ class SyncStream(_BaseStream):
             prompt = self._runtime.encode(self._ask)
             self._exchange = self._runtime.submit(prompt, self._ask.sampling, stream=True)
         if self._exchange is not None and not self._pending and not self._closed:
-            self._pending += self._exchange.deltas_blocking()
+            try:
+                self._pending += self._exchange.deltas_blocking()
+            except BaseException:  # An interrupt's traceback keeps the loop's iterator alive.
+                self._exchange.abort()
+                raise
         if not self._pending:
             self.close()
             raise StopIteration

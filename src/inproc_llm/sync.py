@@ -39,9 +39,11 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
         finally:
             done.set()
 
+    thread = threading.Thread(target=run, args=(task,), name="inproc-llm-sync", daemon=True)
     try:
-        threading.Thread(target=run, args=(task,), name="inproc-llm-sync", daemon=True).start()
+        thread.start()
         done.wait()
+        thread.join()  # Until it ends, it holds the task and so the LLM.
     except BaseException as interrupt:
         with contextlib.suppress(RuntimeError):  # The loop has just closed.
             loop.call_soon_threadsafe(task.cancel)
@@ -60,6 +62,7 @@ def _blocking(
 ) -> Callable[Concatenate[Sync, P], T]:
     @functools.wraps(method)
     def twin(self: Sync, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        self._llm._runtime.engine.check_may_wait()
         return run_blocking(method(self._llm, *args, **kwargs))
 
     return twin

@@ -242,7 +242,7 @@ def run_example(name, model):
 
 
 @pytest.mark.slow
-def test_the_tools_example_completes_a_real_loop():
+def test_the_tools_example_completes_a_real_loop(same_text_everywhere):
     _, call, result, answer = run_example("tools.py", SMOL.replace("135M", "1.7B"))[:4]
     assert call == 'assistant: count_stock({"item": "bolts"})'
     assert result == "tool: 1742"
@@ -250,7 +250,7 @@ def test_the_tools_example_completes_a_real_loop():
 
 
 @pytest.mark.slow
-def test_the_structured_example():
+def test_the_structured_example(same_text_everywhere):
     person, mood, year = run_example("structured.py", SMOL.replace("135M", "360M"))
     assert person == "Person(name='Mira', age=34, city='Lisbon')"
     assert mood in ("positive", "negative") and len(year) == 4

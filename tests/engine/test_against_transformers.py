@@ -77,8 +77,9 @@ def test_half_precision_is_as_close_to_fp32_as_transformers(checkpoint, dtype, m
     rounded = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     for backend in BACKENDS:
         llm = make_llm(folder, backend=backend, dtype=dtype, **CHUNKED)
-        # Both are rounding noise, whose mean over 400 tokens varies by about a tenth.
-        assert error_ratio(llm, oracle, rounded, random_prompt(400)) < 1.2, backend
+        # Both are rounding noise, whose mean over one prompt varies by about a tenth.
+        ratios = [error_ratio(llm, oracle, rounded, random_prompt(400, seed)) for seed in range(4)]
+        assert sum(ratios) / len(ratios) < 1.2, backend
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)

@@ -3,12 +3,20 @@
 import asyncio
 import itertools
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from inproc_llm import LLM, ContextLengthError, InvalidRequestError, QueueFullError, limits
+from inproc_llm import (
+    LLM,
+    ContextLengthError,
+    InvalidRequestError,
+    LLMError,
+    QueueFullError,
+    limits,
+)
 from tests.engine.support import ENDLESS, outcome, paused, together
 from tests.tiny import VOCAB, random_prompt
 
@@ -177,3 +185,42 @@ def test_requests_start_in_order_and_no_more_than_max_running(make_llm):
     )
     assert started == list(rows)
     assert max(running) == 3
+
+
+@pytest.mark.parametrize("signal", [StopIteration, StopAsyncIteration])
+def test_a_processor_that_runs_out_does_not_pass_for_the_streams_end(tiny_llm, signal):
+    def processor(output_ids, logits):
+        raise signal
+
+    async def read():
+        return [d async for d in tiny_llm.generate_stream(PROMPT, logits_processors=[processor])]
+
+    with pytest.raises(LLMError, match=signal.__name__):
+        asyncio.run(read())
+    with pytest.raises(LLMError, match=signal.__name__):
+        list(tiny_llm.sync.generate_stream(PROMPT, logits_processors=[processor]))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda llm: llm.sync.score("a", ["b"]),
+        lambda llm: llm.sync.sleep(),
+        lambda llm: list(llm.sync.generate_stream("a")),
+        lambda llm: asyncio.run(llm.generate("a")),
+    ],
+)
+def test_a_processor_that_calls_its_own_llm_fails_and_does_not_hang(tiny_llm, call):
+    with pytest.raises(LLMError, match="cannot call its own LLM"):
+        tiny_llm.sync.generate(PROMPT, logits_processors=[lambda *_: call(tiny_llm)])
+    assert len(tiny_llm.sync.generate(PROMPT, max_tokens=2, ignore_eos=True).token_ids) == 2
+
+
+def test_no_memory_for_one_reply_fails_it_alone(tiny_llm, monkeypatch):
+    def out_of_memory(parts):
+        raise MemoryError
+
+    monkeypatch.setattr("inproc_llm.engine.publishing.torch", SimpleNamespace(cat=out_of_memory))
+    with pytest.raises(LLMError, match="MemoryError"):
+        tiny_llm.sync.generate(PROMPT, max_tokens=2, hidden_states=[0])
+    assert len(tiny_llm.sync.generate(PROMPT, max_tokens=2, ignore_eos=True).token_ids) == 2

@@ -42,7 +42,7 @@ class Drafts:
             assert seq.tokens == self.text[: len(seq.tokens)]
             seq.draft = self.text[len(seq.tokens) :][:3]
 
-    def observe(self, rows, outputs, seconds):
+    def observe(self, rows, seconds):
         self.observed += 1
 
     def release(self, sample):

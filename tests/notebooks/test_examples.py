@@ -36,9 +36,8 @@ def test_every_notebook_is_listed_valid_and_stored_without_outputs():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SHOWN)
-def test_a_notebook_runs(name, tmp_path, monkeypatch):
+def test_a_notebook_runs(name, tmp_path, monkeypatch, same_text_everywhere):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # The expected texts are the CPU's.
     notebook, children = read(name), []
 
     def note_children(**_):

@@ -135,10 +135,7 @@ def router(workers=(), *flags, prefill=(), decode=(), harmony=False):
     def url(worker):
         return f"grpc://127.0.0.1:{worker.port}"
 
-    with refusing_port() as port, refusing_port() as metrics_port:
-        pass
-    command = [sys.executable, "-m", "smg.cli", "launch", "--host", "127.0.0.1", "--port", port]
-    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", metrics_port]
+    command = [sys.executable, "-m", "smg.cli", "launch"]
     command += ["--log-level", "warn", "--worker-startup-check-interval", 1, *flags]
     command += ["--worker-urls", *map(url, workers)] if workers else ["--pd-disaggregation"]
     for worker in prefill:
@@ -146,6 +143,9 @@ def router(workers=(), *flags, prefill=(), decode=(), harmony=False):
     for worker in decode:
         command += ["--decode", url(worker)]
     with refusing_port() as no_hub, tempfile.TemporaryDirectory() as scratch:
+        with refusing_port() as port, refusing_port() as metrics_port:
+            command += ["--host", "127.0.0.1", "--port", port]
+            command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", metrics_port]
         # The router would download a tokenizer that it cannot find, and Harmony's vocabulary.
         env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{no_hub}", "HF_HOME": scratch}

@@ -35,12 +35,12 @@ def speed_up(machine, wholes, source=None):
         for id, whole in enumerate(wholes)
     ]
     total = 0
-    policy.observe(400, 1, seconds(400))
+    policy.observe(400, seconds(400))
     while live:
         policy.draft(live, 256, 0)
         rows = sum(1 + len(sample.draft) for sample in live)
         total += seconds(rows)
-        policy.observe(rows, rows, seconds(rows) * rng.lognormvariate(0, 0.1))
+        policy.observe(rows, seconds(rows) * rng.lognormvariate(0, 0.1))
         for sample in live:
             for drafted in [*sample.draft, None]:
                 sample.tokens.append(wholes[sample.id][len(sample.tokens)])
@@ -86,3 +86,11 @@ def test_the_cost_of_wider_steps_is_learnt_through_drift_and_outliers(machine):
     for rows in (4, 16, 256):
         expected = seconds(rows) / seconds(1)
         assert cost.relative(rows) / cost.relative(1) == pytest.approx(expected, rel=0.4)
+
+
+def test_a_cost_that_is_not_measured_again_fades():
+    cost = StepCost()
+    cost.observe(1, 30.0)
+    for _ in range(400):
+        cost.fade()
+    assert 0 < cost.seconds(1) < 1

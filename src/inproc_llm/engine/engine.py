@@ -21,6 +21,7 @@ from ..errors import (
     EngineAsleepError,
     EngineClosedError,
     InvalidRequestError,
+    LLMError,
     QueueFullError,
 )
 from ..results import Stats
@@ -87,6 +88,13 @@ class Engine:
         if self._closed_because is not None:
             raise EngineClosedError(self._closed_because)
 
+    def check_may_wait(self) -> None:
+        if threading.current_thread() is self._thread:
+            raise LLMError(
+                "A logits processor or proposer cannot call its own LLM: it runs on the engine's "
+                "thread, which would wait for itself."
+            )
+
     def submit(
         self, job: Job, *, paced: bool = False, private_root: bytes | None = None
     ) -> Channel:
@@ -95,6 +103,7 @@ class Engine:
         Jobs with the same `private_root` share their prefixes even with the prefix cache off.
         """
         self.check_open()
+        self.check_may_wait()
         self.check_fits(job)
         channel = Channel(job.sampling.timeout, self._abort)
         with self._lock:
@@ -221,6 +230,7 @@ class Engine:
         with self._lock:
             self._loop = None
         try:
+            loop.wake_callers()  # Of requests that finished in the step that failed.
             loop.runner.lane.wait()
             for channel in list(loop.requests):
                 loop.drop(channel)

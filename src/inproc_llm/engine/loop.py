@@ -169,7 +169,7 @@ class Loop:
             self._fail_step(step.plan, error)
             return
         if self.drafter is not None and not step.recorded:
-            self.drafter.observe(step.rows, step.outputs, now - max(step.started, self._finished))
+            self.drafter.observe(step.rows, now - max(step.started, self._finished))
         self._finished = now
         failed, to_report = commit_step(self.scheduler, step.plan, self.totals, now)
         for seq in failed:
@@ -216,7 +216,11 @@ class Loop:
 
     def _report_end(self, seq: Sequence, now: float) -> None:
         exports = seq.request.job.exports_cache and seq.index == 0
-        outcome = outcome_of(seq, now, self.transfers.export(seq) if exports else None)
+        try:
+            outcome = outcome_of(seq, now, self.transfers.export(seq) if exports else None)
+        except (MemoryError, RuntimeError) as error:  # Joining hidden states needs memory.
+            self.drop(seq.channel, LLMError(f"The reply could not be put together: {error!r}"))
+            return
         update = take_update(seq, outcome)
         self._remove(seq)
         seq.channel.put(update)

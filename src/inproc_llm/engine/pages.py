@@ -8,6 +8,8 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
+from .geometry import PAGE_SIZE
+
 PUBLIC_ROOT = b""
 """The parent of every first page that any request may reuse."""
 
@@ -15,6 +17,13 @@ PUBLIC_ROOT = b""
 def page_digest(parent: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full page together with everything before it."""
     return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=16).digest()
+
+
+def extend_digests(digests: list[bytes], root: bytes, tokens: Sequence[int], pages: int) -> None:
+    """Go on naming the pages of `tokens`, until `digests` has that many."""
+    for start in range(len(digests) * PAGE_SIZE, pages * PAGE_SIZE, PAGE_SIZE):
+        parent = digests[-1] if digests else root
+        digests.append(page_digest(parent, tokens[start : start + PAGE_SIZE]))
 
 
 class CacheListener(Protocol):

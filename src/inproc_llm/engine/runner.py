@@ -14,7 +14,6 @@ from .geometry import StepLimits
 from .kv_cache import KvCache
 from .models.model import Model
 from .models.placement import without_callers_modes
-from .ops.cuda.graphs import GraphReplayer
 from .ops.replay import Eager, Replayer, Stage
 from .scheduler import Chunk
 from .staging import Staging
@@ -26,7 +25,6 @@ class Launched:
 
     plan: Sequence[Chunk]
     rows: int
-    outputs: int
     started: float
     tokens_only: bool
     """It checks no draft and nobody will read its tensors, so the next step need not wait."""
@@ -36,7 +34,7 @@ class Launched:
     logits: Tensor | None
     read_tokens: Callable[[], list[int]]
     recorded: bool
-    """It also made a graph, so its time says nothing about other steps."""
+    """It also made a recording, so its time says nothing about other steps."""
 
 
 class Runner:
@@ -120,21 +118,18 @@ class Runner:
             self._tapped_trunk(rows, taps)
         else:
             stages.insert(0, (self._trunk, padded_rows))
-        captures = self._captures()
+        attempts = self.replayer.attempts
         results = self.replayer.run(stages) if stages else ()
-        recorded = self._captures() > captures
+        recorded = self.replayer.attempts > attempts
         logits, sampled = results or (None, self._sampled)
         read = self.lane.fetch(sampled, outputs)
         return Launched(
-            plan, rows, outputs, started, tokens_only, self._hidden, taps, logits, read, recorded
+            plan, rows, started, tokens_only, self._hidden, taps, logits, read, recorded
         )
 
     def collect(self, step: Launched) -> list[int]:
         """Wait for a step, and return the token that was sampled for each output row."""
         return step.read_tokens()
-
-    def _captures(self) -> int:
-        return self.replayer.attempts if isinstance(self.replayer, GraphReplayer) else 0
 
 
 def _feed_back(token_ids: Tensor, sampled: Tensor) -> None:

@@ -144,7 +144,10 @@ def _run_processors(cursor: _Cursor, scores: Tensor) -> None:
         scores.copy_(result)
         if cursor.mask is not None:  # A processor cannot break a constraint.
             scores.masked_fill_(ruled_out, -torch.inf)
-    except Exception as error:
-        seq.error = error
     except BaseException as error:
-        seq.error = LLMError(f"A logits processor raised {error!r}.")
+        # The caller's loop would take these for the end of its stream, or of the program.
+        signals = isinstance(error, StopIteration | StopAsyncIteration)
+        if isinstance(error, Exception) and not signals:
+            seq.error = error
+        else:
+            seq.error = LLMError(f"A logits processor raised {error!r}.")

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from .geometry import PAGE_SIZE, StepLimits, pages_for
-from .pages import PUBLIC_ROOT, PagePool, page_digest
+from .pages import PUBLIC_ROOT, PagePool, extend_digests
 from .sequence import Sequence
 
 # After running out of memory, try twice the tokens this often.
@@ -259,9 +259,7 @@ class Scheduler:
         if root is None:
             return []
         digests = seq.digests
-        for start in range(len(digests) * PAGE_SIZE, pages * PAGE_SIZE, PAGE_SIZE):
-            parent = digests[-1] if digests else root
-            digests.append(page_digest(parent, seq.tokens[start : start + PAGE_SIZE]))
+        extend_digests(digests, root, seq.tokens, pages)
         return digests if pages == len(digests) else digests[:pages]
 
     def _publish(self, seq: Sequence, tokens: int) -> None:

@@ -20,6 +20,7 @@ class _Curve(NamedTuple):
 _CURVES = [_Curve(2 ** (step / 2), sharpness) for step in range(-2, 22) for sharpness in (1, 2)]
 _FIRST_GUESS = _Curve(8, 2)
 _KEPT = 0.98
+_FADE = 0.99
 # Some steps are far off for reasons of their own: a recording, a page fault, a busy neighbour.
 _WORST_MISS = 0.5
 
@@ -43,6 +44,10 @@ class StepCost:
         """From the median of the latest steps; 0 before the first."""
         recent = sorted(self._unit_seconds) or [0.0]
         return recent[(len(recent) - 1) // 2] * self.relative(rows)
+
+    def fade(self) -> None:
+        """Grow more hopeful, so that what seemed too slow to run is some day measured again."""
+        self._unit_seconds = [seconds * _FADE for seconds in self._unit_seconds]
 
     def observe(self, rows: int, seconds: float) -> None:
         if seconds <= 0:

@@ -52,6 +52,7 @@ class SmallModel:
             record = self._records.setdefault(sample.id, TrackRecord(_PRIORS))
             for hit in record.begin(sample.tokens):
                 self._overall.count(0, hit)
+        self.runner.cost.fade()
         if self._round_pays([1.0] * len(samples), terms, terms.tokens_per_second):
             self._draft(self._prepare(samples, terms), terms)
         else:

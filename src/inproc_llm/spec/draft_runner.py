@@ -11,7 +11,7 @@ from ..engine.channel import Channel
 from ..engine.geometry import PAGE_SIZE, pages_for
 from ..engine.job import Job
 from ..engine.models.model import Model
-from ..engine.pages import PUBLIC_ROOT, PagePool, page_digest
+from ..engine.pages import PUBLIC_ROOT, PagePool, extend_digests
 from ..engine.runner import Runner
 from ..engine.scheduler import Chunk
 from ..engine.sequence import Request
@@ -77,7 +77,7 @@ class DraftRunner:
             rows = ops.upload(array("i", range(len(tokens))))
             _, values = ops.logprobs(step.logits, rows, ops.upload(array("i", tokens)), 0)
             logprobs = [row[0] for row in ops.download(values, len(tokens))]
-        if not step.recorded:  # Or a model that seemed slow once would never be run again.
+        if not step.recorded:
             self.cost.observe(step.rows, time.monotonic() - started)
         return list(zip(tokens, logprobs, strict=True))
 
@@ -122,11 +122,9 @@ class DraftRunner:
             yield plan
 
     def _digests(self, shadow: Shadow, pages: int) -> list[bytes]:
-        digests = shadow.digests
-        for index in range(len(digests), pages if self._prefix_cache else 0):
-            tokens = shadow.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]
-            digests.append(page_digest(digests[-1] if digests else PUBLIC_ROOT, tokens))
-        return digests
+        if self._prefix_cache:
+            extend_digests(shadow.digests, PUBLIC_ROOT, shadow.tokens, pages)
+        return shadow.digests
 
     def _publish(self, shadow: Shadow) -> None:
         full = shadow.computed // PAGE_SIZE

@@ -61,7 +61,7 @@ class Policy:
             return self._row_price(rows) < _CONFIDENT
         return self._plan(decoding, _LONGEST * rows, rows)[0] > _WORTH_LOSING_OVERLAP
 
-    def observe(self, rows: int, outputs: int, seconds: float) -> None:
+    def observe(self, rows: int, seconds: float) -> None:
         self._cost.observe(rows, seconds)
         self._steps_since_draft += 1
         self._resting_steps -= 1

@@ -101,13 +101,17 @@ def test_int8_matches_transformers_on_rounded_weights(name, backend, tmp_path, m
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 @pytest.mark.parametrize("name", ["gemma3_text", "gpt2"])
 def test_bfloat16_is_as_close_to_float32_as_in_transformers(name, backend, tmp_path, make_llm):
-    oracle, prompt = CHECKPOINTS[name](tmp_path), random_prompt(200)
+    oracle = CHECKPOINTS[name](tmp_path)
     rounded = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
-    exact, theirs = (oracle_logprobs(m, prompt)[range(199), prompt[1:]] for m in (oracle, rounded))
     llm = make_llm(tmp_path, dtype="bfloat16", backend=backend)
-    entries = llm.sync.generate(prompt, max_tokens=1, prompt_logprobs=0).prompt_logprobs[1:]
-    ours = torch.tensor([entry.logprob for entry in entries])
-    assert 0 < (ours - exact).abs().mean() < 1.3 * (theirs - exact).abs().mean()
+    our_error = their_error = 0
+    for prompt in (random_prompt(200, seed) for seed in range(4)):
+        chosen = range(199), prompt[1:]
+        exact, theirs = (oracle_logprobs(model, prompt)[chosen] for model in (oracle, rounded))
+        entries = llm.sync.generate(prompt, max_tokens=1, prompt_logprobs=0).prompt_logprobs[1:]
+        our_error += (torch.tensor([entry.logprob for entry in entries]) - exact).abs().mean()
+        their_error += (theirs - exact).abs().mean()
+    assert 0 < our_error < 1.3 * their_error
 
 
 @pytest.mark.parametrize("max_context", [32, None])

@@ -22,6 +22,9 @@ class Stage:
 
 
 class Replayer(Protocol):
+    attempts: int
+    """How many recordings it has begun."""
+
     def padded(self, stage: Stage, rows: int) -> int:
         """How many rows will really run. The caller stages padding up to that number."""
 
@@ -40,6 +43,8 @@ class Replayer(Protocol):
 
 class Eager:
     """Records nothing, and runs the stages' Python every time."""
+
+    attempts = 0
 
     def padded(self, stage: Stage, rows: int) -> int:
         return rows

@@ -110,6 +110,7 @@ class ProgramReplayer:
     """A `Replayer` that needs one recording for each stage, and no padding."""
 
     def __init__(self, machine: Machine) -> None:
+        self.attempts = 0
         self._machine = machine
         self._recordings: dict[Stage, Recording] = {}
 
@@ -118,6 +119,7 @@ class ProgramReplayer:
 
     def prepare(self, stage: Stage) -> None:
         if stage not in self._recordings:
+            self.attempts += 1
             self._recordings[stage] = self._machine.record(stage, ActivationPool())
 
     def run(self, stages: Sequence[tuple[Stage, int]]) -> tuple[Tensor, ...]:
