@@ -1,7 +1,7 @@
 """Two workers behind one OpenAI endpoint: `python examples/fleet.py [MODEL]`.
 
 One worker is this process's own LLM, as in a notebook. The other is started as from a shell.
-Needs `pip install 'inproc-llm[grpc]' smg openai`.
+Needs the `grpc` extra, `smg` and `openai`.
 """
 
 import argparse
