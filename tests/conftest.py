@@ -1,7 +1,11 @@
+import os
 import time
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# Some tests fork after others have used gRPC, whose own fork handlers can abort a child.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck

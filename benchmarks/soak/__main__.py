@@ -12,6 +12,7 @@ import asyncio
 import faulthandler
 import importlib.util
 import logging
+import os
 import random
 import sys
 import time
@@ -162,6 +163,7 @@ def main() -> int:
     arguments = parser.parse_args()
     logging.getLogger("inproc_llm").setLevel(logging.CRITICAL)  # It reports each injected fault.
 
+    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # gRPC's own fork handlers can abort a child.
     soak = Soak(arguments)
     footprints = []
     for number in range(1, arguments.rounds + 1):
