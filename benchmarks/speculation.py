@@ -25,6 +25,10 @@ from typing import Any
 import torch
 
 from inproc_llm import LLM, DraftModel
+from inproc_llm.engine.loop import Loop
+from inproc_llm.engine.models.loader import LoadedModel
+from inproc_llm.settings import Settings
+from inproc_llm.spec import make_drafter
 
 from .engines.hugging_face import ReportTokens, load
 from .engines.inproc import run_batch
@@ -40,17 +44,28 @@ _WARM_UP = "Count from one to twenty, and then do it again."
 
 
 class Ours:
-    """`outputs` is shared by all our contenders, which must write the same tokens."""
+    """`outputs` is shared by all our contenders, which must write the same tokens.
 
-    def __init__(self, name: str, arguments: argparse.Namespace, outputs: dict[Any, Any]) -> None:
-        speculate: Any = {"off": None, "lookup": "auto"}.get(name)
-        if name == "draft-model":
-            speculate = DraftModel(model_folder(arguments.draft))
-        self.llm = LLM(model_folder(arguments.model), dtype="bfloat16", speculate=speculate)
+    They take turns on one engine, since where its weights lie in memory can change its speed by a
+    fifth.
+    """
+
+    def __init__(
+        self, llm: LLM, name: str, arguments: argparse.Namespace, outputs: dict[Any, Any]
+    ) -> None:
+        self.llm = llm
         self.differs: set[str] = set()
         self._arguments = arguments
         self._outputs = outputs
-        self.llm.sync.chat(_WARM_UP, max_tokens=arguments.max_tokens // 4, temperature=0)
+        speculate: Any = {"off": None, "lookup": "auto"}.get(name)
+        if name == "draft-model":
+            speculate = DraftModel(model_folder(arguments.draft))
+        runtime = llm._runtime
+        model = runtime.engine.call(lambda loop: loop.model).result()
+        target = LoadedModel(model=model, info=runtime.info, tokenizer=llm.tokenizer)
+        self._drafter = make_drafter(target, runtime.engine.sizes, Settings(speculate=speculate))
+        self._start_afresh()
+        llm.sync.chat(_WARM_UP, max_tokens=arguments.max_tokens // 4, temperature=0)
 
     def run(self, workload: str, repeat: int) -> Figures:
         before = self.llm.stats()
@@ -67,7 +82,7 @@ class Ours:
     def _texts(self, workload: str, repeat: int) -> tuple[float, list[list[int]]]:
         replies = []
         for text in TEXTS[workload]:
-            self._forget()
+            self._start_afresh()
             replies.append(
                 self.llm.sync.chat(text, max_tokens=self._arguments.max_tokens, temperature=0)
             )
@@ -82,15 +97,21 @@ class Ours:
             requests = [
                 Prompted(self.llm.tokenize_chat(q), 64 // shrink) for q in QUESTIONS[:count]
             ]
-        self._forget()
+        self._start_afresh()
         started = time.perf_counter()
         outputs = asyncio.run(run_batch(self.llm, requests))
         return sum(map(len, outputs)) / (time.perf_counter() - started), outputs
 
-    def _forget(self) -> None:
-        """Empty the store of recent outputs, which would know a repeated prompt's answer."""
-        engine = self.llm._runtime.engine
-        engine.call(lambda loop: loop.drafter and loop.drafter.free_memory(), "accepted").result()
+    def _start_afresh(self) -> None:
+        """Take the engine, with no cached prefix and no recent output to know an answer from."""
+
+        def take(loop: Loop) -> None:
+            loop.pool.forget_prefixes()
+            loop.drafter = self._drafter
+            if self._drafter is not None:
+                self._drafter.free_memory()
+
+        self.llm._runtime.engine.call(take, "accepted").result()
 
 
 class Peer:
@@ -143,10 +164,11 @@ def main() -> int:
 
     names: Sequence[str] = ["off", *arguments.engines]
     outputs: dict[Any, Any] = {}
-    ours = {name: Ours(name, arguments, outputs) for name in names if name in OURS}
+    llm = LLM(model_folder(arguments.model), dtype="bfloat16", speculate=None)
+    ours = {name: Ours(llm, name, arguments, outputs) for name in names if name in OURS}
     folder = str(model_folder(arguments.model))
     model = load(folder, arguments.peer_dtype) if set(names) & set(PEERS) else None
-    peers = {name: Peer(name, arguments, model, ours["off"].llm) for name in names if name in PEERS}
+    peers = {name: Peer(name, arguments, model, llm) for name in names if name in PEERS}
     results = Results([*ours, *peers])
     try:
         for workload in arguments.workloads:
