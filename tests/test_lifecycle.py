@@ -418,3 +418,21 @@ next(stream)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
+def test_a_request_under_a_closed_event_loop_does_not_keep_the_llm(tiny_folder):
+    llm, loop = LLM(tiny_folder), asyncio.new_event_loop()
+    loop.set_exception_handler(lambda loop, context: None)
+    with Turnstile() as turnstile:
+        task = loop.create_task(llm.generate([1, 2], **turnstile.options))
+        loop.run_until_complete(turnstile.reached())
+        loop.close()
+    assert_idle(llm)
+    watched = weakref.ref(llm)
+    del llm, task
+
+    def collected():
+        gc.collect()
+        return watched() is None
+
+    wait_until(collected, 20)

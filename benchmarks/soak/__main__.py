@@ -57,6 +57,8 @@ class Soak:
         )
         self.crowded = Caller(crowded, self._grpc)
         self.solo = Caller(LLM(folder, speculate=None, prefix_cache=False, **common), self._grpc)
+        for caller in (self.crowded, self.solo):  # Builds the tables of tokens, once and for all.
+            caller.llm.sync.chat("Hi", one_of=["yes", "no"], max_tokens=1)
         faults.break_steps(crowded, random.Random(arguments.seed), arguments.faults, self.counts)
         if not self._grpc:
             progress("No gRPC callers: the `grpc` extra is not installed.")

@@ -66,6 +66,11 @@ class _Sample:
         )
 
 
+def _abort_if_alive(reference: weakref.ref[Channel]) -> None:
+    if (channel := reference()) is not None:
+        channel.abort()
+
+
 class Exchange:
     """A submitted request. Dropping it aborts the request."""
 
@@ -82,7 +87,8 @@ class Exchange:
         self._sampling = sampling
         self._token_text = token_text
         self._model_name = model_name
-        weakref.finalize(self, channel.abort).atexit = False
+        # Weakly: the channel holds its reader's task, which a closed event loop never ends.
+        weakref.finalize(self, _abort_if_alive, weakref.ref(channel)).atexit = False
         self._samples = [_Sample(prompt.new_reader()) for _ in range(sampling.n)]
         self._unfinished = sampling.n
 
