@@ -32,7 +32,7 @@ sanitize: .venv/.built
 	test -f build/sanitize/lib/inproc_llm/engine/ops/cpu/_native.abi3.so
 	PYTHONPATH=build/sanitize/lib ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
-		$(BIN)/pytest -s tests/engine/ops/test_cpu*.py
+		$(BIN)/pytest -s tests/engine/ops/cpu
 
 bench: .venv/.built
 	$(BIN)/python -m benchmarks $(ARGS)

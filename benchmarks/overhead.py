@@ -18,7 +18,7 @@ import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, logging
 
 from inproc_llm import LLM
-from inproc_llm.engine.loop import Loop
+from inproc_llm.engine.core import Loop
 from inproc_llm.engine.ops.replay import Eager, Stage
 
 from .inputs import model_folder, random_request

@@ -25,8 +25,8 @@ from typing import Any
 import torch
 
 from inproc_llm import LLM, DraftModel
-from inproc_llm.engine.loop import Loop
-from inproc_llm.engine.models.loader import LoadedModel
+from inproc_llm.engine.core import Loop
+from inproc_llm.engine.loader.load import LoadedModel
 from inproc_llm.settings import Settings
 from inproc_llm.spec import make_drafter
 

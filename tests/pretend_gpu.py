@@ -12,14 +12,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from inproc_llm.engine import kv_cache, staging
-from inproc_llm.engine.channel import Channel
-from inproc_llm.engine.job import Job
-from inproc_llm.engine.loop import Loop
-from inproc_llm.engine.models.loader import load_model
+from inproc_llm.engine.core import Loop
+from inproc_llm.engine.loader.load import load_model
 from inproc_llm.engine.ops.cuda.graphs import Graph, GraphReplayer
-from inproc_llm.engine.ops.lane import OverlappedLane
+from inproc_llm.engine.ops.host_io import OverlappedLane
+from inproc_llm.engine.output_queue import Channel
+from inproc_llm.engine.runner import input_buffers, kv_cache
 from inproc_llm.engine.sizing import choose_sizes
+from inproc_llm.engine.types import Job
 from inproc_llm.options import Sampling
 from inproc_llm.settings import Settings
 
@@ -201,7 +201,9 @@ def put_on_gpu(model, patch, fused=True):
     With `fused`, the reference operations that read the host count as kernels, which do not.
     """
     gpu, ops = PretendGpu(), model.ops
-    patch.setattr(staging, "select_lane", lambda ops, *sizes: OverlappedLane(ops, gpu, *sizes))
+    patch.setattr(
+        input_buffers, "select_lane", lambda ops, *sizes: OverlappedLane(ops, gpu, *sizes)
+    )
     patch.setattr(kv_cache, "grows_by_copying", lambda device: True)
     patch.setattr(kv_cache, "_FIRST_SIZE", {"page": 4, "slot": 1})
     patch.setattr(torch.Tensor, "new_empty", _new_poisoned)

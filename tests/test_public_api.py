@@ -10,7 +10,7 @@ import pytest
 
 import inproc_llm
 from inproc_llm import LLM
-from inproc_llm.sync import Sync
+from inproc_llm.llm import Sync
 
 SETTINGS = """device device_map dtype quantize backend max_context kv_cache_tokens max_running
     max_waiting max_batch_tokens prefix_cache graphs speculate draft_tokens chat_template

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 
 from inproc_llm import LLM, DraftModel, Reply
-from tests.adapter_families import CHECKPOINTS
 from tests.families import round_to_int8, save_family, save_mxfp4
 from tests.tiny import oracle_logprobs, random_model, random_prompt, save_tiny
+from tests.transformers_families import CHECKPOINTS
 
 from ..report import Figures
 from .plan import Checks, Context

@@ -10,9 +10,9 @@ import torch
 
 from inproc_llm.engine.ops import Ops
 from inproc_llm.engine.ops.cuda import kernels
+from inproc_llm.engine.ops.cuda.self_test import disagreement, random_batch
 from inproc_llm.engine.ops.cuda.stream import CudaCapturer
-from inproc_llm.engine.ops.cuda.trials import disagreement, random_batch
-from inproc_llm.engine.ops.values import Heads
+from inproc_llm.engine.ops.types import Heads
 
 from ..report import Figures
 from .machine import best_seconds

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from inproc_llm.engine.ops import quantization
-from inproc_llm.engine.ops.cuda.trials import random_batch, sample_settings
-from inproc_llm.engine.ops.reference import Ops
-from inproc_llm.engine.ops.values import DeltaHeads, Experts, Format, Heads, Matrix, Norm
+from inproc_llm.engine.ops.cuda.self_test import random_batch, sample_settings
+from inproc_llm.engine.ops.reference.ops import Ops
+from inproc_llm.engine.ops.types import DeltaHeads, Experts, Format, Heads, Matrix, Norm
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from inproc_llm import LLM, DraftModel, EngineAsleepError, EngineClosedError, LLMError
-from inproc_llm.engine.loop import Loop
+from inproc_llm.engine.core import Loop
 
 from ..inputs import model_folder
 from ..report import markdown_table, progress

@@ -14,9 +14,9 @@ from collections.abc import Sequence
 import torch
 
 from inproc_llm import LLM, EngineClosedError
-from inproc_llm.engine.loop import Loop
-from inproc_llm.engine.runner import Launched
-from inproc_llm.engine.scheduler import Chunk
+from inproc_llm.engine.core import Loop
+from inproc_llm.engine.runner.model_runner import Launched
+from inproc_llm.engine.scheduler.scheduler import Chunk
 
 INJECTED = "injected by the soak"
 

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import checks
 from .errors import InvalidRequestError, LLMError
 from .llm import LLM
 from .rpc.config import PROTOCOLS, ROLES, parse_config
 from .rpc.handle import require_extra
 from .settings import DraftModel, LLMSettings
+from .utils import checks
 
 _COUNTS = (
     "max_context",

@@ -6,10 +6,10 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, Unpack, cast
 
-from . import checks
 from .errors import InvalidRequestError
 from .options import ChatOptions, GenerateOptions, given_options
-from .signatures import lists_keywords
+from .utils import checks
+from .utils.signatures import lists_keywords
 
 # A request may set only one of each group, so a row's choice replaces the batch's.
 _ALTERNATIVES = (

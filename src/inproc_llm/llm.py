@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeAlias, Unpack
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Literal,
+    NoReturn,
+    ParamSpec,
+    Self,
+    TypeAlias,
+    TypeVar,
+    Unpack,
+)
 
-from . import display
-from .heartbeat import Heartbeat
+from .frontend.blocking import run_blocking
 from .inputs import Request
+from .notebook import html
+from .notebook.interrupts import Heartbeat
 from .options import ChatOptions, GenerateOptions, given_options
 from .results import Reply, Score, Stats
 from .settings import LLMSettings, Settings, parse_settings
-from .signatures import lists_keywords
-from .streams import Stream
+from .streams import Stream, SyncStream
+from .utils.signatures import lists_keywords
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -24,9 +37,10 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
     from .rpc import GrpcServer
-    from .sync import Sync
 
 Messages: TypeAlias = str | Sequence[Any]
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class LLM:
@@ -41,7 +55,7 @@ class LLM:
     ) -> None:
         """Load `model` (a hub id, a folder or a transformers model) until it can answer."""
         checked = parse_settings(settings)
-        from .runtime import Runtime  # Imports torch, which takes seconds.
+        from .frontend.runtime import Runtime  # Imports torch, which takes seconds.
 
         self._runtime = Runtime.load(model, checked)
         self._finalizer = weakref.finalize(self, self._runtime.close)
@@ -57,7 +71,6 @@ class LLM:
     @property
     def sync(self) -> Sync:
         """The blocking twin of each call. It works inside a running event loop too."""
-        from .sync import Sync
 
         return Sync(self)
 
@@ -104,7 +117,7 @@ class LLM:
             error is raised, with what had finished in its `.replies`, as an interrupt is.
         checkpoint: A file that keeps each finished row. Run again, and those rows are skipped.
         """
-        from .batch import run_batch
+        from .batch.run import run_batch
 
         batch = run_batch(
             self._runtime, inputs, options, True, progress, return_exceptions, checkpoint
@@ -122,7 +135,7 @@ class LLM:
         **options: Unpack[GenerateOptions],
     ) -> list[Reply]:
         """`generate` for each of `inputs`, in their order. The rest is as in `chat_batch`."""
-        from .batch import run_batch
+        from .batch.run import run_batch
 
         batch = run_batch(
             self._runtime, inputs, options, False, progress, return_exceptions, checkpoint
@@ -143,7 +156,7 @@ class LLM:
 
         Past `max_rounds` it raises `ToolLoopError`. `calls_per_second` paces the functions.
         """
-        from .chat.tool_loop import run_tools
+        from .frontend.tool_loop import run_tools
 
         rounds = run_tools(
             self.chat,
@@ -162,7 +175,7 @@ class LLM:
 
         A continuation is tokenised apart from the prompt, so start it with its space: " Paris".
         """
-        from .scoring import score
+        from .batch.scoring import score
 
         return await self._heartbeat.during(score(self._runtime, prompt, continuations))
 
@@ -173,7 +186,7 @@ class LLM:
         normalize: bool = True,
     ) -> Tensor:
         """The final hidden states of each text, pooled: a float32 row each, on the CPU."""
-        from .scoring import embed
+        from .batch.scoring import embed
 
         return await self._heartbeat.during(embed(self._runtime, texts, pooling, normalize))
 
@@ -251,7 +264,7 @@ class LLM:
         return f"<LLM {self._runtime.info.name!r} on {self._runtime.device}, {self._runtime.state}>"
 
     def _repr_html_(self) -> str:
-        return display.panel(self._runtime.info.name, self._runtime.describe())
+        return html.panel(self._runtime.info.name, self._runtime.describe())
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -278,3 +291,46 @@ class LLM:
         ask = self._runtime.ask(content, options, chat=chat)
         prompt = await self._runtime.encode_off_loop(ask)
         return await self._runtime.submit(prompt, ask.sampling, stream=False).result()
+
+
+def _blocking(
+    method: Callable[Concatenate[LLM, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Sync, P], T]:
+    @functools.wraps(method)
+    def twin(self: Sync, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        self._llm._runtime.engine.check_may_wait()
+        return run_blocking(method(self._llm, *args, **kwargs))
+
+    return twin
+
+
+class Sync:
+    """`llm.sync`: every call of `llm`, blocking."""
+
+    def __init__(self, llm: LLM) -> None:
+        self._llm = llm
+
+    chat = _blocking(LLM.chat)
+    generate = _blocking(LLM.generate)
+    chat_batch = _blocking(LLM.chat_batch)
+    generate_batch = _blocking(LLM.generate_batch)
+    run_tools = _blocking(LLM.run_tools)
+    score = _blocking(LLM.score)
+    embed = _blocking(LLM.embed)
+    update_weights = _blocking(LLM.update_weights)
+    sleep = _blocking(LLM.sleep)
+    wake = _blocking(LLM.wake)
+
+    @lists_keywords(GenerateOptions, ChatOptions)
+    def chat_stream(self, messages: Messages, **options: Unpack[ChatOptions]) -> SyncStream:
+        """As `chat`, as an iterator of `Delta`."""
+        runtime = self._llm._runtime
+        return SyncStream(runtime, runtime.ask(messages, options, chat=True), self._llm)
+
+    @lists_keywords(GenerateOptions)
+    def generate_stream(
+        self, prompt: str | Sequence[int], **options: Unpack[GenerateOptions]
+    ) -> SyncStream:
+        """As `generate`, as an iterator of `Delta`."""
+        runtime = self._llm._runtime
+        return SyncStream(runtime, runtime.ask(prompt, options, chat=False), self._llm)

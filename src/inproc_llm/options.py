@@ -7,13 +7,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
-from . import checks, limits
 from .errors import InvalidRequestError, unknown_name
+from .utils import checks
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 LogitsProcessor: TypeAlias = "Callable[[Sequence[int], Tensor], Tensor]"
+
+# These bounds are far above real use. They exist so that nonsense is refused quickly.
+MAX_SAMPLES = 4096
+MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 4096
+MAX_TOP_LOGPROBS = 1024
+MAX_LOGITS_PROCESSORS = 64
+MAX_ITERATED = 50_000
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -149,7 +157,7 @@ def given_options(options: Mapping[str, Any], *, chat: bool) -> dict[str, Any]:
 def _kept(name: str, value: Any) -> Any:
     """Options are read later, and once for each row of a batch, so lists must not change."""
     if isinstance(value, Iterator):
-        return checks.items(name, value, limits.MAX_ITERATED)
+        return checks.items(name, value, MAX_ITERATED)
     return list(value) if type(value) is list else value
 
 
@@ -182,7 +190,7 @@ def _without_aliases(given: Mapping[str, Any]) -> dict[str, Any]:
         if values.get("logprobs", True) is not True:
             raise InvalidRequestError("top_logprobs goes with logprobs=True; or give logprobs=k.")
         top = values.pop("top_logprobs")
-        values["logprobs"] = checks.integer("top_logprobs", top, 0, limits.MAX_TOP_LOGPROBS)
+        values["logprobs"] = checks.integer("top_logprobs", top, 0, MAX_TOP_LOGPROBS)
     return values
 
 
@@ -190,7 +198,7 @@ def _rules(vocab_size: int) -> dict[str, Callable[[str, Any], Any]]:
     def alternatives(name: str, value: Any) -> int | None:
         if isinstance(value, bool):
             return 0 if value else None
-        return checks.integer(name, value, 0, min(limits.MAX_TOP_LOGPROBS, vocab_size))
+        return checks.integer(name, value, 0, min(MAX_TOP_LOGPROBS, vocab_size))
 
     return {
         "max_tokens": checks.integer,
@@ -200,7 +208,7 @@ def _rules(vocab_size: int) -> dict[str, Callable[[str, Any], Any]]:
         "top_k": lambda name, value: min(max(checks.integer(name, value, -1), 0), vocab_size),
         "min_p": lambda name, value: checks.number(name, value, 0, 1),
         "seed": lambda name, value: checks.integer(name, value, -math.inf),
-        "n": lambda name, value: checks.integer(name, value, 1, limits.MAX_SAMPLES),
+        "n": lambda name, value: checks.integer(name, value, 1, MAX_SAMPLES),
         "presence_penalty": lambda name, value: checks.number(name, value, -(10**9), 10**9),
         "frequency_penalty": lambda name, value: checks.number(name, value, -(10**9), 10**9),
         "repetition_penalty": lambda name, value: checks.positive(name, value, 10**9),
@@ -236,16 +244,16 @@ def _logit_bias(name: str, value: Any, vocab_size: int) -> dict[int, float]:
 
 def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
     listed = [value] if isinstance(value, str) else value
-    stops = checks.items(name, listed, limits.MAX_STOP_STRINGS)
+    stops = checks.items(name, listed, MAX_STOP_STRINGS)
     for stop in stops:
-        if not isinstance(stop, str) or not 0 < len(stop) <= limits.MAX_STOP_LENGTH:
-            wanted = f"a string of 1 to {limits.MAX_STOP_LENGTH:,} characters"
+        if not isinstance(stop, str) or not 0 < len(stop) <= MAX_STOP_LENGTH:
+            wanted = f"a string of 1 to {MAX_STOP_LENGTH:,} characters"
             raise checks.invalid(f"Each {name}", wanted, stop)
     return tuple(stops)
 
 
 def _processors(name: str, value: Any) -> tuple[LogitsProcessor, ...]:
-    processors = checks.items(name, value, limits.MAX_LOGITS_PROCESSORS)
+    processors = checks.items(name, value, MAX_LOGITS_PROCESSORS)
     for processor in processors:
         if not callable(processor):
             raise checks.invalid(f"Each of {name}", "a function f(output_ids, logits)", processor)

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from . import checks
 from .results import Choice, Reply, Usage
+from .utils import checks
 
 _CHOICE_COLUMNS = ("text", "reasoning", "tool_calls", "parsed", "finish_reason")
 _USAGE_COLUMNS = tuple(field.name for field in dataclasses.fields(Usage))

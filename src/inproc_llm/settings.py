@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
-from . import checks
 from .drafts import Proposer
 from .errors import InvalidRequestError, unknown_name
+from .utils import checks
 
 if TYPE_CHECKING:
     import torch

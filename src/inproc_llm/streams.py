@@ -8,13 +8,13 @@ from collections.abc import Awaitable, Iterator
 from typing import TYPE_CHECKING, Self
 
 from .errors import LLMError
-from .live import View, new_view
+from .notebook.live import View, new_view
 from .results import Delta, Reply
 
 if TYPE_CHECKING:
-    from .exchange import Exchange
-    from .heartbeat import Heartbeat
-    from .runtime import Ask, Runtime
+    from .frontend.output_processor import Exchange
+    from .frontend.runtime import Ask, Runtime
+    from .notebook.interrupts import Heartbeat
 
 
 class _BaseStream:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from inproc_llm.chat.codec import Codec
+from inproc_llm.chat.processor import Codec
 from inproc_llm.options import given_options, resolve_sampling
 from tests.chat import real_assets
 from tests.chat.own_templates import OWN

@@ -15,11 +15,11 @@ from huggingface_hub import try_to_load_from_cache
 from openai.types.chat import ChatCompletion
 
 from inproc_llm import LLM, ContextLengthError
-from inproc_llm.chat.codec import Codec
+from inproc_llm.chat.processor import Codec
 from tests.chat import real_assets
+from tests.chat.output.test_guide import POINT, RICH, Home
 from tests.chat.outputs import CALLS, FAMILIES
 from tests.chat.support import TOOLS, function, small_chat
-from tests.chat.test_guide import POINT, RICH, Home
 from tests.tiny import SMOL, random_model, scripted
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -220,7 +220,7 @@ def test_no_memory_for_one_reply_fails_it_alone(tiny_llm, monkeypatch):
     def out_of_memory(parts):
         raise MemoryError
 
-    monkeypatch.setattr("inproc_llm.engine.publishing.torch", SimpleNamespace(cat=out_of_memory))
+    monkeypatch.setattr("inproc_llm.engine.outputs.torch", SimpleNamespace(cat=out_of_memory))
     with pytest.raises(LLMError, match="MemoryError"):
         tiny_llm.sync.generate(PROMPT, max_tokens=2, hidden_states=[0])
     assert len(tiny_llm.sync.generate(PROMPT, max_tokens=2, ignore_eos=True).token_ids) == 2

@@ -8,8 +8,8 @@ from transformers import PreTrainedTokenizerFast
 
 from inproc_llm import ContextLengthError
 from inproc_llm.engine import memory
-from inproc_llm.engine.geometry import PAGE_SIZE
-from inproc_llm.engine.runner import Runner
+from inproc_llm.engine.limits import PAGE_SIZE
+from inproc_llm.engine.runner.model_runner import Runner
 from tests.engine.support import (
     ALONE,
     BACKENDS,

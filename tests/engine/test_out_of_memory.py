@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from inproc_llm import LLMError
-from inproc_llm.engine import kv_cache, scheduler
-from inproc_llm.engine.kv_cache import KvCache
-from inproc_llm.engine.models.model import CachePart
-from inproc_llm.engine.out_of_memory import is_out_of_memory
+from inproc_llm.engine.memory import is_out_of_memory
+from inproc_llm.engine.models.base import CachePart
+from inproc_llm.engine.runner import kv_cache
+from inproc_llm.engine.runner.kv_cache import KvCache
+from inproc_llm.engine.scheduler import scheduler
 from tests.pretend_gpu import Rig, load_reference, put_on_gpu, tokens_of
 from tests.tiny import random_prompt
 

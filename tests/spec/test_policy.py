@@ -8,7 +8,7 @@ import pytest
 
 from inproc_llm.spec.cost import StepCost
 from inproc_llm.spec.custom import Custom
-from inproc_llm.spec.lookup import Lookup
+from inproc_llm.spec.ngram import Lookup
 from inproc_llm.spec.policy import Policy
 
 MACHINES = {

@@ -6,10 +6,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from .. import checks
 from ..errors import InvalidRequestError
 from ..results import Message
-from . import bounds
+from ..utils import checks
+from . import limits
 from .formats.base import Thinking
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -23,8 +23,8 @@ def copy_messages(messages: Any) -> list[Message]:
         messages = [{"role": "user", "content": messages}]
     if isinstance(messages, Mapping | bytes) or not hasattr(messages, "__iter__"):
         raise checks.invalid("messages", "a string or a list of messages", messages)
-    listed = checks.items("messages", messages, bounds.MAX_MESSAGES)
-    copied: list[Message] = bounds.plain_copy("messages", listed, bounds.MAX_PROMPT_CHARACTERS)
+    listed = checks.items("messages", messages, limits.MAX_MESSAGES)
+    copied: list[Message] = limits.plain_copy("messages", listed, limits.MAX_PROMPT_CHARACTERS)
     if not copied:
         raise InvalidRequestError("messages is empty: give at least one message.")
     for place, message in enumerate(copied):
@@ -150,7 +150,7 @@ def _call(name: str, call: Any, spare_id: str) -> dict[str, Any]:
             decoded = json.loads(arguments)
         except (ValueError, RecursionError):
             decoded = arguments
-        arguments = bounds.plain_copy(name, decoded, bounds.MAX_PROMPT_CHARACTERS)
+        arguments = limits.plain_copy(name, decoded, limits.MAX_PROMPT_CHARACTERS)
     if not isinstance(arguments, dict):
         raise checks.invalid(f"The arguments of {name}", "a JSON object", arguments)
     return {

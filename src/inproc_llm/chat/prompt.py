@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from ..protocols import Guide, StopWatcher
 from ..results import Message, ToolCall, ToolCallFragment
-from ..steering import Guide, StopWatcher
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from . import bounds
+from . import limits
 
 Schema = dict[str, Any]
 
@@ -134,7 +134,7 @@ def types_of(schema: Any, root: Schema) -> set[str] | None:
         if id(part) in seen:
             continue
         seen.add(id(part))
-        if not isinstance(part, dict) or len(seen) > bounds.MAX_CHOICES:
+        if not isinstance(part, dict) or len(seen) > limits.MAX_CHOICES:
             return None
         values = [part["const"]] if "const" in part else part.get("enum")
         choices = part.get("anyOf") or part.get("oneOf") or part.get("allOf")

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import checks
 from ..errors import InvalidRequestError, unknown_name
-from . import bounds
+from ..utils import checks
+from . import limits
 from .functions import Function
 from .schemas import Schema
 
@@ -28,9 +28,9 @@ class ToolOffer:
 
 
 def read_tools(given: Mapping[str, Any]) -> ToolOffer:
-    listed = checks.items("tools", given.get("tools", ()), bounds.MAX_TOOLS)
+    listed = checks.items("tools", given.get("tools", ()), limits.MAX_TOOLS)
     specs = [_spec_of(Function(tool)) if callable(tool) else tool for tool in listed]
-    copies = bounds.plain_copy("tools", specs, bounds.MAX_CONSTRAINT_CHARACTERS)
+    copies = limits.plain_copy("tools", specs, limits.MAX_CONSTRAINT_CHARACTERS)
     functions = [_function(f"tools[{place}]", tool) for place, tool in enumerate(copies)]
     schemas = {function["name"]: function["parameters"] for function in functions}
     if len(schemas) < len(functions):
@@ -42,7 +42,7 @@ def read_tools(given: Mapping[str, Any]) -> ToolOffer:
 
     choice = given.get("tool_choice", "auto")
     choice = {"name": Function(choice).name} if callable(choice) else choice
-    choice = bounds.plain_copy("tool_choice", choice, 10_000)
+    choice = limits.plain_copy("tool_choice", choice, 10_000)
     if choice == "none":
         return ToolOffer()
     if choice == "auto":

@@ -15,7 +15,6 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
-from ..drafts import Drafter
 from ..errors import (
     ContextLengthError,
     EngineAsleepError,
@@ -26,13 +25,14 @@ from ..errors import (
 )
 from ..results import Stats
 from ..settings import Settings
-from .channel import Channel, wake
-from .gate import Gate
-from .geometry import PAGE_SIZE
-from .job import Job
-from .loop import Loop
-from .models.model import Model
+from .barrier import Gate
+from .core import Loop
+from .drafter import Drafter
+from .limits import PAGE_SIZE
+from .models.base import Model
+from .output_queue import Channel, wake
 from .sizing import Sizes
+from .types import Job
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

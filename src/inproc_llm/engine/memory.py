@@ -1,4 +1,4 @@
-"""How much memory a device has left, and host memory that costs nothing until it is touched."""
+"""How much memory a device has, reserving host memory lazily, and surviving a failed allocation."""
 
 from __future__ import annotations
 
@@ -6,12 +6,18 @@ import contextlib
 import math
 import mmap
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 import torch
 from torch import Tensor
 
+T = TypeVar("T")
+
+# The host allocator, the CUDA runtime and cuBLAS raise plain RuntimeErrors.
+_OUT_OF_MEMORY_SIGNS = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 _HUGE_PAGE = 2 << 20
 # Each cgroup version's limit, use, and the line of memory.stat that counts file cache.
 _CGROUPS = (
@@ -61,3 +67,23 @@ def reserve(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 def format_bytes(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(
+        sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS
+    )
+
+
+def in_pieces(work: Callable[[Sequence[T]], None], items: Sequence[T]) -> None:
+    """Do `work` on all items, in order: at once if memory allows, or else half at a time."""
+    try:
+        return work(items) if items else None
+    except Exception as error:
+        if len(items) == 1 or not is_out_of_memory(error):
+            raise
+    # Outside the handler, whose traceback holds the failed attempt's tensors.
+    in_pieces(work, items[: len(items) // 2])
+    return in_pieces(work, items[len(items) // 2 :])

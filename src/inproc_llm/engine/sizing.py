@@ -10,9 +10,9 @@ import torch
 
 from ..errors import ModelLoadError
 from ..settings import Settings
-from .geometry import PAGE_SIZE, StepLimits, pages_for
+from .limits import PAGE_SIZE, StepLimits, pages_for
 from .memory import available_bytes, format_bytes
-from .models.model import Model
+from .models.base import Model
 
 # Slots are numbered in 32 bits.
 _MAX_PAGES = 2**31 // PAGE_SIZE - 2

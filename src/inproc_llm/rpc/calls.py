@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from ..errors import QueueFullError
-from ..throttle import Throttle
+from ..utils.throttle import Throttle
 from .protocols import CallError
 
 STALL_SECONDS = 30.0

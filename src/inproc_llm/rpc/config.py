@@ -7,8 +7,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from .. import checks
 from ..errors import InvalidRequestError
+from ..utils import checks
 
 PROTOCOLS = ("sglang", "tokenspeed")
 ROLES = ("prefill", "decode")

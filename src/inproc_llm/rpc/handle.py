@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from .. import checks
-from ..display import panel
+from ..notebook.html import panel
+from ..utils import checks
 from .config import WorkerConfig, address, parse_config
 
 if TYPE_CHECKING:
-    from ..runtime import Runtime
-    from .worker import Worker
+    from ..frontend.runtime import Runtime
+    from .server_thread import Worker
 
 _EXTRA_MODULES = ("grpc", "grpc_health", "grpc_reflection", "smg_grpc_proto")
 
@@ -94,7 +94,7 @@ def serve(
 ) -> GrpcServer:
     """Listen on `port` from a new thread. Only the returned handle refers to `owner`."""
     require_extra()
-    from .worker import Worker
+    from .server_thread import Worker
 
     config = parse_config(
         host=host,

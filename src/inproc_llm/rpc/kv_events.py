@@ -14,7 +14,7 @@ import grpc
 from smg_grpc_proto.generated import common_pb2
 
 from ..engine.engine import Engine
-from ..engine.pages import PUBLIC_ROOT
+from ..engine.scheduler.page_pool import PUBLIC_ROOT
 from ..errors import EngineClosedError, QueueFullError
 from .calls import Calls, send
 from .protocols import CallError

@@ -6,12 +6,12 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from .. import checks
 from ..chat.prompt import Prompt
-from ..engine.job import Job
+from ..engine.types import Job
 from ..errors import InvalidRequestError
+from ..frontend.runtime import Runtime, make_job
 from ..options import given_options, resolve_sampling
-from ..runtime import Runtime, make_job
+from ..utils import checks
 from .protocols import Protocol
 
 _UNSUPPORTED = {

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..engine.channel import Channel
-from ..engine.job import Outcome, RawLogprob, Update
+from ..engine.output_queue import Channel
+from ..engine.types import Outcome, RawLogprob, Update
 from .calls import send
 from .requests import Generation
 

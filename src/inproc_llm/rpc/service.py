@@ -10,16 +10,16 @@ import grpc
 from grpc_health.v1 import health_pb2
 from smg_grpc_proto.generated import common_pb2
 
-from ..runtime import Runtime
-from ..scoring import embed_ids
+from ..batch.scoring import embed_ids
+from ..frontend.runtime import Runtime
 from .calls import Calls, send
 from .config import WorkerConfig
-from .decode import DecodeLeg
-from .identity import Identity
+from .disagg.base import Leg
+from .disagg.decode import DecodeLeg
+from .disagg.prefill import PrefillLeg
+from .disagg.wire import Bootstrap
 from .kv_events import KvEvents
-from .kv_wire import Bootstrap
-from .leg import Leg
-from .prefill import PrefillLeg
+from .model_info import Identity
 from .protocols import CallError, bind, load_protocol
 from .requests import Generation, is_quick, read_generate, refuse_unsupported
 from .responses import Responder

@@ -13,14 +13,14 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2
 
+from ..engine.core import Loop
 from ..engine.engine import Engine
-from ..engine.geometry import PAGE_SIZE
-from ..engine.loop import Loop
+from ..engine.limits import PAGE_SIZE
 from ..errors import EngineClosedError, InvalidRequestError
-from ..runtime import Runtime
+from ..frontend.runtime import Runtime
 from .calls import Calls, send
 from .config import WorkerConfig
-from .leg import Leg
+from .disagg.base import Leg
 from .protocols import CallError, Protocol
 
 STUCK_SECONDS = 120.0

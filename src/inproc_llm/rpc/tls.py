@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import grpc
 
-from .. import checks
+from ..utils import checks
 from .config import WorkerConfig
 
 

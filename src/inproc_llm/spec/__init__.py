@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from ..drafts import Drafter
-from ..engine.models.loader import LoadedModel
+from ..engine.drafter import Drafter
+from ..engine.loader.load import LoadedModel
 from ..engine.sizing import Sizes
 from ..errors import InvalidRequestError
 from ..settings import DraftModel, Settings
+from .base import Source, can_rewind
 from .custom import Custom
 from .draft_model import load_draft_model
-from .forced import Forced
-from .lookup import Lookup
+from .jump_forward import Forced
+from .ngram import Lookup
 from .policy import Policy
-from .source import Source, can_rewind
 
 
 def make_drafter(target: LoadedModel, sizes: Sizes, settings: Settings) -> Drafter | None:

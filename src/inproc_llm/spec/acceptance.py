@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .source import Guess
+from .base import Guess
 
 # A prior counts as this many observations, and each observation fades with those that follow.
 _PRIOR_WEIGHT = 3.0

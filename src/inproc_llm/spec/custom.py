@@ -8,9 +8,10 @@ import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..drafts import Draftable, DraftRequest, Proposer
+from ..drafts import DraftRequest, Proposer
+from ..engine.drafter import Draftable
 from .acceptance import TrackRecord
-from .source import Guess, Terms, draft_limit
+from .base import Guess, Terms, draft_limit
 
 logger = logging.getLogger(__name__)
 

@@ -8,16 +8,16 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..drafts import Draftable
-from ..engine.models.loader import LoadedModel, load_model
-from ..engine.scheduler import Chunk
-from ..engine.sequence import Sequence as Shadow
+from ..engine.drafter import Draftable
+from ..engine.loader.load import LoadedModel, load_model
+from ..engine.scheduler.scheduler import Chunk
+from ..engine.scheduler.sequence import Sequence as Shadow
 from ..engine.sizing import Sizes, choose_sizes
 from ..errors import InvalidRequestError
 from ..settings import DraftModel, Settings
 from .acceptance import TrackRecord
+from .base import Guess, Terms, can_rewind, draft_limit
 from .draft_runner import DraftRunner
-from .source import Guess, Terms, can_rewind, draft_limit
 
 # The draft model's own probability says much about a token. Kinds are split at these.
 _KIND_LOGPROBS = [math.log(probability) for probability in (0.2, 0.4, 0.6, 0.8, 0.95)]

@@ -6,17 +6,17 @@ import time
 from array import array
 from collections.abc import Collection, Iterator, Sequence
 
-from ..drafts import Draftable
-from ..engine.channel import Channel
-from ..engine.geometry import PAGE_SIZE, pages_for
-from ..engine.job import Job
-from ..engine.models.model import Model
-from ..engine.pages import PUBLIC_ROOT, PagePool, extend_digests
-from ..engine.runner import Runner
-from ..engine.scheduler import Chunk
-from ..engine.sequence import Request
-from ..engine.sequence import Sequence as Shadow
+from ..engine.drafter import Draftable
+from ..engine.limits import PAGE_SIZE, pages_for
+from ..engine.models.base import Model
+from ..engine.output_queue import Channel
+from ..engine.runner.model_runner import Runner
+from ..engine.scheduler.page_pool import PUBLIC_ROOT, PagePool, extend_digests
+from ..engine.scheduler.scheduler import Chunk
+from ..engine.scheduler.sequence import Request
+from ..engine.scheduler.sequence import Sequence as Shadow
 from ..engine.sizing import Sizes
+from ..engine.types import Job
 from ..options import Sampling
 from ..settings import Settings
 from .cost import StepCost

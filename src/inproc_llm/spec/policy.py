@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ..drafts import Draftable
+from ..engine.drafter import Draftable
+from .base import Guess, Source, Terms
 from .cost import StepCost
-from .source import Guess, Source, Terms
 
 if TYPE_CHECKING:
-    from ..engine.runner import Runner
+    from ..engine.runner.model_runner import Runner
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from inproc_llm.engine.loader.sources import open_source
 from inproc_llm.engine.models.decoder import build_decoder, why_not_native
-from inproc_llm.engine.models.sources import open_source
 from inproc_llm.engine.ops import Ops
 from inproc_llm.settings import Settings
 from tests.chat import real_assets

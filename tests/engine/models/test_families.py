@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from inproc_llm.engine.models.adapter.model_types import TESTED
-from inproc_llm.engine.models.architecture import MODEL_TYPES
-from tests import adapter_families
+from inproc_llm.engine.models.config import MODEL_TYPES
+from inproc_llm.engine.models.transformers_backend.model_types import TESTED
+from tests import transformers_families
 from tests.engine.models import test_decoder
 from tests.engine.models.test_decoder import CROWDED, PROMPTS, HalfRightDrafts, generate_together
 from tests.tiny import assert_greedy_matches, save_tiny
@@ -19,7 +19,7 @@ CHECKPOINTS = {
     "qwen2": partial(save_tiny, model_type="qwen2"),
     "qwen3": partial(save_tiny, model_type="qwen3", head_dim=16),
     **test_decoder.CHECKPOINTS,
-    **adapter_families.CHECKPOINTS,
+    **transformers_families.CHECKPOINTS,
 }
 
 

@@ -10,19 +10,19 @@ import torch
 from transformers import AutoConfig
 
 from inproc_llm import LLM, InvalidRequestError, ModelLoadError, UnsupportedModelError
-from inproc_llm.engine.models import loader
-from inproc_llm.engine.models.adapter import Adapter, Skeleton, device_map, model_types
-from inproc_llm.engine.models.adapter.device_map import infer_device_map, place
+from inproc_llm.engine.loader import load
+from inproc_llm.engine.loader.load import load_model
 from inproc_llm.engine.models.decoder import Decoder
-from inproc_llm.engine.models.loader import load_model
 from inproc_llm.engine.models.placement import Placement
+from inproc_llm.engine.models.transformers_backend import Adapter, Skeleton, device_map, model_types
+from inproc_llm.engine.models.transformers_backend.device_map import infer_device_map, place
 from inproc_llm.engine.ops import Ops
-from inproc_llm.engine.ops.values import Batch
+from inproc_llm.engine.ops.types import Batch
 from inproc_llm.settings import Settings
-from tests.adapter_families import CONFIGS, LONGROPE
 from tests.engine.models.test_decoder import CROWDED, PROMPTS, generate_together
 from tests.families import save_family, save_mxfp4
 from tests.tiny import SMALL, VOCAB, assert_greedy_matches
+from tests.transformers_families import CONFIGS, LONGROPE
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 SPLIT = {
@@ -114,7 +114,7 @@ def test_each_layer_runs_and_caches_on_its_own_device(model_type, meta_is_a_devi
 @pytest.fixture
 def two_cpus(monkeypatch):
     """torch gives CPU tensors no index, but "cpu:1" differs enough to count as a second device."""
-    for module in ("placement", "adapter.device_map"):
+    for module in ("placement", "transformers_backend.device_map"):
         resolve = f"inproc_llm.engine.models.{module}.resolve_device"
         monkeypatch.setattr(resolve, lambda name, setting: torch.device(name))
     return {name: "cpu" if device == "meta" else "cpu:1" for name, device in SPLIT.items()}
@@ -143,7 +143,7 @@ def test_a_map_of_one_device_keeps_our_decoder(given, tiny_folder):
 
 def test_a_strategy_is_worked_out_by_accelerate(tiny_folder, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(loader, "room_for_weights", lambda: {0: 1000, "cpu": 10**9})
+    monkeypatch.setattr(load, "room_for_weights", lambda: {0: 1000, "cpu": 10**9})
     model = load_model(tiny_folder, Settings(device_map="auto")).model
     assert (type(model), model.ops.device) == (Decoder, CPU)
 

@@ -4,7 +4,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from inproc_llm.engine.ops import quantization
 from inproc_llm.engine.ops.quantization import dequantize, quantize
-from inproc_llm.engine.ops.values import Matrix
+from inproc_llm.engine.ops.types import Matrix
 
 
 def random_weights(outputs, inputs):

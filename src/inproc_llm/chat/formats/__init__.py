@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..vocabulary import Vocabulary
+from ..tokenizer.vocabulary import Vocabulary
 from . import harmony
 from .base import Format, Thinking
-from .envelopes import BareEnvelopes, ListedEnvelopes, TaggedEnvelopes
 from .gemma import GemmaCalls
-from .key_values import KeyValues
+from .json_calls import BareEnvelopes, ListedEnvelopes, TaggedEnvelopes
 from .named_json import NamedJson
+from .xml_calls import KeyValues
 
 THINK = Thinking("<think>", "</think>")
 _DEEPSEEK_SECTION = ("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>")

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from ..grammar.lark import Lark
 from ..schemas import Schema
 from ..tools import NAME_CHARACTER
-from .source import Source, Steps
+from .cursor import Source, Steps
 
 NAME = re.compile(NAME_CHARACTER + "*")
 Call = tuple[str, dict[str, Any]]

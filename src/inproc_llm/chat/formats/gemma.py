@@ -7,12 +7,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .. import bounds
+from .. import limits
 from ..grammar.lark import Lark, UnenforceableError, either, quoted
-from ..grammar.values import Values
+from ..grammar.schema_rules import Values
 from ..schemas import Schema
 from .base import NAME, Call, CallSink, CallSyntax
-from .source import MalformedError, Sink, Source, Steps, load_json
+from .cursor import MalformedError, Sink, Source, Steps, load_json
 
 _OPEN, _CLOSE, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _KEY = re.compile("[^:,{}<\ud800-\udfff]*")
@@ -61,7 +61,7 @@ def _read_value(source: Source, preview: Sink, depth: int) -> Steps[Any]:
         )
         preview('"')
         return text
-    if depth >= bounds.MAX_NESTING:
+    if depth >= limits.MAX_NESTING:
         raise MalformedError
     closing = "}" if opening == "{" else "]"
     keys: list[str] = []

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ..grammar.lark import SPACE, Lark, either, quoted
 from ..schemas import Schema
 from .base import NAME, Call, CallSink, CallSyntax
-from .source import Source, Steps
+from .cursor import Source, Steps
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"

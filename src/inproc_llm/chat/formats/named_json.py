@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ..grammar.lark import GAP, Lark, either, quoted
 from ..schemas import Schema
 from .base import NAME, Call, CallSink, CallSyntax
-from .source import Source, Steps
+from .cursor import Source, Steps
 
 _NUMBER = re.compile(r"[:\d]*")
 

@@ -7,11 +7,11 @@ from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING
 
 from ...errors import InvalidRequestError
-from ..encoder import Encoder
-from ..once import Once
-from ..vocabulary import Vocabulary
+from ...utils.once import Once
+from ..tokenizer.encoder import Encoder
+from ..tokenizer.vocabulary import Vocabulary
 from .lark import UnenforceableError
-from .sizes import check_size
+from .limits import check_size
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from types import UnionType
 from typing import Any
 
-from ... import checks
 from ...errors import InvalidRequestError
-from .. import bounds
+from ...utils import checks
+from .. import limits
 from ..schemas import Schema
 from .lark import UnenforceableError, either, json_value, quoted, regex
-from .sizes import check_size
+from .limits import check_size
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def read_constraint(given: Mapping[str, Any]) -> Constraint | None:
         return Constraint(name, source, functools.partial(_parse, load))
     if name == "one_of":
         return Constraint(name, f"start: CHOICE\nCHOICE: {_choices(value)}")
-    text = bounds.checked_text(name, value, bounds.MAX_CONSTRAINT_CHARACTERS)
+    text = limits.checked_text(name, value, limits.MAX_CONSTRAINT_CHARACTERS)
     if not text:
         raise InvalidRequestError(f"{name} is empty. Leave it out for free text.")
     return Constraint(name, f"start: {regex(text)}" if name == "regex" else _lark(text))
@@ -75,7 +75,7 @@ def _schema_and_loader(value: Any) -> tuple[Schema, Callable[[str], Any]]:
             raise InvalidRequestError(f"response_format has no JSON schema: {error}") from error
     if not isinstance(value, Mapping):
         raise checks.invalid("response_format", _SHAPES, value)
-    schema = bounds.plain_copy("response_format", value, bounds.MAX_CONSTRAINT_CHARACTERS)
+    schema = limits.plain_copy("response_format", value, limits.MAX_CONSTRAINT_CHARACTERS)
     if schema.get("type") == "json_object":
         schema = schema.get("schema", {"type": "object"})
     elif schema.get("type") == "json_schema":
@@ -98,8 +98,8 @@ def _parse(load: Callable[[str], Any], text: str) -> Any:
 
 
 def _choices(value: Any) -> str:
-    listed = checks.items("one_of", value, bounds.MAX_CHOICES)
-    choices = bounds.plain_copy("one_of", listed, bounds.MAX_CONSTRAINT_CHARACTERS)
+    listed = checks.items("one_of", value, limits.MAX_CHOICES)
+    choices = limits.plain_copy("one_of", listed, limits.MAX_CONSTRAINT_CHARACTERS)
     if not choices or not all(isinstance(choice, str) for choice in choices):
         raise checks.invalid("one_of", "a list of at least one string", value)
     return either(map(quoted, dict.fromkeys(choices)))

@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterable
 
 from ...errors import InvalidRequestError
-from ..markers import Markers
 from ..schemas import Schema, closed
+from ..tokenizer.detokenizer import Markers
 
 EMPTY = '""'
 ANY_TEXT = "/(?s:.*)/"

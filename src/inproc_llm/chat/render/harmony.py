@@ -14,16 +14,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ... import checks
 from ...errors import InvalidRequestError, unknown_name
 from ...results import Message
-from .. import bounds
-from ..encoder import Encoder
+from ...utils import checks
+from ...utils.once import Once
+from .. import limits
 from ..formats import HARMONY, harmony
 from ..messages import ROLES
-from ..once import Once
 from ..schemas import simplified
-from ..vocabulary import Vocabulary
+from ..tokenizer.encoder import Encoder
+from ..tokenizer.vocabulary import Vocabulary
 from .request import ChatRequest, documents_text, with_option
 
 _ORDINARY_TOKENS = 199_998
@@ -34,7 +34,7 @@ _ENVIRONMENT_LOCK = threading.Lock()
 _EFFORTS = ("low", "medium", "high")
 _VARIABLES = ("reasoning_effort", "model_identity", "current_date")
 _LONG_RUN = re.compile(
-    "|".join(f"(?<!{run}){run}{{{bounds.MAX_HARMONY_RUN + 1}}}" for run in (r"[^\W\d_]", r"[\W_]"))
+    "|".join(f"(?<!{run}){run}{{{limits.MAX_HARMONY_RUN + 1}}}" for run in (r"[^\W\d_]", r"[\W_]"))
 )
 
 
@@ -99,7 +99,7 @@ class HarmonyRenderer:
         self._encoder.check_fits("\n".join(_strings([shown, request.documents])))
         if any(map(_LONG_RUN.search, _strings(list(vars(request).values())))):
             raise InvalidRequestError(
-                f"Harmony's limit is {bounds.MAX_HARMONY_RUN:,} letters, or spaces and symbols, in "
+                f"Harmony's limit is {limits.MAX_HARMONY_RUN:,} letters, or spaces and symbols, in "
                 "a row. Break up the text, or load the model with chat_format='template'."
             )
 

@@ -17,7 +17,7 @@ from ...results import Message
 from ..formats import PLAIN
 from ..formats.base import CallSyntax, Format
 from ..messages import ROLES
-from .jinja import Template
+from .template import Template
 
 
 def tool_prompt(tools: list[dict[str, Any]], syntax: CallSyntax) -> str:

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ... import checks
 from ...errors import InvalidRequestError
 from ...results import Message
-from .. import bounds
+from ...utils import checks
+from .. import limits
 from ..formats.base import Thinking
 from ..messages import normalize, split_reasoning
 
@@ -67,7 +67,7 @@ def read_request(
         _documents(given.get("documents", ())),
         _variables(given.get("chat_template_kwargs", {})),
         None if thinking is None else checks.flag("thinking", thinking),
-        None if effort is None else bounds.checked_text("reasoning_effort", effort, 100),
+        None if effort is None else limits.checked_text("reasoning_effort", effort, 100),
         continues,
         open_reasoning,
     )
@@ -93,8 +93,8 @@ def documents_text(documents: list[dict[str, Any]]) -> str:
 
 
 def _documents(value: Any) -> list[dict[str, Any]]:
-    listed = checks.items("documents", value, bounds.MAX_MESSAGES)
-    documents = bounds.plain_copy("documents", listed, bounds.MAX_PROMPT_CHARACTERS)
+    listed = checks.items("documents", value, limits.MAX_MESSAGES)
+    documents = limits.plain_copy("documents", listed, limits.MAX_PROMPT_CHARACTERS)
     for document in documents:
         if not isinstance(document, str | dict):
             raise checks.invalid("Each document", "a string or a dict", document)
@@ -108,7 +108,7 @@ def _variables(value: Any) -> dict[str, Any]:
         raise InvalidRequestError(
             f"chat_template_kwargs cannot set {name!r}: use {_RESERVED[name]} instead."
         )
-    variables: dict[str, Any] = bounds.plain_copy(
-        "chat_template_kwargs", value, bounds.MAX_PROMPT_CHARACTERS
+    variables: dict[str, Any] = limits.plain_copy(
+        "chat_template_kwargs", value, limits.MAX_PROMPT_CHARACTERS
     )
     return variables

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from ...errors import UnsupportedModelError
 from ..ops import Ops
-from ..ops.values import Batch
-from .architecture import Architecture, read_architecture
-from .mixers import Attention, DeltaNet
-from .mlps import GatedMlp, Mixture
-from .model import CachePart
+from ..ops.types import Batch
+from .base import CachePart
+from .config import Architecture, read_architecture
+from .layers.attention import Attention
+from .layers.gated_delta_net import DeltaNet
+from .layers.mlp import GatedMlp
+from .layers.moe import Mixture
 from .weights import Weights
 
 _EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ... import checks
 from ...errors import InvalidRequestError, unknown_name
 from ...settings import Settings
+from ...utils import checks
 from ..memory import available_bytes
 
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...errors import InvalidRequestError, ModelLoadError
 from ..ops import Ops, quantization
-from ..ops.values import Format, Matrix, Norm
+from ..ops.types import Format, Matrix, Norm
 
 logger = logging.getLogger(__name__)
 

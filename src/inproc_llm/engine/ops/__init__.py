@@ -6,9 +6,9 @@ import logging
 
 import torch
 
-from ..out_of_memory import is_out_of_memory
-from .lane import Lane, OverlappedLane
-from .reference import Ops
+from ..memory import is_out_of_memory
+from .host_io import Lane, OverlappedLane
+from .reference.ops import Ops
 
 __all__ = ["Ops", "select_lane", "select_ops"]
 

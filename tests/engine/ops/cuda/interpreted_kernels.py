@@ -14,9 +14,9 @@ from inproc_llm.engine.ops import quantization
 from inproc_llm.engine.ops.cuda import kernels
 from inproc_llm.engine.ops.cuda.kernels import paged_attention
 from inproc_llm.engine.ops.cuda.ops import CudaOps
-from inproc_llm.engine.ops.cuda.trials import disagreement, random_batch, sample_settings
-from inproc_llm.engine.ops.reference import Ops
-from inproc_llm.engine.ops.values import DeltaHeads, Experts, Heads, Matrix, Norm
+from inproc_llm.engine.ops.cuda.self_test import disagreement, random_batch, sample_settings
+from inproc_llm.engine.ops.reference.ops import Ops
+from inproc_llm.engine.ops.types import DeltaHeads, Experts, Heads, Matrix, Norm
 
 CPU = torch.device("cpu")
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16

@@ -4,17 +4,17 @@ import pytest
 import torch
 
 from inproc_llm import LLM
-from inproc_llm.engine import staging
-from inproc_llm.engine.models import loader
-from inproc_llm.engine.ops.cuda import kernels, trials
+from inproc_llm.engine.loader import load
+from inproc_llm.engine.ops.cuda import kernels, self_test
 from inproc_llm.engine.ops.cuda.kernels import paged_attention
 from inproc_llm.engine.ops.cuda.ops import CudaOps
-from inproc_llm.engine.ops.lane import OverlappedLane
+from inproc_llm.engine.ops.host_io import OverlappedLane
+from inproc_llm.engine.runner import input_buffers
 from inproc_llm.settings import Settings
-from tests.adapter_families import CHECKPOINTS
 from tests.families import round_to_int8, save_family, save_mxfp4
 from tests.pretend_gpu import PretendGpu, Rig, put_on_gpu, tokens_of
 from tests.tiny import assert_greedy_matches, oracle_logprobs, random_prompt
+from tests.transformers_families import CHECKPOINTS
 
 NARROW = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
 
@@ -34,13 +34,13 @@ def on_kernels(monkeypatch):
     def select_lane(ops, *sizes):
         return OverlappedLane(ops, PromptGpu(), *sizes)
 
-    real = loader.select_ops
-    monkeypatch.setattr(loader, "select_ops", select_ops)
-    monkeypatch.setattr(staging, "select_lane", select_lane)
+    real = load.select_ops
+    monkeypatch.setattr(load, "select_ops", select_ops)
+    monkeypatch.setattr(input_buffers, "select_lane", select_lane)
     # The interpreter takes milliseconds for each program, so a step gets few.
     monkeypatch.setattr(paged_attention, "_PROGRAMS_WANTED", 4)
-    monkeypatch.setattr(trials, "MOST_DECODE_ROWS", 47)
-    monkeypatch.setattr(trials, "MOST_FLAT_ROWS", 2)
+    monkeypatch.setattr(self_test, "MOST_DECODE_ROWS", 47)
+    monkeypatch.setattr(self_test, "MOST_FLAT_ROWS", 2)
 
 
 def test_the_public_calls_match_transformers_and_the_reference(tmp_path, caplog):
@@ -103,7 +103,7 @@ def test_padded_replayed_overlapped_steps_match_transformers(tmp_path, monkeypat
     oracle = save(tmp_path)
     if quantize:
         round_to_int8(oracle)
-    model = loader.load_model(tmp_path, Settings(quantize=quantize)).model
+    model = load.load_model(tmp_path, Settings(quantize=quantize)).model
     model.recordable = True  # As it is on a GPU.
     gpu = put_on_gpu(model, monkeypatch, fused=False)
     record_kernels(model.ops, gpu, monkeypatch)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..values import GROUP_SIZES, Experts, Format, Matrix
+from ..types import GROUP_SIZES, Experts, Format, Matrix
 from .buffers import WeightArena
 from .checks import checked, optional
 from .program import Argument, Machine

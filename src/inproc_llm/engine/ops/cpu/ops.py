@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...geometry import PAGE_SIZE
-from ..reference import Ops
+from ...limits import PAGE_SIZE
+from ..reference.ops import Ops
 from ..replay import Replayer
-from ..values import (
+from ..types import (
     SAMPLE_ROW_WORDS,
     Batch,
     DeltaHeads,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...out_of_memory import is_out_of_memory
+from ...memory import is_out_of_memory
 from ..replay import Stage
 
 logger = logging.getLogger(__name__)

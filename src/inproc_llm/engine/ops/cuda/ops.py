@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...out_of_memory import is_out_of_memory
-from ..reference import Ops
+from ...memory import is_out_of_memory
+from ..reference.ops import Ops
 from ..replay import Replayer
-from ..values import Batch, DeltaHeads, Experts, Heads, Matrix, Norm
+from ..types import Batch, DeltaHeads, Experts, Heads, Matrix, Norm
 from . import kernels
 from .graphs import GraphReplayer
+from .self_test import disagreement, trials
 from .stream import CudaCapturer
-from .trials import disagreement, trials
 
 logger = logging.getLogger(__name__)
 

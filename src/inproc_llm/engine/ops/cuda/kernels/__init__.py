@@ -8,9 +8,9 @@ Triton compiles a kernel's annotations, so only its constants have them.
 """
 
 from .delta import causal_conv, delta_rule
-from .experts import mix_experts
+from .fused_moe import mix_experts
 from .paged_attention import attention
-from .products import linear
+from .quant_matmul import linear
 from .rotary import rotate_and_cache
 from .rowwise import add_rms_norm, gated_activation, gated_rms_norm, sigmoid_gate
 from .sampling import sample

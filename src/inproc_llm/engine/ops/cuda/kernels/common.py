@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from ....geometry import PAGE_SIZE
+from ....limits import PAGE_SIZE
 
 PAGE = tl.constexpr(PAGE_SIZE)
 INFINITY = tl.constexpr(float("inf"))

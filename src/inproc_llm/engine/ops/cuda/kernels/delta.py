@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...values import Batch, DeltaHeads
+from ...types import Batch, DeltaHeads
 from .common import OPTIONS, blocks, load_wide, power_of_two, silu
 
 _CONV_ROWS, _CONV_COLUMNS = 16, 128

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
-from ...values import Batch, Heads
+from ...types import Batch, Heads
 from .common import INFINITY, MOST_REGISTERS, OPTIONS, PAGE, dot, load_wide, power_of_two
 
 MOST_DECODE_ROWS = 512

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...values import Heads, Norm
+from ...types import Heads, Norm
 from .common import MOST_REGISTERS, OPTIONS, PAGE, blocks, load_wide, power_of_two
 
 _HEADS_AT_ONCE = 8

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...values import Norm
+from ...types import Norm
 from .common import OPTIONS, blocks, load_wide, power_of_two, silu
 
 _COLUMNS = 1024

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...values import SAMPLE_ROW_WORDS
+from ...types import SAMPLE_ROW_WORDS
 from .common import INFINITY, OPTIONS, power_of_two
 
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)

@@ -1,0 +1,1 @@
+"""Calls that take many inputs: pacing, progress, checkpoints, scores and embeddings."""

@@ -1,0 +1,150 @@
+"""Answers many inputs: paced, in order, with progress, and from a checkpoint if there is one."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sized
+from functools import partial
+from typing import Any
+
+from ..chat.prompt import Prompt
+from ..errors import EngineAsleepError, EngineClosedError, LLMError
+from ..frontend.runtime import Ask, Runtime
+from ..inputs import iterate_rows, split_row
+from ..results import Reply
+from ..utils import checks
+from .checkpoint_file import CheckpointFile
+from .checkpoint_rows import check_storable, restore, row_key, to_record
+from .pacing import Work, run_paced
+from .progress import Progress
+
+logger = logging.getLogger(__name__)
+
+
+async def run_batch(
+    runtime: Runtime,
+    inputs: Any,
+    options: Mapping[str, Any],
+    chat: bool,
+    progress: bool | None,
+    return_exceptions: bool,
+    checkpoint: str | os.PathLike[str] | None,
+) -> list[Any]:
+    runtime.engine.check_open()
+    rows = iterate_rows("inputs", inputs)
+    keep_errors = checks.flag("return_exceptions", return_exceptions)
+    shown = None if progress is None else checks.flag("progress", progress)
+    # A fault in the batch's own options is no row's fault.
+    shared = runtime.ask(None, options, chat=chat)
+    with contextlib.ExitStack() as stack:
+        file = None
+        if checkpoint is not None:
+            check_storable(shared.sampling)
+            file = stack.enter_context(contextlib.closing(CheckpointFile(checkpoint)))
+        total = len(inputs) if isinstance(inputs, Sized) else None
+        bar = Progress(total, lambda: runtime.engine.stats().generated_tokens, shown)
+        stack.callback(bar.close)
+        batch = _Batch(runtime, shared, file, bar, keep_errors)
+        try:
+            await run_paced(batch.works(rows), runtime.pace)
+        except BaseException as error:  # An interrupt too.
+            with contextlib.suppress(AttributeError):  # A user's exception may be frozen.
+                error.replies = batch.results  # type: ignore[attr-defined]
+            raise
+        return batch.results
+
+
+class _Batch:
+    def __init__(
+        self,
+        runtime: Runtime,
+        shared: Ask,
+        file: CheckpointFile | None,
+        progress: Progress,
+        keep_errors: bool,
+    ) -> None:
+        self.results: list[Reply | Exception | None] = []
+        self._runtime = runtime
+        self._shared = shared
+        self._file = file
+        self._progress = progress
+        self._keep_errors = keep_errors
+        self._warned = False
+
+    def works(self, rows: Iterator[Any]) -> Iterator[Work]:
+        for row, item in enumerate(rows):
+            self.results.append(None)
+            try:
+                ask = self._runtime.ask(
+                    *split_row(item, self._shared.given), chat=self._shared.chat
+                )
+            except LLMError as error:
+                self._fail(row, error)
+                yield Work(_nothing)
+            else:
+                # A timeout would run out in the queue, so such rows get only the batch's room.
+                size = ask.sampling.n * (1 if ask.sampling.timeout is None else 2)
+                yield Work(partial(self._run, row, ask), size)
+
+    async def _run(self, row: int, ask: Ask) -> None:
+        runtime, key = self._runtime, None
+        try:
+            prompt = await runtime.encode_off_loop(ask)
+            updates = runtime.upkeep.updates
+            if self._file is not None:
+                key = row_key(runtime, row, ask, prompt)
+                if self._resume(self._file, row, key, prompt):
+                    return
+            exchange = runtime.submit(prompt, ask.sampling, stream=False, row=row, paced=True)
+            self.results[row] = reply = await exchange.result()
+        except (EngineClosedError, EngineAsleepError):
+            raise  # Every other row would fail too.
+        except Exception as error:
+            self._fail(row, error)
+            return
+        # Across an update, there is no telling which weights answered.
+        if self._file is not None and key is not None and updates == runtime.upkeep.updates:
+            self._file.append(row, key, to_record(reply))
+        self._progress.advance()
+
+    def _resume(self, file: CheckpointFile, row: int, key: str, prompt: Prompt) -> bool:
+        record = file.take(key)
+        reply = None if record is None else restore(record, prompt, self._runtime.info.name)
+        if reply is not None:
+            self.results[row] = reply
+            self._progress.advance(resumed=True)
+        elif row in file.rows and not self._warned:
+            self._warned = True
+            logger.warning(
+                "%s has a row %d, but it is damaged, or of another prompt, other options or other "
+                "weights. Such rows run again, and the old lines stay.",
+                file.path,
+                row,
+            )
+        return reply is not None
+
+    def _fail(self, row: int, error: Exception) -> None:
+        if self._keep_errors:
+            self.results[row] = _without_frames(error)
+            self._progress.advance(failed=True)
+        elif isinstance(error, LLMError | TimeoutError) and len(error.args) == 1:
+            error.args = (f"Row {row}: {error}",)
+            raise error
+        else:
+            error.add_note(f"It was raised by row {row} of the batch.")
+            raise error
+
+
+async def _nothing() -> None:
+    """Takes a failed row's turn, so that a long run of them does not hold up the event loop."""
+
+
+def _without_frames(error: Exception) -> Exception:
+    """A result must not keep the engine alive, as the frames of a traceback would."""
+    link: BaseException | None = error
+    while link is not None and link.__traceback__ is not None:
+        link.__traceback__ = None
+        link = link.__cause__ or link.__context__
+    return error

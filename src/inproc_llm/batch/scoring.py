@@ -1,0 +1,132 @@
+"""Runs given tokens and generates none: their logprobs, or their embedding."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import os
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..engine.types import Job, Outcome
+from ..errors import InvalidRequestError
+from ..frontend.runtime import Runtime
+from ..inputs import iterate_rows
+from ..options import Sampling
+from ..results import Score
+from ..utils import checks
+from .pacing import map_paced
+
+T = TypeVar("T")
+
+_POOLINGS = ("last", "mean")
+# One alternative tells whether each token was the likeliest.
+_SCORING = Sampling(max_tokens=0, prompt_logprobs=1)
+_EMBEDDING = Sampling(max_tokens=0, hidden_states=(-1,))
+
+
+async def score(runtime: Runtime, prompt: Any, continuations: Any) -> list[Score]:
+    engine = runtime.engine
+    engine.check_open()
+    given = list(iterate_rows("continuations", continuations))
+    prompt_ids = await asyncio.to_thread(_prompt_ids, runtime, prompt)
+    # With the prefix cache off, continuations still share the prompt, under a root of their own.
+    private_root = os.urandom(16)
+
+    def job(ids: list[int]) -> Job:
+        return Job(prompt_ids + ids, _SCORING, inspect_from=len(prompt_ids) - 1)
+
+    def encode(continuation: Any) -> list[int]:
+        ids = _continuation_ids(runtime, continuation)
+        engine.check_fits(job(ids))
+        return ids
+
+    async def run(ids: list[int]) -> Score:
+        [update] = await engine.submit(job(ids), paced=True, private_root=private_root).receive()
+        assert update.outcome is not None
+        return _score(update.outcome)
+
+    encoded = await asyncio.to_thread(_each, "continuations", given, encode)
+    return await map_paced(run, encoded, runtime.pace)
+
+
+async def embed(runtime: Runtime, texts: Any, pooling: str, normalize: bool) -> Tensor:
+    runtime.engine.check_open()
+    _check_pooling(pooling, normalize)
+    given = [texts] if isinstance(texts, str) else list(iterate_rows("texts", texts))
+    encoded = await asyncio.to_thread(_each, "texts", given, partial(_prompt_ids, runtime))
+    run = partial(embed_ids, runtime, pooling=pooling, normalize=normalize, paced=True)
+    if not encoded:
+        return torch.empty(0, runtime.engine.hidden_size, dtype=torch.float32, device="cpu")
+    return torch.stack(await map_paced(run, encoded, runtime.pace))
+
+
+async def embed_ids(
+    runtime: Runtime,
+    ids: Iterable[int],
+    pooling: str = "last",
+    normalize: bool = True,
+    *,
+    paced: bool = False,
+) -> Tensor:
+    """The final hidden states of `ids`, pooled into one float32 vector on the CPU."""
+    _check_pooling(pooling, normalize)
+    checked = checks.token_ids("the text", ids, runtime.engine.vocab_size)
+    job = Job(checked, _EMBEDDING, inspect_from=len(checked) - 1 if pooling == "last" else 0)
+    [update] = await runtime.engine.submit(job, paced=paced).receive()
+    assert update.outcome is not None and update.outcome.hidden_states is not None
+    vector = update.outcome.hidden_states[-1].mean(0)
+    return torch.nn.functional.normalize(vector, dim=0) if normalize else vector
+
+
+def _check_pooling(pooling: Any, normalize: Any) -> None:
+    if pooling not in _POOLINGS:
+        raise checks.invalid("pooling", " or ".join(map(repr, _POOLINGS)), pooling)
+    checks.flag("normalize", normalize)
+
+
+def _each(name: str, items: list[Any], encode: Callable[[Any], T]) -> list[T]:
+    encoded = []
+    for place, item in enumerate(items):
+        try:
+            encoded.append(encode(item))
+        except InvalidRequestError as error:
+            raise type(error)(f"{name}[{place}]: {error}") from None
+    return encoded
+
+
+def _prompt_ids(runtime: Runtime, prompt: Any) -> list[int]:
+    ids = runtime.codec.encode_text(prompt, {}, _SCORING).token_ids
+    runtime.engine.check_fits(Job(ids, _SCORING))
+    return ids
+
+
+def _continuation_ids(runtime: Runtime, continuation: Any) -> list[int]:
+    if isinstance(continuation, str):
+        # Some tokenizers put a space before a text, so it is encoded after a line break.
+        encode = runtime.codec.encode_plain
+        before, joined = encode("\n"), encode("\n" + continuation)
+        apart = joined[: len(before)] == before
+        ids = joined[len(before) :] if apart else encode(continuation)
+    elif hasattr(continuation, "__len__"):
+        ids = checks.token_ids("the continuation", continuation, runtime.engine.vocab_size)
+    else:
+        raise checks.invalid("A continuation", "text or a list of token ids", continuation)
+    if not ids:
+        raise InvalidRequestError("The continuation is empty, so there is nothing to score.")
+    return ids
+
+
+def _score(outcome: Outcome) -> Score:
+    entries = outcome.prompt_logprobs or []
+    logprobs = [entry.logprobs[0] for entry in entries]
+    return Score(
+        logprob=math.fsum(logprobs),
+        token_logprobs=logprobs,
+        is_greedy=all(entry.logprobs[0] >= entry.logprobs[1] for entry in entries),
+        token_ids=[entry.token_ids[0] for entry in entries],
+    )

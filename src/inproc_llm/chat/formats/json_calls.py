@@ -1,0 +1,145 @@
+"""Calls that are one JSON object with a name and arguments: Hermes, Llama 3, Mistral Nemo."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ..grammar.lark import EMPTY, GAP, SPACE, Lark, either, quoted
+from ..schemas import Schema
+from .base import Call, CallSink, CallSyntax
+from .cursor import MalformedError, Source, Steps, load_json
+
+_ARGUMENT_KEYS = ("arguments", "parameters")
+
+
+@dataclass(frozen=True)
+class TaggedEnvelopes(CallSyntax):
+    """`<tool_call>{"name": N, "arguments": {...}}</tool_call>`, repeated."""
+
+    bare: bool = False
+    opener = "<tool_call>"
+    markers = ("<tool_call>", "</tool_call>")
+
+    def read(self, source: Source, calls: CallSink) -> Steps[None]:
+        yield from source.expect(self.opener)
+        call = yield from _read_envelope(source, calls, needs_arguments=False)
+        yield from source.space()
+        if not (yield from source.sees(self.opener)):
+            yield from source.expect_end("</tool_call>")
+        calls.commit(*call)
+
+    def rule(self, lark: Lark, tools: Mapping[str, Schema], *, parallel: bool) -> str:
+        envelope = _envelope_rule(lark, tools, "arguments")
+        call = f"{lark.text(self.opener)} {GAP} {envelope} {GAP} {lark.text('</tool_call>')}"
+        tagged = lark.repeated(call, many=parallel)
+        return either([tagged, lark.repeated(envelope, many=parallel)]) if self.bare else tagged
+
+    def write(self, calls: Sequence[Call]) -> str:
+        return "\n".join(f"<tool_call>\n{_envelope(call)}\n</tool_call>" for call in calls)
+
+
+class BareEnvelopes(CallSyntax):
+    """`{"name": N, "parameters": {...}}` as the whole reply, perhaps after `<|python_tag|>`."""
+
+    bare = True
+    opener = "<|python_tag|>"
+    markers = ("<|python_tag|>",)
+
+    def read(self, source: Source, calls: CallSink) -> Steps[None]:
+        yield from source.expect(self.opener)
+        yield from read_bare(source, calls)
+
+    def rule(self, lark: Lark, tools: Mapping[str, Schema], *, parallel: bool) -> str:
+        envelope = _envelope_rule(lark, tools, "parameters")
+        listed = lark.repeated(envelope, many=parallel, between=f'";"? {GAP}')
+        return f"({lark.text(self.opener)})? {listed}"
+
+    def write(self, calls: Sequence[Call]) -> str:
+        return "; ".join(_envelope(call, "parameters") for call in calls)
+
+
+class ListedEnvelopes(CallSyntax):
+    """`[TOOL_CALLS][{"name": N, "arguments": {...}, "id": I}, ...]`."""
+
+    opener = "[TOOL_CALLS]"
+    markers = ("[TOOL_CALLS]",)
+
+    def read(self, source: Source, calls: CallSink) -> Steps[None]:
+        yield from source.expect(self.opener, "[")
+        while True:
+            calls.commit(*(yield from _read_envelope(source, calls, needs_arguments=False)))
+            yield from source.space()
+            if not (yield from source.accept(",")):
+                return (yield from source.expect_end("]"))
+
+    def rule(self, lark: Lark, tools: Mapping[str, Schema], *, parallel: bool) -> str:
+        call_id = rf'("," {SPACE} "\"id\":" {SPACE} /"[a-zA-Z0-9]{{9}}"/)?'
+        envelope = _envelope_rule(lark, tools, "arguments", call_id)
+        listed = lark.repeated(envelope, many=parallel, between=f'"," {SPACE}')
+        return f'{lark.text(self.opener)} {SPACE} "[" {listed} "]"'
+
+    def write(self, calls: Sequence[Call]) -> str:
+        return f"[TOOL_CALLS][{', '.join(map(_envelope, calls))}]"
+
+
+def read_bare(source: Source, calls: CallSink) -> Steps[None]:
+    """Calls with no marker count only if nothing else follows them."""
+    found: list[Call] = []
+    while not found or (yield from source.peek()):
+        found.append((yield from _read_envelope(source, calls, needs_arguments=True)))
+        yield from source.space()
+        yield from source.accept(";", ",")
+        yield from source.space()
+    for call in found:
+        calls.commit(*call)
+
+
+def _read_envelope(source: Source, calls: CallSink, *, needs_arguments: bool) -> Steps[Call]:
+    """The keys may come in any order. Arguments are previewed if the name came first."""
+    yield from source.expect("{")
+    name = arguments = None
+    previewed = False
+    while True:
+        key = yield from source.json()
+        yield from source.expect(":")
+        yield from source.space()
+        if key in _ARGUMENT_KEYS and arguments is None:
+            if isinstance(name, str) and (yield from source.sees('"')) is None:
+                calls.begin(name)
+                previewed = True
+            arguments = yield from source.json(calls.preview if previewed else None)
+        elif key == "name" and name is None:
+            name = yield from source.json()
+        elif key in ("id", "type"):
+            yield from source.json()
+        else:
+            raise MalformedError
+        yield from source.space()
+        if not (yield from source.accept(",")):
+            break
+    yield from source.expect("}")
+    if arguments is None and not needs_arguments:
+        arguments = {}
+    if isinstance(arguments, str):
+        arguments = load_json(arguments)
+    if not isinstance(name, str) or not isinstance(arguments, dict):
+        raise MalformedError
+    if not previewed:
+        calls.begin(name)
+        calls.preview(json.dumps(arguments, ensure_ascii=False))
+    return name, arguments
+
+
+def _envelope_rule(lark: Lark, tools: Mapping[str, Schema], key: str, last: str = EMPTY) -> str:
+    between = f'"," {SPACE} {quoted(json.dumps(key) + ":")} {SPACE}'
+    named = (
+        f"{quoted(json.dumps(name, ensure_ascii=False))} {between} {lark.json(schema)}"
+        for name, schema in tools.items()
+    )
+    return lark.rule(rf'"{{\"name\":" {SPACE} {either(named)} {last} "}}"')
+
+
+def _envelope(call: Call, key: str = "arguments") -> str:
+    return json.dumps({"name": call[0], key: call[1]}, ensure_ascii=False)

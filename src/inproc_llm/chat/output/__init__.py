@@ -1,0 +1,1 @@
+"""A sample's output: constraining it while it is written, and parsing it."""

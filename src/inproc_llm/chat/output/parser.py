@@ -1,0 +1,269 @@
+"""Decoded output to reasoning, answer and calls, as it arrives. It never raises or loses text."""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ...results import ToolCall, ToolCallFragment
+from ..formats import harmony
+from ..formats.base import Format, Thinking
+from ..formats.cursor import MalformedError, Source, Steps
+from ..formats.json_calls import read_bare
+from ..prompt import Piece
+from ..schemas import Schema
+from ..tokenizer.detokenizer import Markers
+
+
+class Phase(enum.Enum):
+    """Where in the output the next token falls."""
+
+    OPENING = enum.auto()
+    """Nothing has begun: reasoning, an answer or a call may."""
+    REASONING = enum.auto()
+    AFTER_REASONING = enum.auto()
+    ANSWER = enum.auto()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What one request's output may hold."""
+
+    format: Format
+    markers: Markers
+    start: Phase
+    prompt: Sequence[int] = ()
+    tools: Mapping[str, Schema] = field(default_factory=dict)
+    parallel: bool = True
+    """If not, a second call is text. No grammar prevents one inside the reasoning."""
+    bound: bool = False
+    """A constraint binds the answer, so once it has begun nothing in it is a marker."""
+    trims_answer: bool = True
+    """Blank lines between the reasoning and the answer belong to neither."""
+    continues: bool = False
+    """The output goes on from the caller's own words, so its first whitespace counts."""
+
+
+class Parser:
+    """Collects into `piece`, which the caller replaces once it has read it."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.piece = Piece()
+        self.phase = layout.start
+        self.source = Source(layout.markers)
+        self.blocks = 0
+        """How many times the model has begun to write calls."""
+        self.in_call = False
+        self._layout = layout
+        self._call_header = ""
+        self._committed = self._previewed = 0
+        self._held_space = ""
+        self._has_text = self._call_is_last = False
+        self._steps = self._messages() if layout.format.channels else self._turn()
+        next(self._steps, None)
+
+    def push(self, folded: str) -> None:
+        self.source.push(folded)
+        next(self._steps, None)
+
+    def close(self, *, cut_off: bool) -> None:
+        self.source.close(cut_off=cut_off)
+        next(self._steps, None)
+
+    @property
+    def call_text(self) -> str:
+        """The folded text of the calls in progress, in the form that their grammar has."""
+        return self._call_header + self.source.recorded + self.source.unread
+
+    # What call syntaxes report.
+
+    def begin(self, name: str) -> Schema:
+        if name not in self._layout.tools or (self._previewed and not self._layout.parallel):
+            raise MalformedError
+        self._enter_call()
+        self.piece.fragments.append(ToolCallFragment(self._previewed, name, ""))
+        self._previewed += 1
+        return self._layout.tools[name]
+
+    def preview(self, arguments: str) -> None:
+        self.piece.fragments.append(ToolCallFragment(self._previewed - 1, None, arguments))
+
+    def commit(self, name: str, arguments: Any) -> None:
+        if not isinstance(arguments, dict):
+            raise MalformedError
+        # Repeatable, so that equal runs give equal replies, and new in each turn of a chat.
+        seed = ascii((self._layout.prompt, self._committed, name, arguments))
+        call_id = "call_" + hashlib.blake2b(seed.encode(), digest_size=12).hexdigest()
+        self.piece.tool_calls.append(ToolCall(call_id, name, arguments))
+        self._committed += 1
+        self._call_is_last = True
+        self.source.record()
+
+    # A turn of reasoning, then text and calls.
+
+    def _turn(self) -> Steps[None]:
+        layout, source = self._layout, self.source
+        thinking = layout.format.thinking
+        space = from_calls_on = ""
+        if thinking is not None and self.phase is Phase.OPENING:
+            space = yield from source.space()
+            if (yield from source.accept(thinking.open)):
+                self.phase = Phase.REASONING
+                yield from source.accept(thinking.label)
+        if thinking is not None and self.phase is Phase.REASONING:
+            from_calls_on = yield from self._reasoning(thinking)
+            space = ""
+        if self.phase is Phase.AFTER_REASONING and layout.trims_answer:
+            gap = yield from source.space()
+            indentation = gap.rpartition("\n")[2] if "\n" in gap else ""
+            space = gap.lstrip("\n") if layout.bound else indentation
+        if from_calls_on:
+            self._settle_reasoning(from_calls_on, answered=bool((yield from source.peek())))
+        if layout.tools:
+            yield from self._answer_with_calls(space)
+        else:
+            self.phase = Phase.ANSWER
+            self._text(space)
+            yield from source.until((), self._text)
+
+    def _reasoning(self, thinking: Thinking) -> Steps[str]:
+        """Returns the folded text from the first call marker on, which is not yet reported."""
+        source = self.source
+        if not self._layout.continues:
+            yield from source.space()
+        openers = (self._layout.format.calls.opener,) if self._layout.tools else ()
+        sink = self._trimmed(self._thought)
+        found = yield from source.until((thinking.close, *openers), sink)
+        rest = ""
+        if found in openers:
+            source.record()
+            yield from source.until((thinking.close,), len)
+            rest = self._held_space + source.recorded
+            source.stop_recording()
+        self._held_space = ""
+        if (yield from source.accept(thinking.close)):
+            self.phase = Phase.AFTER_REASONING
+        return rest
+
+    def _settle_reasoning(self, folded: str, *, answered: bool) -> None:
+        """A call inside the reasoning counts if the model then ends its turn without an answer."""
+        if answered or self.source.cut_off:
+            return self._thought(self._layout.markers.unfold(folded).rstrip())
+        inner = Parser(replace(self._layout, start=Phase.ANSWER, bound=False))
+        inner.push(folded)
+        inner.close(cut_off=False)
+        self._thought(inner.piece.text.rstrip())
+        self.piece.tool_calls += inner.piece.tool_calls
+        self.piece.fragments += inner.piece.fragments
+        return None
+
+    def _answer_with_calls(self, space: str) -> Steps[None]:
+        source, syntax = self.source, self._layout.format.calls
+        text = self._trimmed(self._text)
+        text(space + (yield from source.space()))
+        self.phase = Phase.ANSWER
+        if syntax.bare and (yield from source.sees("{")):
+            yield from self._calls(read_bare(source, self), text)
+        if self._layout.bound and not (yield from source.sees(syntax.opener)):
+            self._text("" if self._call_is_last else self._held_space)
+            yield from source.until((), self._text)
+            return
+        while (yield from source.until((syntax.opener,), text)):
+            self._enter_call()
+            if (yield from self._calls(syntax.read(source, self), text)):
+                # Whitespace around calls is layout, unless it parts two pieces of text.
+                space = yield from source.space()
+                self._held_space = (self._held_space or space) if self._has_text else ""
+        self._text("" if self._call_is_last else self._held_space)
+
+    def _calls(self, reading: Steps[None], text: Callable[[str], None]) -> Steps[bool]:
+        """Whether the calls were sound. What was read of a broken one becomes text."""
+        self.source.record()
+        try:
+            yield from reading
+        except MalformedError:
+            text(self.source.stop_recording())
+            return False
+        finally:
+            self.in_call = False
+            self._previewed = self._committed
+        self.source.stop_recording()
+        return True
+
+    # Harmony's messages.
+
+    def _messages(self) -> Steps[None]:
+        source = self.source
+        resumed = {Phase.REASONING: "analysis", Phase.ANSWER: "final"}.get(self.phase)
+        header = harmony.Header(resumed) if resumed else None
+        written: set[Phase] = set()
+        while header is not None or (yield from source.peek()):
+            source.record()
+            header = header or (yield from harmony.read_header(source))
+            raw_header = source.stop_recording().removeprefix(harmony.NEXT_MESSAGE)
+            if header.recipient:
+                header = yield from self._call_message(header, raw_header)
+            if header is not None:
+                yield from self._message_body(header, written)
+            while (yield from source.accept(*harmony.ENDINGS)):
+                yield from source.space()
+            header = None
+
+    def _call_message(self, header: harmony.Header, raw: str) -> Steps[harmony.Header | None]:
+        """Returns a header for the rest of the message, if the call was not sound."""
+        self.phase = Phase.ANSWER if self.phase is Phase.REASONING else self.phase
+        name = header.recipient.removeprefix("functions.")
+        if name in self._layout.tools:
+            self._call_header = self._layout.markers.fold(harmony.call_header(name))
+        broken: list[str] = []
+        reading = harmony.read_arguments(self.source, self, header.recipient)
+        if (yield from self._calls(reading, broken.append)):
+            return None
+        return harmony.Header(loose_text=raw + "".join(broken))
+
+    def _message_body(self, header: harmony.Header, written: set[Phase]) -> Steps[None]:
+        is_reasoning = header.channel.startswith("analysis")
+        self.phase = phase = Phase.REASONING if is_reasoning else Phase.ANSWER
+        sink = self._thought if is_reasoning else self._text
+        separator = "\n\n" if phase in written else ""
+
+        def add(text: str) -> None:
+            nonlocal separator
+            if text:
+                sink(separator + text)
+                separator = ""
+                written.add(phase)
+
+        add(header.loose_text)
+        # A new header also ends a message whose end marker is missing.
+        ends: tuple[str, ...] = (*harmony.ENDINGS, harmony.START, harmony.CHANNEL)
+        if self._layout.bound and not is_reasoning:
+            ends = tuple(end for end in ends if self._layout.markers.fold(end) != end)
+        yield from self.source.until(ends, add)
+        self.phase = Phase.AFTER_REASONING
+
+    def _enter_call(self) -> None:
+        self.blocks += not self.in_call
+        self.in_call = True
+
+    def _trimmed(self, sink: Callable[[str], None]) -> Callable[[str], None]:
+        """Withhold trailing whitespace, which is layout if a marker follows."""
+
+        def add(text: str) -> None:
+            if body := text.rstrip():
+                sink(self._held_space + body)
+                self._held_space = ""
+            self._held_space += text[len(body) :]
+
+        return add
+
+    def _text(self, text: str) -> None:
+        if text:
+            self.piece.text += text
+            self._has_text, self._call_is_last = True, False
+
+    def _thought(self, text: str) -> None:
+        self.piece.reasoning += text

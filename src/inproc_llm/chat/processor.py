@@ -1,0 +1,268 @@
+"""The text layer's front: a request in, and out come its ids and the means to steer and read."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import InvalidRequestError, unknown_name
+from ..options import Sampling
+from ..results import Message
+from ..utils import checks
+from . import formats, limits
+from .formats.base import Format
+from .grammar.compiler import Compiler
+from .grammar.constraints import read_constraint
+from .grammar.lark import UnenforceableError
+from .messages import copy_messages, with_reply
+from .output.guide import GrammarGuide
+from .output.parser import Layout, Phase
+from .output.reader import Reader
+from .output.rules import Demands, RuleMaker
+from .output.starting_phase import starting_phase
+from .output.structural_tags import StructuralTag
+from .prompt import Prompt
+from .render.harmony import HarmonyRenderer, has_harmony_tokens
+from .render.renderer import TemplateRenderer
+from .render.request import read_request
+from .render.template import Template, template_text
+from .tokenizer.detokenizer import Markers
+from .tokenizer.encoder import Encoder
+from .tokenizer.stop_strings import Needles
+from .tokenizer.vocabulary import Vocabulary
+from .tools import read_tools
+
+_RAW_TEXT = replace(formats.PLAIN, thinking=None)
+_CACHED_TEMPLATES = 16
+
+
+class Codec:
+    """Any thread may use it. It is cheap to make: tables are built on first need.
+
+    The `encode_*` methods compile grammars and tokenize, so keep them off an event loop when the
+    request has tools, a constraint or a long prompt.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        model_type: str,
+        logits_width: int,
+        context: int,
+        end_token_ids: frozenset[int],
+        chat_template: str | Path | None = None,
+        chat_format: str = "auto",
+    ) -> None:
+        names = ("auto", "template", *formats.FORMATS)
+        if chat_format not in names:
+            raise unknown_name("chat_format", chat_format, names)
+        self._vocabulary = vocabulary = Vocabulary(tokenizer, logits_width)
+        self._encoder = Encoder(vocabulary, context)
+        self._chat_format = chat_format
+        new_renderer = functools.partial(_new_renderer, self._encoder, chat_format)
+        self._renderer_of = functools.lru_cache(_CACHED_TEMPLATES)(new_renderer)
+
+        # Some tokenizers have a template for chat and another for tools.
+        own = tokenizer.chat_template
+        named = own if isinstance(own, dict) else {"default": own}
+        self.chat_template: str | None = named.get("default")
+        self._tool_template: str | None = named.get("tool_use")
+        if chat_template is not None:
+            self.chat_template, self._tool_template = self._checked(chat_template), None
+
+        self._harmony = None
+        detected = chat_format == "auto" and model_type == "gpt_oss" and chat_template is None
+        if (chat_format == "harmony" or detected) and has_harmony_tokens(vocabulary):
+            self._harmony = HarmonyRenderer(self._encoder)
+        elif chat_format == "harmony":
+            raise InvalidRequestError(
+                "chat_format='harmony' needs gpt-oss's tokenizer, and this model has another. "
+                "To read Harmony output after your own template, use 'harmony-template'."
+            )
+        templated = formats.choose(chat_format, self.chat_template or "", vocabulary)
+        self._format = formats.HARMONY if self._harmony else templated
+        self.format_name = self._format.name
+        self.end_token_ids = end_token_ids | self._ids_of(self._format.ends)
+        self._compiler = Compiler(self._encoder, self.end_token_ids)
+        self._rule_maker = RuleMaker(self._compiler)
+
+    def encode_chat(self, messages: Any, given: Mapping[str, Any], sampling: Sampling) -> Prompt:
+        """A conversation through the template. `given` holds the options that are set."""
+        copied = copy_messages(messages)
+        tools = read_tools(given)
+        renderer = self._renderer(given.get("chat_template"), has_tools=bool(tools.shown))
+        format_ = renderer.format
+        request = read_request(copied, tools.shown, given, format_.thinking)
+        constraint = read_constraint(given)
+        budget = given.get("max_thinking_tokens")
+        if budget is not None:
+            budget = checks.integer("max_thinking_tokens", budget)
+        ids = renderer.render(request)
+
+        if request.continues or request.open_reasoning is not None:
+            start = Phase.ANSWER if request.continues else Phase.REASONING
+        else:
+            start = starting_phase(ids, format_, self._vocabulary)
+        # Where the template has no switch, thinking is turned off by closing it at once.
+        demands = Demands(constraint, tools, 0 if request.thinking is False else budget)
+        markers = format_.calls.markers if tools.callable else ()
+        layout = self._layout(ids, format_, start, markers)
+        layout = replace(layout, continues=request.open_reasoning is not None)
+        continued = bool(given.get("continue_final_message"))
+        conversation = functools.partial(
+            with_reply, copied, continued=continued, markers=format_.thinking
+        )
+        return self._prompt(layout, demands, sampling, conversation)
+
+    def encode_text(
+        self, prompt: str | Sequence[int], given: Mapping[str, Any], sampling: Sampling
+    ) -> Prompt:
+        """Text or ids as they are. The output is text alone, with no reasoning or calls."""
+        if isinstance(prompt, str):
+            text = limits.checked_text("prompt", prompt, limits.MAX_PROMPT_CHARACTERS)
+            self._encoder.check_fits(text)
+            prompt = self._encoder.encode(text, add_special_tokens=True)
+        layout = self._layout(self._checked_ids(prompt), _RAW_TEXT, Phase.ANSWER)
+        return self._prompt(layout, Demands(read_constraint(given)), sampling)
+
+    def encode_rendered(
+        self,
+        token_ids: Sequence[int],
+        given: Mapping[str, Any],
+        sampling: Sampling,
+        *,
+        structural_tag: str | None = None,
+        reasoning_first: bool | None = None,
+    ) -> Prompt:
+        """Ids that a router rendered. Constraints and stop strings leave the reasoning free.
+
+        If the ids end inside or after a reasoning block, that decides. Otherwise `reasoning_first`
+        does: True makes the output reasoning until it is closed, False binds it from the first
+        token, and None lets the model choose. A Harmony model may always reason first.
+        """
+        ids = self._checked_ids(token_ids)
+        format_ = self._format
+        if reasoning_first and format_.thinking is None:
+            format_ = replace(format_, thinking=formats.THINK)
+        start = starting_phase(ids, format_, self._vocabulary)
+        if format_.channels and not self._ends_with(ids, formats.harmony.NEXT_MESSAGE):
+            # No header comes next: this is a plain completion, or the middle of a message.
+            format_ = _RAW_TEXT if start is Phase.OPENING else format_
+        demands = Demands(read_constraint(given))
+        markers: list[str] = []
+        if structural_tag is not None:
+            if demands.constraint is not None:
+                raise InvalidRequestError(
+                    f"Give one constraint at a time, not structural_tag and "
+                    f"{demands.constraint.option}."
+                )
+            tag = StructuralTag(structural_tag)
+            demands = Demands(whole=tag.writer(channels=format_.channels))
+            markers = [text for text in self._vocabulary.added if text.strip() and text in tag.text]
+        if start is Phase.OPENING and not format_.channels:
+            if reasoning_first:
+                start = Phase.REASONING
+            elif reasoning_first is False and demands.bind:
+                start = Phase.ANSWER
+        try:
+            return self._prompt(self._layout(ids, format_, start, markers), demands, sampling)
+        except UnenforceableError as error:
+            raise InvalidRequestError(f"structural_tag cannot be enforced: {error}") from None
+
+    def encode_plain(self, text: str) -> list[int]:
+        """Text that follows other text, so with no start token."""
+        self._encoder.check_fits(limits.checked_text("text", text, limits.MAX_PROMPT_CHARACTERS))
+        return self._encoder.encode(text)
+
+    def token_text(self, token_id: int) -> str:
+        """One token as text: U+FFFD for part of a character, and "" if the tokenizer lacks it."""
+        return self._vocabulary.token_bytes(token_id).decode(errors="replace")
+
+    def _prompt(
+        self,
+        layout: Layout,
+        demands: Demands,
+        sampling: Sampling,
+        conversation: Callable[[Message], list[Message]] | None = None,
+    ) -> Prompt:
+        constraint, tools = demands.constraint, demands.tools
+        layout = replace(
+            layout, tools=tools.callable, parallel=tools.parallel, bound=constraint is not None
+        )
+        if constraint is not None and layout.format.thinking is not None:
+            # Newlines after the reasoning are part of the answer if it may start with one.
+            answer = self._rule_maker.answer(constraint)
+            layout = replace(layout, trims_answer=not answer.may_start(self._encoder.spell("\n")))
+        rules = self._rule_maker.rules(layout, demands, sampling.min_tokens)
+        starts_text = conversation is not None and layout.start is Phase.OPENING
+        reader = functools.partial(
+            Reader,
+            self._vocabulary,
+            layout,
+            sampling,
+            drops_first_space=starts_text and self._vocabulary.pads_first_word and not layout.bound,
+        )
+        stops = Needles(sampling.stop) if sampling.stop else None
+        compiler = self._compiler
+        return Prompt(
+            token_ids=list(layout.prompt),
+            new_reader=lambda: reader(stops),
+            new_guide=(lambda: GrammarGuide(compiler, rules, layout, reader(None)))
+            if rules
+            else None,
+            new_stop_watcher=(lambda: reader(stops)) if stops else None,
+            end_token_ids=self.end_token_ids | self._ids_of(layout.format.ends),
+            parse=constraint.parse if constraint else None,
+            conversation=conversation,
+        )
+
+    def _layout(
+        self, ids: list[int], format_: Format, start: Phase, markers: Iterable[str] = ()
+    ) -> Layout:
+        if format_.channels:
+            markers = (*markers, *format_.calls.markers)
+        elif format_.thinking is not None:
+            markers = (*markers, format_.thinking.open, format_.thinking.close)
+        return Layout(format_, Markers(self._vocabulary, markers), start, ids)
+
+    def _renderer(self, template: Any, *, has_tools: bool) -> HarmonyRenderer | TemplateRenderer:
+        if template is not None:
+            return self._renderer_of(self._checked(template))
+        if self._harmony is not None:
+            return self._harmony
+        text = (has_tools and self._tool_template) or self.chat_template
+        if not text:
+            raise InvalidRequestError(
+                "This model has no chat template, so it is probably a base model. "
+                "Use `generate`, an instruct model, or pass chat_template."
+            )
+        return self._renderer_of(text)
+
+    def _checked(self, template: Any) -> str:
+        if self._chat_format == "harmony":
+            raise InvalidRequestError(
+                "chat_format='harmony' uses no chat_template: give one or the other."
+            )
+        text = template_text(template)
+        Template(text, self._vocabulary.tokenizer).check()
+        return text
+
+    def _checked_ids(self, ids: Any) -> list[int]:
+        width, most = self._vocabulary.logits_width, limits.MAX_PROMPT_CHARACTERS
+        return checks.token_ids("prompt", ids, width, most)
+
+    def _ids_of(self, markers: Iterable[str]) -> frozenset[int]:
+        return frozenset(id_ for id_ in map(self._vocabulary.marker_id, markers) if id_ is not None)
+
+    def _ends_with(self, ids: list[int], text: str) -> bool:
+        return "".join(map(self.token_text, ids[-len(text) :])).endswith(text)
+
+
+def _new_renderer(encoder: Encoder, chat_format: str, text: str) -> TemplateRenderer:
+    vocabulary = encoder.vocabulary
+    template = Template(text, vocabulary.tokenizer)
+    return TemplateRenderer(encoder, template, formats.choose(chat_format, text, vocabulary))

@@ -1,0 +1,182 @@
+"""A Jinja chat template, and what it does with each kind of input.
+
+Templates raise on some inputs and silently drop others, and no two agree. So each question is
+answered by rendering a tiny conversation and looking for its words, once, on first need.
+"""
+
+from __future__ import annotations
+
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ...errors import InvalidRequestError
+from ...results import Message
+from ...utils import checks
+from .. import limits
+
+_USER: Message = {"role": "user", "content": "probe_question"}
+_SYSTEM: Message = {"role": "system", "content": "probe_rule"}
+_ANSWER: Message = {"role": "assistant", "content": "probe_answer"}
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
+_FUNCTION = {"name": "probe_tool", "description": "probe", "parameters": _PARAMETERS}
+_TOOL = {"type": "function", "function": _FUNCTION}
+
+
+def template_text(template: Any) -> str:
+    """Jinja text, given as such or as a file."""
+    if not isinstance(template, str | Path):
+        raise checks.invalid("chat_template", "Jinja text or the path of a file", template)
+    if isinstance(template, Path) or not re.search(r"\{[{%]", template):
+        try:
+            with Path(template).expanduser().open(encoding="utf-8") as file:
+                template = file.read(limits.MAX_TEMPLATE_CHARACTERS + 1)
+        except (OSError, ValueError, RuntimeError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise InvalidRequestError(
+                f"chat_template {str(template)[:200]!r} is not Jinja text, and cannot be read as "
+                f"a file: {reason}."
+            ) from None
+    return limits.checked_text("chat_template", template, limits.MAX_TEMPLATE_CHARACTERS)
+
+
+class Template:
+    """Renders in transformers' sandbox."""
+
+    def __init__(self, text: str, tokenizer: Any) -> None:
+        self.text = text
+        self._special_tokens = dict(tokenizer.special_tokens_map)
+
+    def render(self, messages: list[Message], *, continues: bool = False, **variables: Any) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        try:
+            rendered = render_jinja_template(
+                [messages],
+                chat_template=self.text,
+                add_generation_prompt=not continues,
+                continue_final_message=continues,
+                **{**self._special_tokens, **variables},
+            )
+        except Exception as error:  # A template can raise anything.
+            reason = str(error)[:500].encode(errors="ignore").decode()
+            raise InvalidRequestError(
+                f"The chat template failed on this request: {type(error).__name__}: {reason}"
+            ) from error
+        return str(rendered[0][0])
+
+    def check(self) -> None:
+        """Raise unless this is Jinja that renders a user's message."""
+        if _USER["content"] not in self.render([_USER]):
+            raise InvalidRequestError("chat_template does not render the messages' content.")
+
+    def mentions(self, variable: str) -> bool:
+        return re.search(rf"\b{re.escape(variable)}\b", self.text) is not None
+
+    @cached_property
+    def thinking_switch(self) -> str | None:
+        """The variable that turns reasoning on and off."""
+        for name in ("enable_thinking", "thinking"):
+            if self._try([_USER], **{name: True}) != self._try([_USER], **{name: False}):
+                return name
+        return None
+
+    @cached_property
+    def tools_variable(self) -> str | None:
+        tools = [_FUNCTION if self.wants_bare_tools else _TOOL]
+        return next((name for name in ("tools", "xml_tools") if self._lists(**{name: tools})), None)
+
+    @cached_property
+    def wants_bare_tools(self) -> bool:
+        """Most models were trained on OpenAI's wrapper, and some templates fail without it."""
+        return not self._lists(tools=[_TOOL]) and self._lists(tools=[_FUNCTION])
+
+    @cached_property
+    def shows_documents(self) -> bool:
+        documents = [{"title": "probe_title", "text": "probe_document"}]
+        return "probe_document" in self._try([_USER], documents=documents)
+
+    def names_role(self, role: str) -> bool:
+        """Whether this is one of its own roles. Many templates would print any, even a typo."""
+        named = re.search(rf"""role[^\n]{{0,80}}["']{re.escape(role[:100])}["']""", self.text)
+        message = {"role": role, "content": "probe_role"}
+        return named is not None and self._shows([_USER, _ANSWER, message])
+
+    @cached_property
+    def shows_names(self) -> bool:
+        return "probe_name" in self._try([{**_USER, "name": "probe_name"}])
+
+    @cached_property
+    def knows_developer(self) -> bool:
+        developer = {**_SYSTEM, "role": "developer"}
+        return self.mentions("developer") and self._shows([developer, _USER])
+
+    @cached_property
+    def shows_system(self) -> bool:
+        return self._shows([_SYSTEM, _USER])
+
+    @cached_property
+    def shows_later_systems(self) -> bool:
+        second, later = ({"role": "system", "content": f"probe_{word}"} for word in ("2nd", "3rd"))
+        return self._shows([_SYSTEM, second, _USER, _ANSWER, later, _USER])
+
+    @cached_property
+    def shows_system_whoever_is_last(self) -> bool:
+        return self._shows([_SYSTEM, _USER, _ANSWER])
+
+    @cached_property
+    def wants_argument_text(self) -> bool:
+        return not self._shows_calls(as_text=False) and self._shows_calls(as_text=True)
+
+    @cached_property
+    def shows_calls(self) -> bool:
+        """Whether it writes a call and its result."""
+        return self._shows_calls(as_text=self.wants_argument_text)
+
+    @cached_property
+    def shows_parallel_calls(self) -> bool:
+        return self._shows_calls(as_text=self.wants_argument_text, count=2)
+
+    @cached_property
+    def shows_text_beside_calls(self) -> bool:
+        turn = _tool_turn(as_text=self.wants_argument_text, count=1, text="probe_text")
+        return "probe_text" in self._try([_USER, *turn, _ANSWER, _USER])
+
+    @cached_property
+    def shows_two_answers_in_a_row(self) -> bool:
+        turn = _tool_turn(as_text=self.wants_argument_text, count=1)
+        return self._shows([_USER, _ANSWER, *turn, {**_ANSWER, "content": "probe_last"}, _USER])
+
+    def _shows_calls(self, *, as_text: bool, count: int = 1) -> bool:
+        rendered = self._try([_USER, *_tool_turn(as_text=as_text, count=count)])
+        words = [f"probe_{kind}{n}" for n in range(count) for kind in ("argument", "result")]
+        return all(word in rendered for word in words)
+
+    def _lists(self, **tools: Any) -> bool:
+        return "probe_tool" in self._try([_USER], **tools)
+
+    def _shows(self, messages: list[Message]) -> bool:
+        rendered = self._try(messages)
+        return all(message["content"] in rendered for message in messages)
+
+    def _try(self, messages: list[Message], **variables: Any) -> str:
+        try:
+            return self.render(messages, **variables)
+        except InvalidRequestError:
+            return ""
+
+
+def _tool_turn(*, as_text: bool, count: int, text: str = "") -> list[Message]:
+    calls, results = [], []
+    for number in range(count):
+        value, call_id = f"probe_argument{number}", f"abcdefgh{number}"
+        function = {
+            "name": "probe_tool",
+            "arguments": f'{{"x": "{value}"}}' if as_text else {"x": value},
+        }
+        calls.append({"id": call_id, "type": "function", "function": function})
+        results.append(
+            {"role": "tool", "tool_call_id": call_id, "content": f"probe_result{number}"}
+        )
+    return [{"role": "assistant", "content": text, "tool_calls": calls}, *results]

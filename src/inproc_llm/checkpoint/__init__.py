@@ -1,1 +1,0 @@
-"""The file from which a batch resumes."""

@@ -1,0 +1,1 @@
+"""From a hub id, a folder or a transformers model to a `Model` with its weights."""

@@ -1,0 +1,138 @@
+"""Where a model comes from: files, or a transformers model that is already in memory."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from ...errors import InvalidRequestError, ModelLoadError, UnsupportedModelError
+from ...settings import Settings
+from ...utils import checks
+from ..models.hf_config import check_quantization, read_config
+from .files import ModelFiles
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    folder: Path | None
+    config: Any
+    generation: Mapping[str, Any]
+    stated_dtype: Any
+    tokenizer: Callable[[], Any]
+    tensors: Callable[[], Mapping[str, Tensor]]
+    """May download them."""
+    custom_class: Any = None
+    """The class of a model in memory, if it is not one of transformers' own."""
+
+
+def open_source(model: Any, settings: Settings) -> Source:
+    given = settings.tokenizer
+    if given is not None and not isinstance(given, PreTrainedTokenizerBase):
+        wanted = "a transformers tokenizer, such as AutoTokenizer.from_pretrained(name)"
+        raise checks.invalid("tokenizer", wanted, given)
+    if isinstance(model, torch.nn.Module):
+        return _from_memory(model, settings)
+    if isinstance(model, str | os.PathLike):
+        return _from_files(ModelFiles(model, settings.revision, settings.token), settings)
+    raise checks.invalid("model", "a hub id, a folder or a transformers model", model)
+
+
+def _from_files(files: ModelFiles, settings: Settings) -> Source:
+    raw = files.read_config()
+    with files.as_plain_text() as folder:
+        config = read_config(folder, raw, files.name, settings.trust_remote_code)
+
+    def tokenizer() -> Any:
+        if settings.tokenizer is not None:
+            return settings.tokenizer
+        return _read_tokenizer(files, config, settings.trust_remote_code)
+
+    # Older models keep their sampling defaults in the config.
+    generation = files.read_json("generation_config.json") or raw
+    dtype = config.dtype or config.get_text_config().dtype
+    return Source(files.name, files.folder, config, generation, dtype, tokenizer, files.tensors)
+
+
+def _read_tokenizer(files: ModelFiles, config: Any, trust_remote_code: bool) -> Any:
+    advice = "Add its files to the folder, or pass `tokenizer=`."
+    files.read_json("tokenizer_config.json")  # For an error that names the file.
+    with files.as_plain_text() as folder:
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(
+                folder, config=config, trust_remote_code=trust_remote_code
+            )
+        except Exception as error:  # transformers raises many kinds.
+            raise ModelLoadError(
+                f"Cannot load the tokenizer of {files.name}: {error} {advice}"
+            ) from error
+    # Given no vocabulary file, transformers makes some families a tokenizer of added tokens only.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise ModelLoadError(f"{files.name} has no tokenizer. {advice}")
+    if not tokenizer.chat_template:  # Models that also see images may keep it for their processor.
+        tokenizer.chat_template = files.read_json("chat_template.json").get("chat_template")
+    return tokenizer
+
+
+def _from_memory(model: Any, settings: Settings) -> Source:
+    from transformers import PreTrainedModel  # Slow, but whoever holds a model has imported it.
+
+    kind = type(model).__name__
+    if hasattr(model, "peft_config"):
+        raise UnsupportedModelError(
+            f"This {kind} has PEFT adapters. Pass the result of `merge_and_unload()`."
+        )
+    if not isinstance(model, PreTrainedModel):
+        raise UnsupportedModelError(
+            f"A {kind} is not a transformers model. If it wraps one, pass the model inside."
+        )
+    if not model.can_generate() or model.get_output_embeddings() is None:
+        raise UnsupportedModelError(
+            f"A {kind} has no language-model head. Load it with AutoModelForCausalLM."
+        )
+    if settings.tokenizer is None:
+        raise InvalidRequestError(f"A loaded {kind} needs its tokenizer: pass `tokenizer=`.")
+    if settings.revision is not None:
+        raise InvalidRequestError("revision is for hub ids, and this model is already loaded.")
+    name = model.name_or_path or kind
+    config = copy.deepcopy(model.config)
+    # In memory even MXFP4 is in a layout of the quantiser's own.
+    check_quantization(getattr(config, "quantization_config", None), None, name)
+    tensors = model.state_dict()
+    if offloaded := [key for key, tensor in tensors.items() if tensor.is_meta]:
+        raise ModelLoadError(
+            f"{offloaded[0]} of {name} is offloaded or was never loaded, so it cannot be copied. "
+            "Pass the model's name or folder instead."
+        )
+    if _has_user_hooks(model):
+        logger.warning("The hooks on %s are not copied: the engine runs its weights only.", name)
+    is_stock = type(model).__module__.startswith("transformers.models.")
+    return Source(
+        name=name,
+        folder=None,
+        config=config,
+        generation=model.generation_config.to_diff_dict(),
+        stated_dtype=model.dtype,
+        tokenizer=lambda: settings.tokenizer,
+        tensors=lambda: tensors,
+        custom_class=None if is_stock else type(model),
+    )
+
+
+def _has_user_hooks(model: torch.nn.Module) -> bool:
+    return any(
+        not getattr(hook, "__module__", "").startswith("transformers.")
+        for module in model.modules()
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    )

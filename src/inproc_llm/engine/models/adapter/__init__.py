@@ -1,9 +1,0 @@
-"""Runs transformers' own modelling code on our matrices and our paged attention.
-
-Importing this package imports that code, which is slow, so the loader does it on first need.
-"""
-
-from .model import Adapter
-from .skeleton import Skeleton
-
-__all__ = ["Adapter", "Skeleton"]

@@ -1,0 +1,1 @@
+"""The layers of our own decoder, written against `Ops`."""

@@ -1,0 +1,130 @@
+"""A mixture of experts, and how each family's checkpoints store the experts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...ops import Ops
+from ...ops.types import EXPERT_ALIGNMENT, GROUP_SIZES, Experts, Matrix
+from ..config import Architecture, MixtureShape
+from ..weights import Parameter, Weights, write_bias, write_weights
+from .mlp import GatedMlp
+
+
+class Mixture:
+    def __init__(
+        self, arch: Architecture, ops: Ops, weights: Weights, name: str, shape: MixtureShape
+    ):
+        self.ops = ops
+        hidden = arch.hidden_size
+        # Gates are small, and a little error in one changes the expert: they are never quantised.
+        router = {f"{name}.router" if shape.gpt_oss else f"{name}.gate": shape.count}
+        self.router = weights.matrix(ops, router, hidden, shape.gpt_oss, "dense")
+        stack = partial(_gpt_oss_stack if shape.gpt_oss else _qwen_stack, ops, weights, shape)
+        self.experts = Experts(
+            shape.count,
+            shape.active,
+            shape.renormalize,
+            gate_up=stack(f"{name}.experts", ("gate", "up"), shape.size, hidden),
+            down=stack(f"{name}.experts", ("down",), hidden, shape.size),
+            limit=shape.limit,
+            alpha=shape.alpha,
+        )
+        self.shared = None
+        if shape.shared_size:
+            self.shared = (
+                GatedMlp(arch, ops, weights, f"{name}.shared_expert", shape.shared_size),
+                weights.matrix(ops, {f"{name}.shared_expert_gate": 1}, hidden, format="dense"),
+            )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        ops = self.ops
+        mixed = ops.mix_experts(x, ops.linear(x, self.router), self.experts)
+        if self.shared is None:
+            return mixed
+        mlp, gate = self.shared
+        return ops.sigmoid_gate(mlp(x), ops.linear(x, gate), mixed)
+
+
+def _stride(outputs: int) -> int:
+    return outputs + -outputs % EXPERT_ALIGNMENT
+
+
+def _qwen_stack(
+    ops: Ops,
+    weights: Weights,
+    shape: MixtureShape,
+    name: str,
+    parts: tuple[str, ...],
+    part_outputs: int,
+    inputs: int,
+) -> Matrix:
+    """Stored as `[experts, outputs, inputs]`, or as a tensor for each expert and part."""
+    outputs = len(parts) * part_outputs
+    stride = _stride(outputs)
+    matrix = weights.new_matrix(ops, shape.count * stride, inputs, bias=False)
+
+    def write_all(values: Tensor) -> None:
+        for expert, own in enumerate(values):
+            write_weights(ops, matrix, expert * stride, own)
+
+    whole = f"{name}.{'_'.join(parts)}_proj"
+    weights.parameters[whole] = Parameter((shape.count, outputs, inputs), write_all)
+    weights.pieces[whole] = {
+        f"{name}.{expert}.{part}_proj.weight": Parameter(
+            (part_outputs, inputs),
+            partial(write_weights, ops, matrix, expert * stride + place * part_outputs),
+        )
+        for expert in range(shape.count)
+        for place, part in enumerate(parts)
+    }
+    return matrix
+
+
+def _gpt_oss_stack(
+    ops: Ops,
+    weights: Weights,
+    shape: MixtureShape,
+    name: str,
+    parts: tuple[str, ...],
+    part_outputs: int,
+    inputs: int,
+) -> Matrix:
+    """Stored as `[experts, inputs, outputs]` or as MXFP4, with gate and up outputs alternating."""
+    outputs = len(parts) * part_outputs
+    stride = _stride(outputs)
+    matrix = weights.new_matrix(
+        ops, shape.count * stride, inputs, True, "mxfp4" if shape.mxfp4 else None
+    )
+
+    def write_all(write: Callable[[Matrix, int, Tensor], None], values: Tensor) -> None:
+        for expert, own in enumerate(values):
+            in_order = torch.cat([own[place :: len(parts)] for place in range(len(parts))])
+            write(matrix, expert * stride, in_order)
+
+    whole = f"{name}.{'_'.join(parts)}_proj"
+    weights.parameters[whole] = Parameter(
+        (shape.count, inputs, outputs),
+        lambda values: write_all(partial(write_weights, ops), values.mT),
+    )
+    weights.parameters[f"{whole}_bias"] = Parameter(
+        (shape.count, outputs), partial(write_all, write_bias)
+    )
+    if shape.mxfp4:
+        group = GROUP_SIZES["mxfp4"]
+        scales_shape = (shape.count, outputs, inputs // group)
+        weights.pieces[whole] = {
+            f"{whole}_blocks": Parameter(
+                (*scales_shape, group // 2),
+                lambda blocks: write_all(ops.write_matrix, blocks.flatten(2)),
+                packed=True,
+            ),
+            f"{whole}_scales": Parameter(
+                scales_shape, partial(write_all, ops.write_scales), packed=True
+            ),
+        }
+    return matrix

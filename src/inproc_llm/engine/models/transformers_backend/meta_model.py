@@ -1,0 +1,141 @@
+"""A transformers model on the meta device: its structure, before any memory is taken."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from ..hf_config import is_known, text_config_of
+from ..placement import Placement
+from .model_types import check_config, refusal
+from .weight_names import ConvertedTensors, renamer
+
+
+class Skeleton:
+    """Unlike `from_pretrained`, this prints nothing and leaves torch's defaults and RNG alone."""
+
+    def __init__(
+        self,
+        config: Any,
+        max_context: int | None,
+        trusted_folder: Path | None = None,
+        model_class: type[PreTrainedModel] | None = None,
+    ) -> None:
+        """The code is `model_class`, or transformers' own, or else that in `trusted_folder`."""
+        text_config = text_config_of(config)
+        check_config(text_config)
+        self.rename = renamer(wrapped=text_config.model_type != config.model_type)
+        self.config = config = _private_config(text_config, max_context)
+        remote = trusted_folder is not None and not is_known(config.model_type)
+        if remote:
+            config.name_or_path = str(trusted_folder)
+        try:
+            with torch.device("meta"):
+                if model_class is None:
+                    self.module = AutoModelForCausalLM.from_config(config, trust_remote_code=remote)
+                else:
+                    self.module = model_class(config)
+        except Exception as error:  # transformers raises many kinds.
+            reason = str(error).partition("\n")[0]
+            raise refusal(config, f"it cannot be built as a language model ({reason})") from error
+        self.module.eval().requires_grad_(False)
+        self.config = self.module.config
+        self.is_stock = type(self.module).__module__.startswith("transformers.models.")
+
+    def weight_bytes(self, placement: Placement, bytes_each: int) -> Counter[torch.device]:
+        sizes: Counter[torch.device] = Counter()
+        for name, parameter in self.module.named_parameters():
+            sizes[placement.device_of(name)] += parameter.numel() * bytes_each
+        return sizes
+
+    def adopt(self, stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """The stored tensors in the module's names and layouts. Unties what they hold apart."""
+        tensors = ConvertedTensors(stored, self.module, self.rename)
+        first_names: dict[int, str] = {}
+        for name, parameter in list(self.module.named_parameters(remove_duplicate=False)):
+            first = first_names.setdefault(id(parameter), name)
+            both_stored = first != name and first in tensors and name in tensors
+            if both_stored and not tensors[first].equal(tensors[name].to(tensors[first].device)):
+                path, _, leaf = name.rpartition(".")
+                own = nn.Parameter(parameter.clone(), requires_grad=False)
+                setattr(self.module.get_submodule(path), leaf, own)
+        return tensors
+
+    def compute_buffers(self) -> None:
+        """Give values to the buffers that no checkpoint holds, such as rotary frequencies."""
+        _compute_buffers(self.module, self.module)
+        for module in self.module.modules():
+            _freeze_rotary(module)
+            if isinstance(module, PreTrainedModel):
+                # The check behind this warning reads the token ids on the host.
+                module.warn_if_padding_and_no_attention_mask = _no_warning  # type: ignore[method-assign]
+
+
+def _no_warning(input_ids: Any, attention_mask: Any) -> None:
+    pass
+
+
+def _private_config(config: Any, max_context: int | None) -> Any:
+    config = copy.deepcopy(config)
+    config.dtype = None  # Or transformers changes torch's default dtype while it builds.
+    config._attn_implementation = config._experts_implementation = "eager"
+    config.output_attentions = config.output_hidden_states = False
+    config.return_dict = True
+    if getattr(config, "output_router_logits", False):
+        config.output_router_logits = False
+    rotary = getattr(config, "rope_parameters", None) or {}
+    for parameters in (rotary, *rotary.values()):  # Some have a set for each layer type.
+        if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":
+            # transformers picks a set by the batch's largest position, so a long request would
+            # change its neighbours' rotation under their cached keys. One set serves the engine.
+            context = max_context or config.max_position_embeddings
+            is_long = context > parameters["original_max_position_embeddings"]
+            for kind in ("factor", "mscale"):
+                if chosen := parameters.get(f"{'long' if is_long else 'short'}_{kind}"):
+                    parameters[f"long_{kind}"] = parameters[f"short_{kind}"] = chosen
+    return config
+
+
+def _compute_buffers(module: nn.Module, owner: PreTrainedModel) -> None:
+    if isinstance(module, PreTrainedModel):
+        owner = module
+    for child in module.children():
+        _compute_buffers(child, owner)
+    computed = {
+        name: _unset_like(buffer)
+        for name, buffer in module.named_buffers(recurse=False)
+        if name in module._non_persistent_buffers_set
+    }
+    if not computed:
+        return
+    module._buffers.update(computed)
+    # The parameters are still on the meta device, where initialising draws no random number.
+    with torch.device("cpu"):
+        owner._init_weights(module)
+    for name, buffer in module.named_buffers(recurse=False):
+        if name in computed and buffer.isnan().any():
+            where = f"{type(module).__name__}.{name}"
+            raise refusal(owner.config, f"its `_init_weights` gives {where} no value")
+
+
+def _unset_like(buffer: Tensor) -> Tensor:
+    if not buffer.is_floating_point():
+        return torch.zeros_like(buffer, device="cpu")
+    # Whatever torch's default dtype was when the module was built.
+    return torch.full_like(buffer, torch.nan, dtype=torch.float32, device="cpu")
+
+
+def _freeze_rotary(module: Any) -> None:
+    """Skip the update of the frequencies on each call. Within the context it changes nothing."""
+    kinds = getattr(module, "rope_type", None)
+    if isinstance(kinds, dict):
+        module.rope_type = dict.fromkeys(kinds, "default")
+    elif kinds in ("dynamic", "longrope"):
+        module.rope_type = "default"

@@ -1,0 +1,164 @@
+"""A transformers model as a `Model`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...ops import Ops
+from ...ops.types import Batch
+from ..base import CachePart
+from ..placement import Placement
+from ..weights import Weights
+from .attention import PAGED, SURVEY, Call, MaskRule, Socket, Step, Survey
+from .device_map import placed_modules
+from .meta_model import Skeleton
+from .model_types import RECORDABLE, TESTED, refusal
+from .parity import compare_with_eager
+from .weight_proxy import Allocator
+
+
+class Adapter:
+    """Takes over a skeleton, with empty weights. Fill them, and then call `prepare`."""
+
+    def __init__(
+        self,
+        skeleton: Skeleton,
+        placement: Placement,
+        ops: Mapping[torch.device, Ops],
+        quantize: str | None,
+    ) -> None:
+        self._module = module = skeleton.module
+        self._config = config = skeleton.config
+        self._all_ops = ops
+        self._is_tested = skeleton.is_stock and config.model_type in TESTED
+        self._trunk = module.get_decoder()
+        head = module.get_output_embeddings()
+        paths = {part: path for path, part in module.named_modules()}
+        if self._trunk is module or head not in paths:
+            raise refusal(config, "it does not consist of a decoder and a head")
+        self.ops = ops[placement.device_of(paths[head])]
+        self.layer_count: int = config.num_hidden_layers
+        self.recordable = (
+            self.ops.device.type != "cpu"  # There a recording holds only our own operations.
+            and len(ops) == 1
+            and self._is_tested
+            and config.model_type in RECORDABLE
+            and all(parameter.ndim < 3 for parameter in module.parameters())
+        )
+        if len(ops) > 1:
+            for path, part in placed_modules(module):
+                send = partial(_send_inputs, placement.device_of(path))
+                part.register_forward_pre_hook(send, with_kwargs=True)
+        skeleton.compute_buffers()
+        self.weights = Weights(quantize)
+        self.weights.rename = skeleton.rename
+        Allocator(self.weights, placement, ops, self.ops.activation_dtype).allocate(module)
+        self._socket = Socket(module)
+        self._head = _with_part(module, paths[self._trunk].split("."), _GivenHidden())
+        self._calls: Sequence[Call] = ()
+        self.cache_parts: Sequence[CachePart] = ()
+        self.hidden_size = self.vocab_size = 0
+
+    def prepare(self, context: int) -> None:
+        """Learn the model's shapes, and refuse it unless it will run right."""
+        try:
+            self._survey(context)
+            if not self._is_tested:
+                compare_with_eager(self, self._eager_logits, context)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except NotImplementedError as error:
+            raise refusal(self._config, str(error)) from error
+        except Exception as error:  # Whatever the model's own code raises.
+            reason = f"its code fails in this engine ({error!r})"
+            if MaskRule.__name__ in str(error):
+                reason = "it applies its attention mask itself"
+            raise refusal(self._config, reason) from error
+
+    def forward(
+        self, batch: Batch, cache: Sequence[Tensor], taps: dict[int, Tensor] | None = None
+    ) -> Tensor:
+        with self._socket.plugged(Step(self._calls, batch, cache)):
+            output = self._run_trunk(batch.token_ids, batch.positions, all_layers=bool(taps))
+        if taps:
+            taps.update({layer: output.hidden_states[layer][0] for layer in taps})
+        return self._as_rows(output.last_hidden_state)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        # Through the whole model, less its decoder: soft caps and logit scales are applied there.
+        return self._as_rows(self._head(inputs_embeds=hidden[None], use_cache=False).logits)
+
+    def _run_trunk(self, token_ids: Tensor, positions: Tensor, all_layers: bool) -> Any:
+        return self._trunk(
+            input_ids=token_ids[None].long(),
+            position_ids=positions[None].long(),
+            use_cache=False,
+            **({"output_hidden_states": True} if all_layers else {}),
+        )
+
+    def _as_rows(self, output: Tensor) -> Tensor:
+        return output[0].to(self.ops.device, self.ops.activation_dtype).contiguous()
+
+    def _survey(self, context: int) -> None:
+        survey = Survey(self._all_ops, context)
+        first = torch.zeros(1, dtype=torch.int32, device=self.ops.device)
+        self._config._attn_implementation = SURVEY
+        with self._socket.plugged(survey):
+            hidden = self._as_rows(self._run_trunk(first, first, False).last_hidden_state)
+        self._config._attn_implementation = PAGED
+        if len(survey.calls) < self.layer_count:
+            raise NotImplementedError(
+                f"only {len(survey.calls)} of its {self.layer_count} layers use transformers' "
+                "attention interface"
+            )
+        self._calls, self.cache_parts = survey.calls, survey.parts
+        self.hidden_size, self.vocab_size = hidden.shape[1], self.logits(hidden).shape[1]
+
+    def _eager_logits(self, token_ids: Tensor, positions: Tensor | None) -> Tensor:
+        self._config._attn_implementation = "eager"
+        try:
+            given = {} if positions is None else {"position_ids": positions[None]}
+            return self._as_rows(self._module(token_ids[None], use_cache=False, **given).logits)
+        finally:
+            self._config._attn_implementation = PAGED
+
+
+class _GivenHidden(nn.Module):
+    """In the decoder's place: hands its input on as the final hidden states."""
+
+    def forward(self, *args: Any, inputs_embeds: Tensor, **unused: Any) -> _DecoderOutput:
+        return _DecoderOutput([inputs_embeds])
+
+
+class _DecoderOutput(list[Tensor]):
+    def __getattr__(self, field: str) -> Tensor | None:
+        return self[0] if field == "last_hidden_state" else None
+
+
+def _with_part(module: Any, path: Sequence[str], part: nn.Module) -> Any:
+    """A shallow copy of `module` in which `part` stands at `path`."""
+    if not path:
+        return part
+    changed = copy.copy(module)
+    child = _with_part(module._modules[path[0]], path[1:], part)
+    changed._modules = module._modules | {path[0]: child}
+    return changed
+
+
+def _send_inputs(
+    device: torch.device, module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    return _send(args, device), {name: _send(value, device) for name, value in keywords.items()}
+
+
+def _send(value: Any, device: torch.device) -> Any:
+    # Not accelerate's `send_to_device`, which copies the dicts that layers share keys through.
+    if type(value) is tuple:
+        return tuple(_send(item, device) for item in value)
+    return value.to(device) if isinstance(value, Tensor) else value

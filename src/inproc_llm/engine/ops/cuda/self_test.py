@@ -1,0 +1,140 @@
+"""Small random inputs on which a kernel must agree with its reference operation.
+
+Each trial is made from the arguments of a real call, so it tries the very code that will run, in
+each of its tilings.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...limits import PAGE_SIZE, pages_for
+from ..types import SAMPLE_ROW, SAMPLE_ROW_WORDS, Batch, Experts, Heads, Matrix
+from .kernels.paged_attention import MOST_DECODE_ROWS
+from .kernels.quant_matmul import MOST_FLAT_ROWS
+
+Trials = Iterator[tuple[Any, ...]]
+
+# Of the largest expected value. float32's allows for a user who has turned TF32 on.
+_TOLERANCES = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+# Temperature, top_p, min_p and top_k.
+_FILTERS = ((0, 1, 0, 0), (1, 1, 0, 0), (0.6, 0.95, 0, 20), (2, 0.5, 0, 0), (3, 1, 0.3, 9000))
+
+
+def random_batch(spans: Sequence[tuple[int, int]], rows: int, device: torch.device) -> Batch:
+    """Sequences of (earlier tokens, rows), padded to `rows`, on pages from 1 in a mixed order."""
+    counts = [pages_for(past + new) for past, new in spans]
+    pages = (torch.randperm(sum(counts), generator=torch.Generator(), device="cpu") + 1).tolist()
+    page_starts = list(itertools.accumulate(counts, initial=0))
+    positions, slots = [], []
+    for (past, new), first in zip(spans, page_starts, strict=False):
+        for at in range(past, past + new):
+            positions.append(at)
+            slots.append(pages[first + at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE)
+    padding = [0] * (rows - len(positions))
+    fields = (
+        [0] * rows,
+        positions + padding,
+        slots + padding,
+        [*itertools.accumulate((new for _, new in spans), initial=0), len(positions)],
+        [*map(sum, spans), 0],
+        [*range(len(spans), 0, -1), 0],
+        page_starts,
+        pages,
+    )
+    return Batch(*(torch.tensor(field, dtype=torch.int32, device=device) for field in fields))
+
+
+def sample_settings(filters: Sequence[Sequence[float]], device: torch.device) -> Tensor:
+    """For rows of (temperature, top_p, min_p, top_k), each with its own seed and position."""
+    rows = (SAMPLE_ROW.pack(*row, 3**n * 7**22 % 2**64, n) for n, row in enumerate(filters))
+    words = torch.frombuffer(array("i", b"".join(rows)), dtype=torch.int32)
+    return words.view(-1, SAMPLE_ROW_WORDS).to(device, copy=True)
+
+
+def trials(name: str, arguments: Sequence[Any]) -> Trials:
+    maker = _Maker()
+    return getattr(maker, name, maker.rowwise)(*arguments)
+
+
+def disagreement(
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    arguments: Sequence[Any],
+    tolerance: float | None = None,
+) -> str | None:
+    """How the results differ, or what the two leave in their arguments. None if they do not."""
+    tolerance = tolerance or _TOLERANCES[arguments[0].dtype]
+    outcomes = _outcome(kernel, arguments), _outcome(reference, arguments)
+    for found, expected in zip(*outcomes, strict=True):
+        if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+            return f"it gives {found.dtype} {found.shape}, not {expected.dtype} {expected.shape}"
+        scale = float(expected.nan_to_num(0, 0, 0).abs().max())
+        allowed = tolerance * scale if expected.is_floating_point() else 0
+        wrong = ~found.float().isclose(expected.float(), rtol=0, atol=allowed, equal_nan=True)
+        if count := int(wrong.sum()):
+            return f"{count:,} of its {wrong.numel():,} values differ from plain torch's"
+    return None
+
+
+def _outcome(operation: Callable[..., Any], arguments: Sequence[Any]) -> list[Tensor]:
+    own = [x.clone() if isinstance(x, Tensor) else x for x in arguments]
+    result = operation(*own)
+    results = result if isinstance(result, tuple) else (result,)
+    return [x for x in (*results, *own) if isinstance(x, Tensor)]
+
+
+class _Maker:
+    """A method for each operation that has more to it than rows of numbers."""
+
+    def __init__(self) -> None:
+        self._generator = torch.Generator()  # Its own, with torch's fixed first seed.
+
+    def like(self, x: Any, rows: int) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        shape = (rows, *x.shape[1:])
+        return torch.randn(shape, generator=self._generator, device="cpu").to(x)
+
+    def rowwise(self, *arguments: Any) -> Trials:
+        yield tuple(self.like(argument, 3) for argument in arguments)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Trials:
+        for rows in (3, MOST_FLAT_ROWS + 1):
+            yield self.like(x, rows), matrix
+
+    def mix_experts(self, x: Tensor, logits: Tensor, experts: Experts) -> Trials:
+        for rows in (1, experts.count * MOST_FLAT_ROWS // 2 // experts.active + 1):
+            yield self.like(x, rows), self.like(logits, rows), experts
+
+    def rotate_and_cache(
+        self, qkv: Tensor, angles: Any, norms: Any, heads: Heads, cache: Tensor, slots: Tensor
+    ) -> Trials:
+        slots = random_batch([(14, 3), (0, 1)], 5, qkv.device).slots
+        yield self.like(qkv, 5), self.like(angles, 5), norms, heads, self.like(cache, 4), slots
+
+    def attention(self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Trials:
+        for rows, prompt in ((5, 1), (MOST_DECODE_ROWS + 1, 40)):
+            spans = [(150, 1), (0, prompt), (63, 2)]
+            batch = random_batch(spans, rows, queries.device)
+            pages = self.like(cache, len(batch.pages) + 1)
+            pages[0] = math.nan
+            yield self.like(queries, rows), heads, pages, batch
+
+    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Trials:
+        batch = random_batch([(9, 1), (0, 2), (4, 18)], 22, x.device)
+        yield self.like(x, 22), weight, self.like(state, 4), batch
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, heads: Any, state: Tensor, _: Batch) -> Trials:
+        batch = random_batch([(9, 1), (0, 3)], 5, qkv.device)
+        yield self.like(qkv, 5), self.like(gates, 5), heads, self.like(state, 3), batch
+
+    def sample(self, logits: Tensor, settings: Tensor) -> Trials:
+        yield 3 * self.like(logits, len(_FILTERS)), sample_settings(_FILTERS, logits.device)

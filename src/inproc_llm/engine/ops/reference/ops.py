@@ -1,0 +1,227 @@
+"""Every operation in plain torch, on any device. The other back ends override and match these."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...limits import PAGE_SIZE, pages_for
+from .. import quantization
+from ..replay import Eager, Replayer
+from ..types import Batch, DeltaHeads, Experts, Format, Heads, LogitEdits, Matrix, Norm
+from . import delta, moe, sampling
+
+
+class Ops:
+    """The operations, for weights of one dtype on one device."""
+
+    name = "reference"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.activation_dtype = dtype
+
+    def new_replayer(self) -> Replayer:
+        return Eager()
+
+    # Storage
+
+    def new_matrix(self, outputs: int, inputs: int, bias: bool) -> Matrix:
+        data = torch.empty(outputs, inputs, dtype=self.dtype, device=self.device)
+        return Matrix(data, self.new_vector(outputs) if bias else None, outputs, inputs)
+
+    def new_quantized_matrix(self, outputs: int, inputs: int, bias: bool, format: Format) -> Matrix:
+        """Here, codes and scales have a row for each output, as `quantization` describes."""
+        data, scales = quantization.empty(outputs, inputs, format, self.device)
+        vector = self.new_vector(outputs) if bias else None
+        return Matrix(data, vector, outputs, inputs, format, scales)
+
+    def write_matrix(self, matrix: Matrix, first_output: int, values: Tensor) -> None:
+        """Set some outputs' weights, or their codes, in place, so that recordings stay valid."""
+        matrix.data[first_output : first_output + len(values)].copy_(values)
+
+    def write_scales(self, matrix: Matrix, first_output: int, scales: Tensor) -> None:
+        assert matrix.scales is not None
+        matrix.scales[first_output : first_output + len(scales)].copy_(scales)
+
+    def new_vector(self, size: int) -> Tensor:
+        return torch.zeros(size, dtype=self.activation_dtype, device=self.device)
+
+    def page_shape(self, heads: Heads) -> tuple[int, ...]:
+        """The shape of one page of a layer's cache, which holds its keys and its values."""
+        return (2, heads.kv_heads, PAGE_SIZE, heads.head_dim)
+
+    def upload(self, values: array[Any], columns: int | None = None) -> Tensor:
+        """A host array as a vector on the device, or as rows of `columns`."""
+        host = np.asarray(values)
+        tensor = torch.from_numpy(host if columns is None else host.reshape(-1, columns))
+        return tensor if self.device.type == "cpu" else tensor.to(self.device)
+
+    def download(self, x: Tensor, rows: int) -> list[Any]:
+        """The first rows of a tensor, as lists."""
+        return x[:rows].tolist()
+
+    # The model
+
+    def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
+        return quantization.read(table, token_ids, self.dtype)
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if matrix.format == "dense":
+            return F.linear(x, matrix.data, matrix.bias)
+        return quantization.linear(x, matrix, 0, matrix.outputs)
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        """The norm of `x + residual`, and that sum."""
+        total = x if residual is None else x + residual
+        return _rms_norm(total, norm).to(x.dtype), total
+
+    def gated_activation(self, gate_up: Tensor) -> Tensor:
+        """SiLU of each row's first half, times its second half."""
+        gate, up = gate_up.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor, addend: Tensor | None = None) -> Tensor:
+        """`x * sigmoid(gate) + addend`. `gate` has the shape of `x`, or one column."""
+        gated = x.float() * gate.float().sigmoid()
+        return (gated if addend is None else gated + addend).to(x.dtype)
+
+    def gated_rms_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
+        """The norm of each head of a row, times SiLU of `gate`. A head is as wide as the weight."""
+        normed = _rms_norm(x.unflatten(1, (-1, len(norm.weight))), norm).flatten(1)
+        return (normed * F.silu(gate.float())).to(x.dtype)
+
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        """Each row through the experts with its largest logits, weighted by their softmax.
+
+        Of equal logits, the lower expert wins. Any logits, even NaN, choose experts that exist.
+        """
+        return moe.mix(x, router_logits, experts)
+
+    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:
+        """SiLU of each column's convolution along its sequence, with `[taps, columns]` weights.
+
+        The last tap is the row's own. `state` is `[slots, taps - 1, columns]`: each sequence's
+        latest inputs, oldest first, read as zero at position 0. Padding rows come out zero.
+        """
+        return delta.causal_conv(x, weight, state, batch)
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, heads: DeltaHeads, state: Tensor, batch: Batch
+    ) -> Tensor:
+        """The gated delta rule along each sequence. A row of the result holds the value heads.
+
+        A row of `qkv` is the query heads, the key heads and the value heads; a row of `gates` is
+        each value head's write strength and then each one's step, before their activations.
+        `state` is `[slots, value_heads, key_dim, value_dim]` in float32, read as zero at position
+        0. Padding rows come out zero.
+        """
+        return delta.delta_rule(qkv, gates, heads, state, batch)
+
+    def rotary_angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        """For each position, its cosines and then its sines, in float32."""
+        angles = positions[:, None].float() * frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
+
+    def rotate_and_cache(
+        self,
+        qkv: Tensor,
+        angles: Tensor | None,
+        norms: tuple[Norm, Norm] | None,
+        heads: Heads,
+        cache: Tensor,
+        slots: Tensor,
+    ) -> Tensor:
+        """Norm and rotate queries and keys, cache keys and values, and return the queries.
+
+        A row of `qkv` is the query heads, the key heads and the value heads. The rotation covers
+        as many leading dimensions of a head as `angles` has columns.
+        """
+        counts = [heads.query_heads, heads.kv_heads, heads.kv_heads]
+        queries, keys, values = qkv.unflatten(1, (-1, heads.head_dim)).split(counts, dim=1)
+        if norms is not None:
+            queries, keys = _rms_norm(queries, norms[0]), _rms_norm(keys, norms[1])
+        if angles is not None:
+            queries, keys = _rotate(queries, angles), _rotate(keys, angles)
+        pages, offsets = slots // PAGE_SIZE, slots % PAGE_SIZE
+        cache[pages, 0, :, offsets] = keys.to(cache.dtype)
+        cache[pages, 1, :, offsets] = values.to(cache.dtype)
+        return torch.flatten(queries.to(qkv.dtype), 1).contiguous()
+
+    def attention(self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+        """Causal attention over the cached pages. Rows hold their heads end to end."""
+        out = torch.zeros_like(queries)
+        starts, page_starts = batch.row_starts.tolist(), batch.page_starts.tolist()
+        for sequence, length in enumerate(batch.lengths.tolist()):
+            rows = slice(starts[sequence], starts[sequence + 1])
+            if rows.start == rows.stop:
+                break
+            pages = batch.pages[page_starts[sequence] :][: pages_for(length)]
+            keys, values = cache[pages].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length]
+            out[rows] = _attend(queries[rows], keys, values, heads)
+        return out
+
+    def gather_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)
+
+    def copy(self, target: Tensor, x: Tensor) -> None:
+        target.copy_(x)
+
+    # Sampling
+
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
+        """An int32 token for each row, or -1 if the row holds NaN or allows no token.
+
+        `settings` has a `SAMPLE_ROW` for each row, as int32 words. The noise depends only on the
+        seed, the position and the token, and is the same in every back end.
+        """
+        return sampling.sample(logits, settings)
+
+    def edit_logits(self, logits: Tensor, rows: Tensor, edits: LogitEdits) -> Tensor:
+        """A float32 copy of the given rows, with the edits applied."""
+        return sampling.edit(logits.index_select(0, rows).float(), edits)
+
+    def logprobs(
+        self, logits: Tensor, rows: Tensor, tokens: Tensor, top: int
+    ) -> tuple[Tensor, Tensor]:
+        """Ids and logprobs for the given rows: first its token's, then the `top` likeliest."""
+        logprobs = logits.index_select(0, rows).float().log_softmax(dim=-1)
+        ids = torch.cat([tokens[:, None].long(), logprobs.topk(top).indices], dim=1)
+        return ids.int(), logprobs.gather(1, ids)
+
+
+def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    wide = x.float()
+    inverse_rms = torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)
+    return wide * inverse_rms * (norm.weight.float() + norm.offset)
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+    half = cos.shape[-1]
+    first, second, rest = x.float().split([half, half, x.shape[-1] - 2 * half], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads) -> Tensor:
+    """One sequence's last rows against its `[kv_heads, length, head_dim]` keys and values."""
+    count, length = len(queries), keys.shape[1]
+    grouped = queries.reshape(count, heads.kv_heads, -1, heads.head_dim).float()
+    scores = torch.einsum("qhgd,hkd->hgqk", grouped, keys.float()) * heads.scale
+    if heads.soft_cap:
+        scores = torch.tanh(scores / heads.soft_cap) * heads.soft_cap
+    positions = torch.arange(length, device=queries.device)
+    distance = positions[length - count :, None] - positions
+    scores.masked_fill_((distance < 0) | (distance >= (heads.window or length)), -math.inf)
+    if heads.sinks is not None:
+        sinks = heads.sinks.float().view(heads.kv_heads, -1, 1, 1).expand(-1, -1, count, 1)
+        scores = torch.cat([scores, sinks], dim=-1)
+    weights = scores.softmax(dim=-1)[..., :length]
+    return torch.einsum("hgqk,hkd->qhgd", weights, values.float()).flatten(1)

@@ -1,0 +1,122 @@
+"""Hands a request's updates from the engine thread to a caller on any thread or event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+
+from .types import Update
+
+
+class Channel:
+    """One request's updates, for one reader. It belongs to no event loop."""
+
+    def __init__(self, timeout: float | None, on_abort: Callable[[Channel], None]) -> None:
+        self.submitted_at = time.monotonic()
+        self.timeout = timeout
+        self.deadline = None if timeout is None else self.submitted_at + timeout
+        self.ended = False
+        """Nothing more will be put: every sample has finished, or the request has failed."""
+        self._updates: deque[Update] = deque()
+        self._error: BaseException | None = None
+        self._waiter: asyncio.Future[None] | threading.Event | None = None
+        # Waking a loop gives up the GIL, so a blocked loop is told only once about each wait.
+        self._woken: asyncio.Future[None] | None = None
+        self._on_abort = on_abort
+
+    def put(self, update: Update) -> None:
+        self._updates.append(update)
+
+    def end(self, error: BaseException | None = None) -> None:
+        if not self.ended:
+            self._error = error
+            self.ended = True
+
+    def timeout_error(self) -> TimeoutError:
+        return TimeoutError(f"The request did not finish within timeout={self.timeout:g} seconds.")
+
+    def abort(self, error: BaseException | None = None) -> None:
+        """Stop all samples. Harmless once ended. A reader gets `error`, or finds the end."""
+        if not self.ended:
+            self.end(error)
+            self._on_abort(self)
+            wake([self])
+
+    async def receive(self) -> list[Update]:
+        """Wait for updates. Empty at the end. Cancelling the wait aborts the request."""
+        loop = asyncio.get_running_loop()
+        while (updates := self._take()) is None:
+            self._waiter = future = loop.create_future()
+            seconds = self._seconds_left()
+            timer = None if seconds is None else loop.call_later(seconds, _resolve, [future])
+            try:
+                if not self._ready():
+                    await future
+            except BaseException:
+                self.abort()
+                raise
+            finally:
+                if timer is not None:
+                    timer.cancel()
+        return updates
+
+    def receive_blocking(self) -> list[Update]:
+        """As `receive`. An interrupt aborts the request."""
+        while (updates := self._take()) is None:
+            self._waiter = event = threading.Event()
+            try:
+                if not self._ready():
+                    event.wait(self._seconds_left())
+            except BaseException:
+                self.abort()
+                raise
+        return updates
+
+    def _ready(self) -> bool:
+        return self.ended or bool(self._updates)
+
+    def _seconds_left(self) -> float | None:
+        return None if self.deadline is None else max(self.deadline - time.monotonic(), 0)
+
+    def _take(self) -> list[Update] | None:
+        self._waiter = None
+        # The engine checks deadlines too, but only between steps, and a step can be long.
+        if self._seconds_left() == 0:
+            self.abort(self.timeout_error())
+        ended = self.ended  # Read first: updates may still arrive until it is set.
+        if self._updates:
+            return [self._updates.popleft() for _ in range(len(self._updates))]
+        if ended and self._error is not None:
+            try:
+                raise self._error
+            finally:  # Kept, it would hold the caller's frames in a cycle through its traceback.
+                self._error = None
+        return [] if ended else None
+
+
+def wake(channels: Iterable[Channel]) -> None:
+    """Wake the readers of `channels`, with one call for each event loop."""
+    waiting: defaultdict[asyncio.AbstractEventLoop, dict[asyncio.Future[None], Channel]]
+    waiting = defaultdict(dict)
+    for channel in channels:
+        waiter = channel._waiter
+        if isinstance(waiter, threading.Event):
+            waiter.set()
+        elif waiter is not None and waiter is not channel._woken:
+            channel._woken = waiter
+            waiting[waiter.get_loop()][waiter] = channel
+    for loop, futures in waiting.items():
+        try:
+            loop.call_soon_threadsafe(_resolve, futures)
+        except RuntimeError:  # The loop was closed under its task, so nobody will read these.
+            for channel in futures.values():
+                channel.abort()
+
+
+def _resolve(futures: Iterable[asyncio.Future[None]]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)

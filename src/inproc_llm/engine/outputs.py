@@ -1,0 +1,82 @@
+"""Accounts for a step that has run, and words what its callers are told."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+
+from .scheduler.scheduler import Chunk, Scheduler
+from .scheduler.sequence import Sequence
+from .types import Outcome, Update
+
+
+def commit_step(
+    scheduler: Scheduler, plan: Iterable[Chunk], totals: Counter[str], now: float
+) -> tuple[list[Sequence], list[Sequence]]:
+    """Call once the tokens are accepted. Returns the sequences that failed, and those with news."""
+    totals["steps"] += 1
+    generated = 0
+    failed, to_report = [], []
+    for chunk in plan:
+        seq, start, token_ids, outputs = chunk
+        if seq.ended:
+            continue
+        if seq.error is not None:
+            failed.append(seq)
+            continue
+        scheduler.commit(chunk)
+        if outputs:
+            generated += seq.computed - start - len(token_ids) + outputs
+        elif seq.computed == seq.max_length:  # The prompt was all that it asked for.
+            seq.finish_reason = "length"
+        else:
+            continue
+        if not seq.first_token_at:
+            seq.first_token_at = now
+            if seq.index == 0:
+                totals["prompt_tokens"] += seq.prompt_length
+                totals["cached_tokens"] += seq.cached_tokens
+        if outputs > 1:
+            _count_draft(chunk, totals)
+        if seq.finish_reason is not None or seq.streams:
+            to_report.append(seq)
+    totals["generated_tokens"] += generated
+    return failed, to_report
+
+
+def take_update(seq: Sequence, outcome: Outcome | None) -> Update:
+    """What the caller has not yet been told."""
+    logprobs = None if seq.logprobs is None else seq.logprobs[seq.reported - seq.prompt_length :]
+    update = Update(seq.index, seq.tokens[seq.reported :], logprobs, outcome)
+    seq.reported = len(seq.tokens)
+    return update
+
+
+def _count_draft(chunk: Chunk, totals: Counter[str]) -> None:
+    seq, start, token_ids, outputs = chunk
+    accepted = seq.computed - start - 1
+    # A last token that equals its draft was accepted too, though its row goes unused.
+    accepted += token_ids[accepted + 1 : accepted + 2] == seq.tokens[-1:]
+    seq.drafted_tokens += outputs - 1
+    seq.accepted_tokens += accepted
+    totals["drafted_tokens"] += outputs - 1
+    totals["accepted_tokens"] += accepted
+
+
+def outcome_of(seq: Sequence, now: float, exported_cache: list[memoryview] | None) -> Outcome:
+    assert seq.finish_reason is not None
+    hidden_states = {layer: torch.cat(parts) for layer, parts in seq.hidden_states.items() if parts}
+    return Outcome(
+        reason=seq.finish_reason,
+        matched_stop=seq.matched_stop,
+        cached_tokens=seq.cached_tokens,
+        drafted_tokens=seq.drafted_tokens,
+        accepted_tokens=seq.accepted_tokens,
+        first_token_at=seq.first_token_at,
+        finished_at=now,
+        prompt_logprobs=seq.prompt_logprobs,
+        hidden_states=hidden_states or None,
+        exported_cache=exported_cache,
+    )

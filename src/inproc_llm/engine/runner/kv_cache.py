@@ -1,0 +1,130 @@
+"""The cache's tensors, which take memory only as pages and slots come into use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..memory import available_bytes, is_out_of_memory, reserve
+from ..models.base import CachePart
+
+# Each move voids the recordings, so the first is a long one.
+_FIRST_SIZE = {"page": 256, "slot": 4}
+# Growth leaves this much, or no step could run.
+_SPARE_BYTES = 256 * 2**20
+
+
+def grows_by_copying(device: torch.device) -> bool:
+    """Host memory is reserved whole instead, since untouched pages cost nothing."""
+    return device.type != "cpu"
+
+
+class KvCache:
+    """A tensor for each part, with entry 0 set aside for padding.
+
+    On an accelerator a tensor is doubled and copied, one part at a time. `on_move` is told first
+    that addresses change, and `wait` returns once the device is done with an old tensor.
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[CachePart],
+        max_pages: int,
+        max_slots: int,
+        on_move: Callable[[], None],
+        wait: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.parts = parts
+        self._most = {"page": max_pages, "slot": max_slots}
+        self._on_move = on_move
+        self._wait = wait
+        self._refused: dict[str, tuple[int, int]] = {}  # A size wanted, and the size that fitted.
+        self._known_sizes: dict[str, int] = {}  # Asked for each new page, so kept at hand.
+        self.tensors = [self._smallest(part) for part in parts]
+
+    def grow_pages(self, wanted: int) -> int:
+        """Try to make room for pages 1 to `wanted`, and return how many may be used."""
+        return self._grow("page", wanted)
+
+    def grow_slots(self, wanted: int) -> int:
+        return self._grow("slot", wanted)
+
+    def grow_fully(self) -> None:
+        for per in ("slot", "page"):
+            self._grow(per, 1, aim=self._most[per])
+
+    def release(self) -> None:
+        """Give the memory back. The contents are lost."""
+        self._on_move()
+        self._wait()
+        self._refused.clear()
+        self._known_sizes.clear()
+        self.tensors[:] = [self._smallest(part) for part in self.parts]
+        self._return_memory()
+
+    def _smallest(self, part: CachePart) -> Tensor:
+        if grows_by_copying(part.device):
+            return torch.zeros((1, *part.shape), dtype=part.dtype, device=part.device)
+        return reserve((self._most[part.per] + 1, *part.shape), part.dtype)
+
+    def _grow(self, per: str, wanted: int, aim: int = 0) -> int:
+        if max(wanted, aim) <= self._known_sizes.get(per, 0):
+            return wanted
+        indices = [index for index, part in enumerate(self.parts) if part.per == per]
+        if not indices:
+            return wanted
+        size = self._size(indices)
+        if size < max(wanted, aim):
+            fits = self._size_that_fits(indices, size)
+            refused, fitted = self._refused.get(per, (0, 0))
+            # An attempt moves tensors even if it fails, so wait for a reason to try again.
+            if fits >= wanted > size and (wanted < refused or fits > fitted):
+                aim = min(max(wanted, aim, 2 * size, _FIRST_SIZE[per]), self._most[per], fits)
+                while not self._resize(indices, aim) and aim > wanted:
+                    aim = (aim + wanted) // 2
+                self._refused.pop(per, None)
+                if self._size(indices) < wanted:
+                    self._resize(indices, size)
+                    self._refused[per] = wanted, self._size_that_fits(indices, size)
+                self._return_memory()
+        size = self._known_sizes[per] = self._size(indices)
+        return min(wanted, size)
+
+    def _size(self, indices: list[int]) -> int:
+        return min(len(self.tensors[index]) for index in indices) - 1
+
+    def _size_that_fits(self, indices: list[int], size: int) -> int:
+        by_device: dict[torch.device, list[int]] = {}
+        for part in (self.parts[index] for index in indices):
+            if grows_by_copying(part.device):
+                by_device.setdefault(part.device, []).append(part.entry_bytes)
+        return size + min(
+            # While the last part is copied, it is there twice.
+            (available_bytes(device) - _SPARE_BYTES - size * max(entries)) // sum(entries)
+            for device, entries in by_device.items()
+        )
+
+    def _resize(self, indices: list[int], size: int) -> bool:
+        for index in indices:
+            old = self.tensors[index]
+            if len(old) == size + 1 or not grows_by_copying(old.device):
+                continue
+            self._on_move()
+            try:
+                new = old.new_empty((size + 1, *old.shape[1:]))
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                return False
+            kept = min(len(old), len(new))
+            new[:kept] = old[:kept]
+            self._wait()
+            self.tensors[index] = new
+        return True
+
+    def _return_memory(self) -> None:
+        """torch would keep the old blocks for this stream, where nobody else can have them."""
+        if any(part.device.type == "cuda" for part in self.parts):
+            torch.cuda.empty_cache()

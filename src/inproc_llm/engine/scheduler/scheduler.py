@@ -1,0 +1,288 @@
+"""Decides what each step runs. There are no phases: a sequence owes tokens, and gets some."""
+
+from __future__ import annotations
+
+import heapq
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+from ..limits import PAGE_SIZE, StepLimits, pages_for
+from .page_pool import PUBLIC_ROOT, PagePool, extend_digests
+from .sequence import Sequence
+
+# After running out of memory, try twice the tokens this often.
+_STEPS_BEFORE_RETRY = 256
+
+
+class Chunk(NamedTuple):
+    """A sequence's rows in a step. The last `outputs` are sampled; all but one check a draft.
+
+    The token id `~row` stands for whatever the step before samples at that output row.
+    """
+
+    sequence: Sequence
+    start: int
+    token_ids: list[int]
+    outputs: int
+
+    @property
+    def valid_end(self) -> int:
+        """Where the rows end that were right, once the accepted tokens are appended."""
+        if self.outputs:
+            return len(self.sequence.tokens) - 1
+        return self.start + len(self.token_ids)
+
+
+# Half the time of `Chunk(...)`, which counts with hundreds of them a step.
+_new_chunk = partial(tuple.__new__, Chunk)
+
+
+class Scheduler:
+    """`grow_slots(count)` asks for state behind that many slots and returns how many have it."""
+
+    def __init__(
+        self, pool: PagePool, limits: StepLimits, grow_slots: Callable[[int], int]
+    ) -> None:
+        self.pool = pool
+        self.limits = limits
+        self.running: dict[Sequence, None] = {}  # Oldest first.
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.preemptions = 0
+        self.step_tokens = limits.tokens
+        """The most tokens in a step: below the limit while memory is short."""
+        self._steps_since_resize = 0
+        self._admitted: list[Sequence] = []  # By the latest plan.
+        self._grow_slots = grow_slots
+        self._free_slots = list(range(1, limits.sequences + 1))
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            self._stop_running(sequence)
+        else:
+            self.waiting.pop(sequence, None)
+        if not self.running and not self.waiting:
+            self.step_tokens = self.limits.tokens
+            self._admitted = []
+
+    def decoding(self) -> list[Sequence]:
+        """The running sequences that owe one token, and so may be given a draft."""
+        return [seq for seq in self.running if seq.computed == len(seq.tokens) - 1]
+
+    def prompt_rows(self) -> int:
+        """About how many prompt tokens want to share the next step."""
+        admissible = islice(self.waiting, min(self.limits.sequences - len(self.running), 1))
+        owed = [len(seq.tokens) - seq.computed for seq in (*self.running, *admissible)]
+        return sum(owed) - owed.count(1)
+
+    def schedule(self) -> list[Chunk]:
+        """One token for each decoding sequence, then drafts, then prompts, oldest first.
+
+        An empty plan with sequences waiting means that the first cannot get its memory.
+        """
+        self._admitted = []
+        self._steps_since_resize += 1
+        if self._steps_since_resize > _STEPS_BEFORE_RETRY:
+            self._resize_steps(min(2 * self.step_tokens, self.limits.tokens))
+        preempted = self._give_pages_to_running()
+        decoding = self.decoding()
+        budget = self.step_tokens - len(decoding)
+        prefilling = len(self.running) - len(decoding)
+        may_admit = min(len(self.waiting), self.limits.sequences - len(self.running))
+        # Drafts leave prompts half of the budget, and an output row each.
+        draft_room = min(
+            budget // 2 if prefilling or may_admit else budget,
+            self.limits.outputs - len(self.running) - may_admit,
+        )
+        plan = []
+        for seq in decoding:
+            token_ids = seq.tokens[-1:]
+            if seq.draft:
+                draft = self._fit_draft(seq, 0 if preempted else draft_room)
+                token_ids += draft
+                draft_room -= len(draft)
+                budget -= len(draft)
+            outputs = len(token_ids) if len(seq.tokens) < seq.max_length else 0
+            plan.append(_new_chunk((seq, seq.computed, token_ids, outputs)))
+        # After a preemption, a newcomer would only take the pages that were just freed.
+        admit = not (preempted and self.running)
+        for seq in self._prefilling(admit) if budget and (prefilling or may_admit) else ():
+            end = min(len(seq.tokens), seq.computed + budget)
+            outputs = int(end == len(seq.tokens) < seq.max_length)
+            plan.append(Chunk(seq, seq.computed, seq.tokens[seq.computed : end], outputs))
+            # Later sequences may read these pages in this very step: writes come before reads.
+            self._publish(seq, end)
+            budget -= end - seq.computed
+            if not budget:
+                break
+        return plan
+
+    def schedule_ahead(self, in_flight: Iterable[Chunk]) -> list[Chunk]:
+        """As `schedule`, while the plan before, which has no drafts, is not yet committed.
+
+        Each of its samples is taken to go on. One that stops instead wastes a row, which writes
+        past its last published page, before anything of that page's next owner runs.
+        The plan is empty if it would take a preemption, which must wait for the real tokens.
+        """
+        presumed = []
+        row = 0
+        for seq, start, token_ids, outputs in in_flight:
+            if not seq.ended:
+                seq.computed = start + len(token_ids)
+                if outputs and seq.computed + 1 < seq.max_length:
+                    seq.tokens.append(~row)
+                    presumed.append(seq)
+            row += outputs
+        try:
+            return self.schedule() if self._extend_running() else []
+        finally:
+            for seq in presumed:
+                seq.tokens.pop()
+
+    def admit_arrival(self) -> Sequence | None:
+        """Admit the next in line, if another engine has run its prompt and there is room.
+
+        `schedule` leaves these alone: they decode at once, so they must get their drafts first.
+        """
+        seq = self._next_to_admit()
+        if seq is None or seq.arrival is None:
+            return None
+        return seq if self._extend_running() and self._admit(seq) else None
+
+    def skip_prompt(self, seq: Sequence) -> None:
+        """Account for a prompt whose cache was written from outside."""
+        seq.computed = seq.prompt_length
+        self._publish(seq, seq.computed)
+
+    def commit(self, chunk: Chunk) -> None:
+        """Account for a chunk that has run, once its accepted tokens are appended."""
+        seq = chunk.sequence
+        seq.computed = chunk.valid_end
+        if seq.computed // PAGE_SIZE > seq.published_pages:
+            self._publish(seq, seq.computed)
+        if chunk.outputs > 1 and len(seq.pages) > (needed := pages_for(len(seq.tokens))):
+            self.pool.release(seq.pages[needed:])
+            del seq.pages[needed:]
+
+    def undo_step(self, keep_running: bool = False) -> None:
+        """After the latest plan failed midway, start everyone again, or only those it admitted.
+
+        The plan has published pages that it never wrote, and its newcomers may hold them.
+        """
+        self.pool.forget_prefixes()
+        for seq in reversed(self._admitted if keep_running else list(self.running)):
+            if seq in self.running:
+                self._preempt(seq)
+        for seq in self.running:
+            seq.published_pages = 0
+
+    def shrink_steps(self, tokens: int) -> None:
+        """Plan at most this many tokens a step, for a while."""
+        self._resize_steps(tokens)
+        while len(self.running) > tokens:
+            self._preempt(next(reversed(self.running)))
+
+    def _resize_steps(self, tokens: int) -> None:
+        self.step_tokens = tokens
+        self._steps_since_resize = 0
+
+    def _short_of_pages(self) -> list[Sequence]:
+        return [seq for seq in self.running if len(seq.pages) * PAGE_SIZE < len(seq.tokens)]
+
+    def _extend_running(self) -> bool:
+        return all(self._extend(seq, len(seq.tokens)) for seq in self._short_of_pages())
+
+    def _give_pages_to_running(self) -> bool:
+        """Find a page for each token that needs one, and say whether that took a preemption."""
+        before = self.preemptions
+        for seq in self._short_of_pages():
+            while seq in self.running and not self._extend(seq, len(seq.tokens)):
+                self._preempt(next(reversed(self.running)))
+        return self.preemptions > before
+
+    def _extend(self, seq: Sequence, tokens: int) -> bool:
+        missing = pages_for(tokens) - len(seq.pages)
+        pages = self.pool.take(missing) if missing > 0 else []
+        if pages is None:
+            return False
+        seq.pages.extend(pages)
+        return True
+
+    def _fit_draft(self, seq: Sequence, room: int) -> list[int]:
+        length = len(seq.tokens)
+        # Checking a draft gives one token more, which must fit too.
+        draft, seq.draft = seq.draft[: max(min(room, seq.max_length - length - 1), 0)], []
+        if not self._extend(seq, length + len(draft)):
+            del draft[len(seq.pages) * PAGE_SIZE - length :]
+        return draft
+
+    def _prefilling(self, admit: bool) -> Iterator[Sequence]:
+        """Sequences with a prompt to run. Each newcomer is admitted only when it is asked for."""
+        yield from [seq for seq in self.running if seq.computed < len(seq.tokens) - 1]
+        while admit and (seq := self._next_to_admit()) and not seq.arrival and self._admit(seq):
+            yield seq
+
+    def _next_to_admit(self) -> Sequence | None:
+        has_room = self._free_slots and len(self.running) < self.step_tokens
+        return next(iter(self.waiting), None) if has_room else None
+
+    def _admit(self, seq: Sequence) -> bool:
+        """Give a sequence pages for all its tokens at once, so that its prefill never stalls."""
+        if self._grow_slots(self._free_slots[0]) < self._free_slots[0]:
+            return False
+        hits = self.pool.lookup(self._digests(seq, seq.reusable_tokens // PAGE_SIZE))
+        self.pool.share(hits)
+        fresh = self.pool.take(pages_for(len(seq.tokens) + bool(seq.arrival)) - len(hits))
+        if fresh is None:
+            self.pool.release(hits)
+            return False
+        seq.pages.extend(hits + fresh)
+        seq.published_pages = len(hits)
+        seq.computed = len(hits) * PAGE_SIZE
+        seq.state_slot = heapq.heappop(self._free_slots)
+        if not seq.begun:
+            seq.cached_tokens = seq.computed
+            seq.begin()
+        del self.waiting[seq]
+        self.running[seq] = None
+        self._admitted.append(seq)
+        return True
+
+    def _digests(self, seq: Sequence, pages: int) -> list[bytes]:
+        """The digests of a sequence's first pages; none if it may not use the cache."""
+        root = seq.request.cache_root
+        if root is None:
+            return []
+        digests = seq.digests
+        extend_digests(digests, root, seq.tokens, pages)
+        return digests if pages == len(digests) else digests[:pages]
+
+    def _publish(self, seq: Sequence, tokens: int) -> None:
+        digests = self._digests(seq, tokens // PAGE_SIZE)
+        listeners = self.pool.listeners if seq.request.cache_root == PUBLIC_ROOT else ()
+        for index in range(seq.published_pages, len(digests)):
+            if self.pool.publish(seq.pages[index], digests[index]):
+                for listener in listeners:
+                    parent = digests[index - 1] if index else PUBLIC_ROOT
+                    page_tokens = seq.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]
+                    listener.stored(digests[index], parent, page_tokens)
+        seq.published_pages = tokens // PAGE_SIZE
+
+    def _preempt(self, seq: Sequence) -> None:
+        self._stop_running(seq)
+        self.waiting[seq] = None
+        self.waiting.move_to_end(seq, last=False)
+        self.preemptions += 1
+
+    def _stop_running(self, seq: Sequence) -> None:
+        del self.running[seq]
+        self.pool.release(seq.pages)
+        del seq.pages[:]
+        heapq.heappush(self._free_slots, seq.state_slot)
+        seq.computed = seq.state_slot = 0
+        seq.draft = []

@@ -1,0 +1,112 @@
+"""What callers send to the engine, and what comes back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from ..options import Sampling
+from ..protocols import Guide, StopWatcher
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Job:
+    """One request, with checked ids and options. The engine makes `sampling.n` samples of it."""
+
+    prompt: list[int]
+    sampling: Sampling
+    end_token_ids: frozenset[int] = frozenset()
+    new_guide: Callable[[], Guide] | None = None
+    new_stop_watcher: Callable[[], StopWatcher] | None = None
+    stream: bool = False
+    """Report tokens as they come, not only when a sample ends."""
+    row: int = 0
+    """The request's place in its batch, which is hashed into the seed."""
+    inspect_from: int = 0
+    """The first position whose hidden states, and whose prediction of the prompt, are wanted.
+
+    What lies before it may come from the prefix cache.
+    """
+    exports_cache: bool = False
+    """Hand over the prompt's cache in the outcome. `max_tokens` must be 1."""
+    arrival: Arrival | None = None
+    """The prompt's cache and first tokens, from another engine."""
+
+
+class RawLogprob(NamedTuple):
+    """A token first, then the likeliest tokens at its position."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """How a sample ended. Times are from `time.monotonic`."""
+
+    reason: Literal["stop", "length"]
+    matched_stop: str | int | None
+    cached_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
+    first_token_at: float
+    finished_at: float
+    prompt_logprobs: list[RawLogprob] | None
+    """In sample 0 only, for the prompt's tokens from `inspect_from + 1` on."""
+    hidden_states: dict[int, Tensor] | None
+    exported_cache: list[memoryview] | None = None
+    """In sample 0 only: the prompt's bytes in each part of the cache."""
+
+
+@dataclass(slots=True)
+class Update:
+    """New tokens of one sample. Its last update has the outcome."""
+
+    sample: int
+    token_ids: list[int]
+    logprobs: list[RawLogprob] | None
+    outcome: Outcome | None
+
+
+@dataclass(eq=False)
+class PromisedPage:
+    page: int
+    copy: list[Tensor] | None = None
+    """Its contents, once it has been evicted."""
+
+
+@dataclass(frozen=True)
+class Promise:
+    """A prompt's first pages, which this engine has and need not fetch.
+
+    They are not held. One that is evicted while the promise exists is copied to the host first.
+    """
+
+    pages: list[PromisedPage]
+    epoch: int
+
+
+@dataclass(eq=False)
+class Arrival:
+    """What a prefill engine made of a prompt. Its samples start from here instead of running it."""
+
+    promise: Promise | None
+    entries: list[bytearray]
+    """For each part of the cache: the pages after the promised ones, or the state."""
+    first_tokens: list[tuple[int, RawLogprob | None]]
+    is_current: Callable[[], bool]
+    """Whether this engine still has the weights that it was made with."""
+    on_spent: Callable[[], None]
+    """Called on the engine thread once no sample needs the entries."""
+    unplaced: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.unplaced = len(self.first_tokens)
+
+    def spend(self) -> None:
+        self.promise, self.entries = None, []
+        self.on_spent()

@@ -1,0 +1,175 @@
+"""Joins the text layer to the engine: what `LLM` and its servers share."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import math
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..chat.processor import Codec
+from ..chat.prompt import Prompt
+from ..engine.engine import Engine
+from ..engine.loader.load import load_model
+from ..engine.sizing import choose_sizes
+from ..engine.types import Job
+from ..engine.weight_sync import Upkeep
+from ..errors import InvalidRequestError, ModelLoadError
+from ..options import ChatOptions, GenerateOptions, Sampling, given_options, resolve_sampling
+from ..settings import Settings
+from ..spec import make_drafter
+from .output_processor import Exchange
+
+# Up to this many characters, encoding takes less time than the trip to a thread.
+_QUICK_CHARACTERS = 8192
+_MAX_CHAINED_ERRORS = 16
+# These may compile a grammar or a template, or build the tables for one.
+_SLOW_OPTIONS = frozenset({"response_format", "regex", "grammar", "one_of"}) | (
+    ChatOptions.__optional_keys__ - GenerateOptions.__optional_keys__
+)
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A call's input, with its option names and sampling checked, not yet encoded."""
+
+    content: Any
+    given: Mapping[str, Any]
+    sampling: Sampling
+    chat: bool
+
+
+class Runtime:
+    """A loaded model with its engine. It holds no reference to the `LLM`, whose end closes it."""
+
+    def __init__(self, source: Any, settings: Settings) -> None:
+        loaded = load_model(source, settings)
+        model = loaded.model
+        self.settings = settings
+        self.info = loaded.info
+        self.tokenizer = loaded.tokenizer
+        self.device, self.dtype = model.ops.device, model.ops.dtype
+        try:
+            resolve_sampling({}, self.info.sampling_defaults, model.vocab_size)
+        except InvalidRequestError as error:
+            raise ModelLoadError(f"In generation_config.json: {error}") from error
+        self.codec = Codec(
+            self.tokenizer,
+            model_type=self.info.config.model_type,
+            logits_width=model.vocab_size,
+            context=settings.max_context or self.info.context,
+            end_token_ids=self.info.end_token_ids,
+            chat_template=settings.chat_template,
+            chat_format=settings.chat_format,
+        )
+        sizes = choose_sizes(model, self.info.context, settings)
+        self.engine = Engine(model, sizes, settings, make_drafter(loaded, sizes, settings))
+        self.upkeep = Upkeep(self.engine, model.weights, self.info.weight_digests, self._variant())
+        self.pace = 2 * sizes.step.sequences
+        """How many samples a call with many keeps open: a full batch, and one to replace it."""
+        self.on_close: list[Callable[[], object]] = []
+        """Called first on closing, latest first: servers stop here."""
+
+    @classmethod
+    def load(cls, source: Any, settings: Settings) -> Runtime:
+        try:
+            return cls(source, settings)
+        except BaseException as error:
+            # A notebook keeps the last traceback, whose frames would hold the weights.
+            link: BaseException | None = error
+            for _ in range(_MAX_CHAINED_ERRORS):
+                if link is not None:
+                    traceback.clear_frames(link.__traceback__)
+                    link = link.__cause__ or link.__context__
+            raise
+
+    @property
+    def state(self) -> str:
+        engine = self.engine
+        return (
+            "closed" if engine.closed or engine.forked else "asleep" if engine.asleep else "ready"
+        )
+
+    def describe(self) -> dict[str, Any]:
+        """What is worth showing of an `LLM`."""
+        quantize = f", {self.settings.quantize} weights" if self.settings.quantize else ""
+        stats = self.engine.stats()
+        busy = f"{stats.running:,} running, {stats.waiting:,} waiting"
+        return {
+            "state": busy if self.state == "ready" and stats.running else self.state,
+            "device": f"{self.device} ({self.engine.backend} kernels)",
+            "dtype": str(self.dtype).removeprefix("torch.") + quantize,
+            "context": f"{self.engine.sizes.step.context:,} tokens",
+            "KV cache": f"{stats.kv_tokens_used:,} of up to {stats.kv_tokens_capacity:,} tokens",
+            "chat format": self.codec.format_name,
+        }
+
+    def ask(self, content: Any, options: Mapping[str, Any], *, chat: bool) -> Ask:
+        given = given_options(options, chat=chat)
+        sampling = resolve_sampling(given, self.info.sampling_defaults, self.engine.vocab_size)
+        # It is encoded later, and by then the caller may have changed the list or a message.
+        if isinstance(content, list):
+            content = [dict(item) if type(item) is dict else item for item in content]
+        return Ask(content, given, sampling, chat)
+
+    def encode(self, ask: Ask) -> Prompt:
+        encode = self.codec.encode_chat if ask.chat else self.codec.encode_text
+        return encode(ask.content, ask.given, ask.sampling)
+
+    async def encode_off_loop(self, ask: Ask) -> Prompt:
+        """As `encode`, but a long prompt or a grammar does not hold up the event loop."""
+        self.engine.check_open()
+        harmony = ask.chat and self.codec.format_name == "harmony"
+        if harmony or ask.given.keys() & _SLOW_OPTIONS or _size(ask.content) > _QUICK_CHARACTERS:
+            return await asyncio.to_thread(self.encode, ask)
+        return self.encode(ask)
+
+    def submit(
+        self, prompt: Prompt, sampling: Sampling, *, stream: bool, row: int = 0, paced: bool = False
+    ) -> Exchange:
+        job = make_job(prompt, sampling, stream=stream, row=row)
+        channel = self.engine.submit(job, paced=paced)
+        return Exchange(channel, prompt, sampling, self.codec.token_text, self.info.name)
+
+    def close(self) -> None:
+        try:
+            while self.on_close and not self.engine.forked:
+                self.on_close.pop()()
+        finally:
+            self.engine.close()
+            self.upkeep.close()
+
+    def _variant(self) -> str:
+        """What, besides their values, decides how the weights answer."""
+        config = self.info.config.get_text_config()
+        rotary = json.dumps(getattr(config, "rope_parameters", None), sort_keys=True, default=str)
+        return f"{config.model_type} {rotary} {self.dtype} {self.settings.quantize}"
+
+
+def make_job(prompt: Prompt, sampling: Sampling, **details: Any) -> Job:
+    return Job(
+        prompt.token_ids,
+        sampling,
+        prompt.end_token_ids,
+        prompt.new_guide,
+        prompt.new_stop_watcher,
+        **details,
+    )
+
+
+def _size(content: Any) -> float:
+    """A cheap estimate of a prompt's characters; infinite for shapes that take longer to tell."""
+    if isinstance(content, str):
+        return len(content)
+    if not isinstance(content, list) or len(content) > _QUICK_CHARACTERS:
+        return math.inf
+    fields = (
+        value for item in content for value in (item.values() if type(item) is dict else [item])
+    )
+    return sum(
+        len(value) if isinstance(value, str) else 1 if isinstance(value, int | None) else math.inf
+        for value in fields
+    )

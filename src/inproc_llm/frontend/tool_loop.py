@@ -1,0 +1,122 @@
+"""Chat, run the functions that the model calls, and chat again."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ..chat import limits
+from ..chat.functions import Function
+from ..errors import InvalidRequestError, ToolLoopError
+from ..results import Message, Reply, ToolCall
+from ..utils import checks
+from ..utils.throttle import Throttle
+
+logger = logging.getLogger(__name__)
+
+# They describe the conversation as it was given, so they would be wrong in later rounds.
+_FIRST_ROUND_ONLY = ("tool_choice", "continue_final_message")
+_MOST_THREADS = 64
+
+
+async def run_tools(
+    chat: Callable[..., Awaitable[Reply]],
+    messages: Any,
+    tools: Sequence[Callable[..., Any]],
+    *,
+    max_rounds: int = 8,
+    calls_per_second: float | None = None,
+    **options: Any,
+) -> Reply:
+    """The first reply without calls. A round is one reply's calls, which run side by side."""
+    max_rounds = checks.integer("max_rounds", max_rounds, 1)
+    throttle = None if calls_per_second is None else Throttle(calls_per_second, "calls_per_second")
+    if options.get("n") not in (None, 1):
+        raise InvalidRequestError("run_tools follows one conversation, so n must be 1.")
+    tools = checks.items("tools", tools, limits.MAX_TOOLS)
+    for tool in tools:
+        if not callable(tool):
+            raise checks.invalid("Each tool of run_tools", "a Python function to run", tool)
+    functions = {function.name: function for function in map(Function, tools)}
+
+    reply = await chat(messages, tools=tools, **options)
+    options = {name: value for name, value in options.items() if name not in _FIRST_ROUND_ONLY}
+    for _ in range(max_rounds):
+        if not reply.tool_calls:
+            break
+        results = await _Round(functions, throttle).run(reply.tool_calls)
+        reply = await chat([*(reply.messages or ()), *results], tools=tools, **options)
+    if reply.tool_calls:
+        names = ", ".join(call.name for call in reply.tool_calls)
+        raise ToolLoopError(
+            f"The model still calls tools ({names}) after max_rounds={max_rounds}. Raise "
+            "max_rounds, or see this error's .messages for the conversation so far.",
+            reply.messages or (),
+        )
+    return reply
+
+
+class _Round:
+    """Runs one reply's calls."""
+
+    def __init__(self, functions: dict[str, Function], throttle: Throttle | None) -> None:
+        self._functions = functions
+        self._throttle = throttle
+        # Not the loop's own few threads: slow functions would hold up other requests' prompts.
+        self._threads = ThreadPoolExecutor(_MOST_THREADS, "inproc-llm-tool")
+
+    async def run(self, calls: Sequence[ToolCall]) -> list[Message]:
+        try:
+            return await asyncio.gather(*map(self._result, calls))
+        finally:
+            self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def _result(self, call: ToolCall) -> Message:
+        try:
+            content = await self._content(call)
+        except Exception as error:
+            logger.info("The tool %s failed.", call.name, exc_info=True)
+            content = f"Error: {type(error).__name__}: {error}"
+        # File names and the like can hold lone surrogates, which no tokenizer takes.
+        content = content.encode(errors="backslashreplace").decode()
+        return {"role": "tool", "tool_call_id": call.id, "content": content}
+
+    async def _content(self, call: ToolCall) -> str:
+        import pydantic_core
+
+        if call.name not in self._functions:
+            offered = ", ".join(self._functions)
+            return f"Error: there is no function {call.name!r}. Choose from: {offered}."
+        try:
+            bound = self._functions[call.name].bind(call.arguments)
+        except ValueError as error:
+            return f"Error: invalid arguments for {call.name}. {error}"
+        if self._throttle is not None:
+            await self._throttle.wait()
+        result = bound() if inspect.iscoroutinefunction(bound) else await self._in_thread(bound)
+        if inspect.isawaitable(result):
+            result = await result
+        if isinstance(result, str):
+            return result
+        return pydantic_core.to_json(result, fallback=_plain).decode()
+
+    async def _in_thread(self, function: Callable[[], Any]) -> Any:
+        context = contextvars.copy_context()
+
+        def run() -> Any:
+            try:
+                return context.run(function)
+            except StopIteration as error:
+                # A future cannot carry this one, and would never finish.
+                raise RuntimeError("the function raised StopIteration") from error
+
+        return await asyncio.wrap_future(self._threads.submit(run))
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

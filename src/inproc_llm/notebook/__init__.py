@@ -1,0 +1,1 @@
+"""What Jupyter needs: HTML for results, live views of streams, and prompt interrupts."""

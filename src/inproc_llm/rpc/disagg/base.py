@@ -1,0 +1,60 @@
+"""What a prefill and a decode worker have in common."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import grpc
+
+from ...frontend.runtime import Runtime
+from ..calls import Calls, send
+from ..protocols import CallError
+from ..requests import Generation
+from .wire import Bootstrap
+
+
+class Leg(ABC):
+    """Serves the requests that the router sends to both workers of a pair."""
+
+    def __init__(self, runtime: Runtime, calls: Calls) -> None:
+        self._runtime = runtime
+        self._engine = runtime.engine
+        self._calls = calls
+
+    @abstractmethod
+    async def generate(
+        self, generation: Generation, bootstrap: Bootstrap, context: Any
+    ) -> None: ...
+
+    @property
+    @abstractmethod
+    def transfers(self) -> int:
+        """How many requests have an entry here, waiting for the peer or in transit."""
+
+    @property
+    @abstractmethod
+    def held_bytes(self) -> int:
+        """The host memory that is set aside for them."""
+
+    @abstractmethod
+    def metrics(self) -> dict[str, Any]:
+        """The disaggregation section of GetLoads."""
+
+    def handlers(self) -> list[grpc.GenericRpcHandler]:
+        return []
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    async def _accept(self, generation: Generation, context: Any) -> None:
+        """Answer at once, and only then wait for the throttle.
+
+        The router gives up on a prefill worker that sends no message for three seconds, and it
+        aborts a decode worker only once that has sent one.
+        """
+        self._engine.check_open()
+        if self._engine.asleep:
+            raise CallError(grpc.StatusCode.UNAVAILABLE, "The engine is asleep.")
+        empty = generation.protocol.empty_chunk(generation.id)
+        await self._calls.wait_for_turn(lambda: send(context, empty))

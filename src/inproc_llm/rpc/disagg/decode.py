@@ -1,0 +1,188 @@
+"""The decode worker: fetches a prompt's cache and first token, and generates the rest."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import reprlib
+import time
+from typing import Any
+
+import grpc
+
+from ...engine.types import Arrival, Job, Outcome, RawLogprob, Update
+from ...frontend.runtime import Runtime
+from ..calls import Calls
+from ..config import WorkerConfig
+from ..protocols import CallError
+from ..requests import Generation
+from ..responses import Responder
+from . import wire
+from .base import Leg
+from .budget import Budget, Share
+from .peers import Peers
+from .wire import Bootstrap, Layout
+
+# When prefill fails or its client leaves, the router aborts decode too. That is given this long to
+# come, so that no prompt is run, and no fallback counted, for nobody.
+_ABORT_SECONDS = 0.25
+
+
+class DecodeLeg(Leg):
+    """A request enters the engine only once all of its transfer is here.
+
+    It takes memory for that only after prefill has finished, and gives it back when the engine
+    admits it. So the budget never waits for a peer's queue.
+    """
+
+    def __init__(self, runtime: Runtime, calls: Calls, config: WorkerConfig) -> None:
+        super().__init__(runtime, calls)
+        self._peers = Peers(config)
+        self._layout = Layout(runtime)
+        self._budget = Budget(self._layout.budget_bytes)
+        self._fetching = 0
+        self._fetched = self._fetched_bytes = 0
+        self._fetch_seconds = 0.0
+
+    @property
+    def transfers(self) -> int:
+        return self._fetching
+
+    @property
+    def held_bytes(self) -> int:
+        return self._budget.used
+
+    def metrics(self) -> dict[str, Any]:
+        return {
+            "mode": "decode",
+            "decode_transfer_queue_reqs": self._fetching,
+            "kv_transfer_speed_gb_s": self._fetched_bytes / 1e9 / (self._fetch_seconds or 1),
+            "kv_transfer_latency_ms": 1e3 * self._fetch_seconds / (self._fetched or 1),
+        }
+
+    async def close(self) -> None:
+        await self._peers.close()
+
+    async def generate(self, generation: Generation, bootstrap: Bootstrap, context: Any) -> None:
+        target = self._peers.target(bootstrap)
+        # Whatever concerns the prompt's own positions is reported by the prefill leg.
+        job = dataclasses.replace(
+            generation.job,
+            sampling=dataclasses.replace(generation.job.sampling, prompt_logprobs=None),
+            inspect_from=len(generation.job.prompt),
+        )
+        responder = Responder(dataclasses.replace(generation, job=job))
+        await self._accept(generation, context)
+        if job.sampling.max_tokens == 0:
+            nothing = Outcome("length", None, 0, 0, 0, 0.0, 0.0, None, None)
+            await responder.send(
+                [Update(n, [], None, nothing) for n in range(job.sampling.n)], context
+            )
+            return
+        with contextlib.ExitStack() as cleanup:
+            self._fetching += 1
+            try:
+                ask = {"room": bootstrap.room, "request_id": generation.id}
+                arrival = await self._fetch_or_fall_back(target, ask, job, cleanup)
+            finally:
+                self._fetching -= 1
+            channel = self._engine.submit(dataclasses.replace(job, arrival=arrival))
+            await responder.relay(channel, context)
+
+    async def _fetch_or_fall_back(
+        self, target: str, ask: dict[str, Any], job: Job, cleanup: contextlib.ExitStack
+    ) -> Arrival | None:
+        try:
+            async with self._peers.call(target) as call:
+                try:
+                    # A write that crosses a refusal makes gRPC lose the refusal's status.
+                    await wire.receive(call)
+                    await wire.send_json(call, format=wire.FORMAT, **ask)
+                    return await self._fetch(call, job, cleanup)
+                except (grpc.RpcError, asyncio.InvalidStateError):  # The second: it had ended.
+                    raise CallError(await call.code(), await call.details()) from None
+        except CallError as error:
+            if error.code == grpc.StatusCode.FAILED_PRECONDITION:
+                raise
+            if error.code == grpc.StatusCode.UNIMPLEMENTED:
+                raise wire.mismatched(f"{target} is not served with role='prefill'") from None
+            reason = f"{target} gave {error.code.name}: {error}"
+        cleanup.close()
+        await asyncio.sleep(_ABORT_SECONDS)
+        self._engine.call(lambda loop: loop.transfers.fall_back(reason))
+        return None
+
+    async def _fetch(self, call: Any, job: Job, cleanup: contextlib.ExitStack) -> Arrival:
+        header = await wire.receive_json(call, layout=dict, prompt=str, first_tokens=list)
+        layout, prompt = self._layout.describe(), job.prompt
+        _check_pair(header, layout, prompt)
+        first_tokens = _first_tokens(header["first_tokens"], job, self._engine.vocab_size)
+        # The whole prompt's worth, since pages that are promised may have to be copied here too.
+        share = self._budget.ask(sum(self._layout.sizes(len(prompt))))
+        cleanup.callback(share.release)
+        await wire.beat_until(share.granted, call)
+        promised = asyncio.wrap_future(
+            self._engine.call(lambda loop: loop.transfers.promise(prompt))
+        )
+        cleanup.callback(promised.cancel)
+        await wire.beat_until(promised, call)
+        promise = promised.result()
+
+        started, sizes = time.monotonic(), self._layout.sizes(len(prompt), len(promise.pages))
+        await wire.send_json(call, first_page=len(promise.pages))
+        entries = await wire.receive_entries(call, sizes)
+        self._fetched += 1
+        self._fetched_bytes += sum(sizes)
+        self._fetch_seconds += time.monotonic() - started
+
+        upkeep, loop = self._runtime.upkeep, asyncio.get_running_loop()
+        return Arrival(
+            promise,
+            entries,
+            first_tokens,
+            is_current=lambda: upkeep.weights_id == layout["weights"],
+            on_spent=lambda: _release_from_afar(loop, share),
+        )
+
+
+def _release_from_afar(loop: asyncio.AbstractEventLoop, share: Share) -> None:
+    with contextlib.suppress(RuntimeError):  # The server has stopped.
+        loop.call_soon_threadsafe(share.release)
+
+
+def _check_pair(header: dict[str, Any], layout: dict[str, str], prompt: list[int]) -> None:
+    for name, ours in layout.items():
+        if (theirs := header["layout"].get(name)) != ours:
+            raise wire.mismatched(
+                f"the {name} is {theirs!s:.200} on the first and {ours:.200} on the second. "
+                "Load the same model with the same settings on both"
+            )
+    if header["prompt"] != wire.prompt_hash(prompt):
+        raise wire.mismatched("they were sent different prompts for one room")
+
+
+def _first_tokens(
+    sent: list[Any], job: Job, vocab_size: int
+) -> list[tuple[int, RawLogprob | None]]:
+    """Each sample's `[token, None]`, or `[token, [[ids, logprobs]]]` if logprobs were asked for."""
+    top = job.sampling.logprobs
+
+    def are_ids(*values: Any) -> bool:
+        return all(type(value) is int and 0 <= value < vocab_size for value in values)
+
+    def read(sample: Any) -> tuple[int, RawLogprob | None]:
+        match sample:
+            case [token, None] if top is None and are_ids(token):
+                return token, None
+            case [token, [[list(ids), list(values)]]] if (
+                len(ids) - 1 == len(values) - 1 == top
+                and are_ids(token, *ids)
+                and all(type(value) is float for value in values)
+            ):
+                return token, RawLogprob(ids, values)
+        raise wire.broken(f"the first token {reprlib.repr(sample)} does not fit the request")
+
+    if len(sent) != job.sampling.n:
+        raise wire.broken(f"it has {len(sent)} first tokens for n={job.sampling.n}")
+    return list(map(read, sent))

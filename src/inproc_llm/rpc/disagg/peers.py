@@ -1,0 +1,80 @@
+"""A decode worker's connections to prefill workers, whose addresses come with each request."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from ...utils import checks
+from ..config import WorkerConfig, address, plain_host
+from ..protocols import CallError
+from ..tls import split_credentials
+from . import wire
+from .wire import Bootstrap
+
+_KEPT_CHANNELS = 64
+_OPTIONS = [
+    # The address that was checked is the one that is dialled.
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.service_config_disable_resolution", 1),
+    # A new channel must not inherit the back-off of one that has failed.
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+
+class Peers:
+    def __init__(self, config: WorkerConfig) -> None:
+        self._allowed = config.prefill_hosts
+        _, self._credentials = split_credentials(config)
+        self._channels: dict[str, grpc.aio.Channel] = {}  # Least recently used first.
+        self._users: Counter[grpc.aio.Channel] = Counter()
+
+    def target(self, bootstrap: Bootstrap) -> str:
+        """The address to dial, if it is one, and if it may be dialled."""
+        host = plain_host("bootstrap_host", bootstrap.host)
+        port = checks.integer("bootstrap_port", bootstrap.port, 1, 65_535)
+        if self._allowed is not None and self._allowed.isdisjoint([(host, port), (host, None)]):
+            details = f"{address(host, port)} is not among this decode worker's prefill_hosts."
+            raise CallError(grpc.StatusCode.PERMISSION_DENIED, details)
+        return address(host, port)
+
+    @contextlib.asynccontextmanager
+    async def call(self, target: str) -> AsyncIterator[Any]:
+        """An open transfer, which is cancelled on leaving."""
+        channel = self._channels[target] = self._channels.pop(target, None) or self._dial(target)
+        self._users[channel] += 1
+        call = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")()
+        try:
+            yield call
+        finally:
+            call.cancel()
+            self._users[channel] -= 1
+            # A worker that is restarted on its port is then reached at once.
+            down = channel.get_state() == grpc.ChannelConnectivity.TRANSIENT_FAILURE
+            if down and self._channels.get(target) is channel:
+                del self._channels[target]
+            while len(self._channels) > _KEPT_CHANNELS:
+                del self._channels[next(iter(self._channels))]
+            await self._close_unused()
+
+    async def close(self) -> None:
+        self._channels.clear()
+        await self._close_unused()
+
+    def _dial(self, target: str) -> grpc.aio.Channel:
+        # With the scheme given, a host that is named like another scheme is still a host.
+        if self._credentials is None:
+            return grpc.aio.insecure_channel(f"dns:///{target}", _OPTIONS)
+        return grpc.aio.secure_channel(f"dns:///{target}", self._credentials, _OPTIONS)
+
+    async def _close_unused(self) -> None:
+        kept = set(self._channels.values())
+        unused = [one for one, users in self._users.items() if not users and one not in kept]
+        for channel in unused:
+            del self._users[channel]
+        for channel in unused:
+            await channel.close()

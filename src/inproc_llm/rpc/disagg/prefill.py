@@ -1,0 +1,217 @@
+"""The prefill worker: runs a prompt, and keeps its cache in a room until decode fetches it."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from ...engine.limits import pages_for
+from ...engine.types import Job, Update
+from ...errors import QueueFullError
+from ...frontend.runtime import Runtime
+from .. import calls
+from ..calls import Calls, send
+from ..protocols import CallError, with_status
+from ..requests import Generation
+from ..responses import Responder
+from ..status import stuck_because
+from . import wire
+from .base import Leg
+from .budget import Budget, Share
+from .wire import Bootstrap, Layout
+
+
+@dataclass(frozen=True)
+class _Parcel:
+    header: dict[str, Any]
+    prompt_tokens: int
+    entries: list[memoryview]
+
+
+class _Room:
+    """Where the two calls of one request meet. Either may come first."""
+
+    def __init__(self, key: tuple[int, str]) -> None:
+        loop = asyncio.get_running_loop()
+        self.key = key
+        self.has_prefill = False
+        self.wanted: asyncio.Future[None] = loop.create_future()
+        """Decode has come."""
+        self.settled: asyncio.Future[None] = loop.create_future()
+        """The parcel is there, or never will be."""
+        self.parcel: _Parcel | None = None
+        self.share: Share | None = None
+        self.expiry: asyncio.TimerHandle | None = None
+
+
+class PrefillLeg(Leg):
+    """A prompt runs only once there is host memory for its cache, from one of two budgets.
+
+    One is kept for requests whose decode worker has come. Their parcels are always fetched, so
+    that budget always drains, whatever waits in the other for a peer that is late or dead.
+    """
+
+    def __init__(self, runtime: Runtime, calls: Calls) -> None:
+        super().__init__(runtime, calls)
+        self._rooms: dict[tuple[int, str], _Room] = {}
+        self._layout = Layout(runtime)
+        self._for_any = Budget(self._layout.budget_bytes)
+        self._for_wanted = Budget(self._layout.budget_bytes)
+
+    @property
+    def transfers(self) -> int:
+        return len(self._rooms)
+
+    @property
+    def held_bytes(self) -> int:
+        return self._for_any.used + self._for_wanted.used
+
+    def metrics(self) -> dict[str, Any]:
+        ready = sum(room.parcel is not None for room in self._rooms.values())
+        return {
+            "mode": "prefill",
+            "prefill_prealloc_queue_reqs": len(self._rooms) - ready,
+            "prefill_inflight_queue_reqs": ready,
+        }
+
+    def handlers(self) -> list[grpc.GenericRpcHandler]:
+        fetch = grpc.stream_stream_rpc_method_handler(with_status(self._fetch))
+        return [grpc.method_handlers_generic_handler(wire.SERVICE, {wire.METHOD: fetch})]
+
+    async def close(self) -> None:
+        for room in list(self._rooms.values()):
+            self._close(room)
+
+    async def generate(self, generation: Generation, bootstrap: Bootstrap, context: Any) -> None:
+        responder, job = Responder(generation), generation.job
+        if job.sampling.max_tokens == 0:  # Decode has nothing to do, and fetches nothing.
+            await self._accept(generation, context)
+            await responder.relay(self._engine.submit(job), context)
+            return
+        room = self._room(bootstrap.room, generation.id)
+        if room.has_prefill:
+            raise _taken(room)
+        room.has_prefill = True
+        try:
+            await self._accept(generation, context)
+            updates = await self._prefill(job, room)
+        finally:
+            # Once the parcel is there, the router may cancel or abort this call as it likes.
+            if room.parcel is None:
+                self._close(room)
+        await responder.send(updates, context)
+
+    async def _prefill(self, job: Job, room: _Room) -> list[Update]:
+        await self._reserve(room, sum(self._layout.sizes(len(job.prompt))))
+        sampling = dataclasses.replace(job.sampling, max_tokens=1)
+        job = dataclasses.replace(job, sampling=sampling, exports_cache=not room.settled.done())
+        upkeep = self._runtime.upkeep
+        layout, updates_before = self._layout.describe(), upkeep.updates
+        channel = self._engine.submit(job)
+        updates: list[Update] = []
+        while more := await channel.receive():
+            updates += more
+        updates.sort(key=lambda update: update.sample)
+        assert updates[0].outcome is not None
+        entries = updates[0].outcome.exported_cache
+        # If the weights changed meanwhile, there is no telling which ones made the entries.
+        if entries and not room.settled.done() and upkeep.updates == updates_before:
+            header = {
+                "layout": layout,
+                "prompt": wire.prompt_hash(job.prompt),
+                "first_tokens": [[update.token_ids[0], update.logprobs] for update in updates],
+            }
+            room.parcel = _Parcel(header, len(job.prompt), entries)
+            room.settled.set_result(None)
+            if not room.wanted.done():
+                loop = asyncio.get_running_loop()
+                room.expiry = loop.call_later(calls.STALL_SECONDS, self._close, room)
+        return updates
+
+    async def _reserve(self, room: _Room, size: int) -> None:
+        """Return with a share of either budget, or once decode has given up."""
+        for budget, or_until in ((self._for_any, [room.wanted]), (self._for_wanted, [])):
+            if room.settled.done():
+                return
+            room.share = share = budget.ask(size)
+            futures = [share.granted, room.settled, *or_until]
+            await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+            if share.granted.done():
+                return
+            share.release()
+
+    async def _fetch(self, _: Any, context: Any) -> None:
+        await send(context, wire.HEARTBEAT)
+        ask = await wire.receive_json(context, format=int, room=int, request_id=str)
+        if ask["format"] != wire.FORMAT:
+            raise wire.mismatched(
+                f"they speak transfer formats {wire.FORMAT} and {ask['format']}. "
+                "Install the same version on both"
+            )
+        room = self._room(ask["room"], ask["request_id"])
+        if room.wanted.done():
+            raise _taken(room)
+        room.wanted.set_result(None)
+        if room.expiry is not None:
+            room.expiry.cancel()
+        came = time.monotonic()
+        try:
+            await wire.beat_until(room.settled, context, lambda: self._check_hope(room, came))
+            if room.parcel is None:
+                raise CallError(grpc.StatusCode.NOT_FOUND, "The prefill ended without a result.")
+            await self._hand_over(room.parcel, context)
+        finally:
+            self._close(room)
+
+    def _check_hope(self, room: _Room, came: float) -> None:
+        if stuck := stuck_because(self._engine):
+            raise CallError(grpc.StatusCode.UNAVAILABLE, stuck)
+        if not room.has_prefill:
+            self._calls.check_serving()
+            if time.monotonic() - came > calls.STALL_SECONDS:
+                details = f"No prefill request came within {calls.STALL_SECONDS:g} seconds."
+                raise CallError(grpc.StatusCode.NOT_FOUND, details)
+
+    async def _hand_over(self, parcel: _Parcel, context: Any) -> None:
+        await wire.send_json(context, **parcel.header)
+        first_page = (await wire.receive_json(context, first_page=int))["first_page"]
+        if not 0 <= first_page < pages_for(parcel.prompt_tokens):
+            raise wire.broken(f"the prompt has no page {first_page}")
+        sizes = self._layout.sizes(parcel.prompt_tokens, first_page)
+        tails = (entry[-size:] for entry, size in zip(parcel.entries, sizes, strict=True))
+        for piece in wire.pieces(tails):
+            await send(context, piece)
+
+    def _room(self, number: int, request_id: str) -> _Room:
+        # The router draws numbers at random and does not check them, so the id is part of the key.
+        key = (number, request_id)
+        if key not in self._rooms:
+            self._calls.check_serving()
+            if len(self._rooms) >= 2 * self._calls.limit:
+                raise QueueFullError(
+                    f"{len(self._rooms):,} transfers wait for their peer. Try again later, or "
+                    "raise max_waiting."
+                )
+            self._rooms[key] = _Room(key)
+        return self._rooms[key]
+
+    def _close(self, room: _Room) -> None:
+        if self._rooms.get(room.key) is room:
+            del self._rooms[room.key]
+        room.parcel = None
+        if room.share is not None:
+            room.share.release()
+        if room.expiry is not None:
+            room.expiry.cancel()
+        if not room.settled.done():
+            room.settled.set_result(None)
+
+
+def _taken(room: _Room) -> CallError:
+    details = f"Room {room.key[0]} is already in use for request {room.key[1]!r}."
+    return CallError(grpc.StatusCode.ALREADY_EXISTS, details)

@@ -1,0 +1,168 @@
+"""The format of a KV transfer: one call with a stream each way, on the prefill worker's port.
+
+    prefill  a heartbeat
+    decode   {"format", "room", "request_id"}
+    prefill  {"layout", "prompt", "first_tokens"}     once the prompt has run
+    decode   {"first_page"}                           once it has memory for the rest
+    prefill  each part of the cache in turn, as raw bytes
+
+The three short messages are JSON. A side that owes one sends heartbeats until it can.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import json
+import sys
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from ...engine.limits import PAGE_SIZE, pages_for
+from ...frontend.runtime import Runtime
+from .. import calls
+from ..protocols import CallError
+
+FORMAT = 1
+SERVICE = "inproc_llm.KvTransfer"
+METHOD = "Fetch"
+PIECE_BYTES = 1 << 20
+HEARTBEAT = b"."
+_BEATS_BEFORE_STALL = 10
+_MAX_BUDGET_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class Bootstrap:
+    """Where the router has told both legs of a request to meet."""
+
+    host: str
+    port: int
+    room: int
+
+
+class Layout:
+    """What two engines must have in common for one to go on from the other's cache."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        parts = runtime.engine.cache_parts
+        self._parts = [(part.per, str(part.dtype), part.shape, part.entry_bytes) for part in parts]
+        whole_cache = sum(self.sizes(runtime.engine.sizes.max_pages * PAGE_SIZE))
+        self.budget_bytes = min(whole_cache, _MAX_BUDGET_BYTES)
+
+    def describe(self) -> dict[str, str]:
+        """Most telling first: another dtype, say, also makes other weights."""
+        runtime = self._runtime
+        config = runtime.info.config.get_text_config()
+        rotary = getattr(config, "rope_parameters", None) or {}
+        positions = [rotary, getattr(config, "sliding_window", None)]
+        if rotary.get("rope_type") in ("longrope", "dynamic"):  # Set by the context limit.
+            positions.append(runtime.engine.sizes.max_context)
+        return {
+            "model type": config.model_type,
+            "dtype": str(runtime.dtype),
+            "back end": runtime.engine.backend,
+            "byte order": sys.byteorder,
+            "page size": str(PAGE_SIZE),
+            "cache shapes": json.dumps(self._parts),
+            "position encoding": json.dumps(positions, sort_keys=True, default=str),
+            "weights": runtime.upkeep.weights_id,
+        }
+
+    def sizes(self, prompt_tokens: int, first_page: int = 0) -> list[int]:
+        """The bytes of each part that a prompt has from `first_page` on."""
+        pages = pages_for(prompt_tokens) - first_page
+        return [size * (pages if per == "page" else 1) for per, _, _, size in self._parts]
+
+
+def prompt_hash(prompt: list[int]) -> str:
+    return hashlib.blake2b(array("i", prompt), digest_size=16).hexdigest()
+
+
+def broken(what: str) -> CallError:
+    return CallError(grpc.StatusCode.DATA_LOSS, f"The transfer is broken: {what}.")
+
+
+def mismatched(what: str) -> CallError:
+    details = f"The prefill and decode workers do not match: {what}."
+    return CallError(grpc.StatusCode.FAILED_PRECONDITION, details)
+
+
+async def _next_message(stream: Any) -> bytes | None:
+    try:
+        async with asyncio.timeout(calls.STALL_SECONDS):
+            message = await stream.read()
+    except TimeoutError:
+        details = f"The peer sent nothing for {calls.STALL_SECONDS:g} seconds."
+        raise CallError(grpc.StatusCode.DEADLINE_EXCEEDED, details) from None
+    return message if isinstance(message, bytes) else None
+
+
+async def receive(stream: Any) -> bytes:
+    if (message := await _next_message(stream)) is None:
+        raise broken("it ended early")
+    return message
+
+
+async def receive_json(stream: Any, **types: type) -> dict[str, Any]:
+    """The next message that is no heartbeat. It must have these fields, of these types."""
+    while (message := await receive(stream)) == HEARTBEAT:
+        pass
+    try:
+        fields = json.loads(message)
+    except (ValueError, RecursionError):
+        raise broken("a message is not JSON") from None
+    for name, kind in types.items():
+        if not isinstance(fields, dict) or type(fields.get(name)) is not kind:
+            raise broken(f"a message lacks {name!r}")
+    return dict(fields)
+
+
+async def send_json(stream: Any, **fields: Any) -> None:
+    await calls.send(stream, json.dumps(fields).encode())
+
+
+async def beat_until(
+    future: asyncio.Future[Any], stream: Any, check: Callable[[], None] = lambda: None
+) -> None:
+    """Wait, however long a queue makes it, and meanwhile show the peer that this side is alive."""
+    while not future.done():
+        await asyncio.wait([future], timeout=calls.STALL_SECONDS / _BEATS_BEFORE_STALL)
+        if not future.done():
+            check()
+            await calls.send(stream, HEARTBEAT)
+
+
+def pieces(entries: Iterable[memoryview]) -> Iterator[bytes]:
+    """The entries' bytes, in messages of `PIECE_BYTES` and a last shorter one."""
+    pending: list[memoryview] = []
+    room = PIECE_BYTES
+    for entry in entries:
+        while len(entry) >= room:
+            yield b"".join([*pending, entry[:room]])
+            pending, entry, room = [], entry[room:], PIECE_BYTES
+        pending.append(entry)
+        room -= len(entry)
+    if room < PIECE_BYTES:
+        yield b"".join(pending)
+
+
+async def receive_entries(stream: Any, sizes: Iterable[int]) -> list[bytearray]:
+    entries = []
+    piece = memoryview(b"")
+    for size in sizes:
+        entries.append(bytearray(size))
+        unfilled = memoryview(entries[-1])
+        while unfilled:
+            piece = piece or memoryview(await receive(stream))
+            count = min(len(piece), len(unfilled))
+            unfilled[:count] = piece[:count]
+            piece, unfilled = piece[count:], unfilled[count:]
+    if piece or await _next_message(stream) is not None:
+        raise broken("it has more bytes than its header says")
+    return entries

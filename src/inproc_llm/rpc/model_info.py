@@ -1,0 +1,120 @@
+"""What the worker tells the router about its model, so that both make the same prompts."""
+
+from __future__ import annotations
+
+import io
+import json
+import shutil
+import tempfile
+import threading
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from ..errors import InvalidRequestError
+from ..frontend.runtime import Runtime
+
+_HARMONY_TYPE = "gpt_oss"
+_HARMONY_ARCHITECTURE = "GptOssForCausalLM"
+_HARMONY_NAME = "gpt-oss"
+_ROUTER_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class Identity:
+    """The router trusts an advertised path before it asks for the tokenizer.
+
+    A hub id or the model's folder could hold another revision or template than the one in use. So
+    the path is a private folder with this engine's own files: a router on this host reads it, and
+    one elsewhere finds nothing there and fetches the same files by GetTokenizer.
+    """
+
+    def __init__(self, runtime: Runtime, served_name: str) -> None:
+        self._runtime = runtime
+        self._served_name = served_name
+        self._harmony = runtime.codec.format_name == "harmony"
+        if _HARMONY_NAME in served_name.lower() and not self._harmony:
+            raise InvalidRequestError(
+                f"The router renders Harmony prompts for a model named {served_name!r}, but this "
+                f"LLM's chat format is {runtime.codec.format_name!r}. Give a served_name without "
+                f"{_HARMONY_NAME!r}."
+            )
+        self._lock = threading.Lock()
+        self._folder: Path | None = None
+        self._bundle = b""
+
+    def model_info(self) -> dict[str, Any]:
+        """The fields of GetModelInfo. The first call writes files, and may take a second."""
+        runtime = self._runtime
+        config, tokenizer = runtime.info.config, runtime.tokenizer
+        model_type, architectures = config.model_type, list(config.architectures or ())
+        # The router takes either as the sign of Harmony.
+        if self._harmony:
+            model_type = _HARMONY_TYPE
+        elif model_type == _HARMONY_TYPE or _HARMONY_ARCHITECTURE in architectures:
+            model_type, architectures = "", []
+        # The router's own default temperature is 1, also for a model that is greedy here.
+        defaults = {"temperature": 0.0, **runtime.info.sampling_defaults}
+        context = runtime.engine.sizes.step.context
+        return {
+            "model_path": self._served_name,
+            "served_model_name": self._served_name,
+            "tokenizer_path": str(self._export()),
+            "is_generation": True,
+            "model_type": model_type,
+            "architectures": architectures,
+            "model_dtype": str(runtime.dtype).removeprefix("torch."),
+            "max_context_length": context,
+            "max_req_input_len": context - 1,
+            "vocab_size": runtime.engine.vocab_size,
+            "eos_token_ids": sorted(runtime.codec.end_token_ids),
+            "pad_token_id": tokenizer.pad_token_id,
+            "bos_token_id": tokenizer.bos_token_id,
+            "default_sampling_params_json": json.dumps(
+                {name: defaults[name] for name in _ROUTER_DEFAULTS if name in defaults}
+            ),
+        }
+
+    def tokenizer_zip(self) -> bytes:
+        self._export()
+        return self._bundle
+
+    def close(self) -> None:
+        with self._lock:
+            if self._folder is not None:
+                shutil.rmtree(self._folder, ignore_errors=True)
+            self._bundle = b""
+
+    def _export(self) -> Path:
+        with self._lock:
+            if self._folder is None:
+                files = self._files()
+                buffer = io.BytesIO()
+                folder = Path(tempfile.mkdtemp(prefix="inproc-llm-tokenizer-"))
+                with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as bundle:
+                    for name, text in files.items():
+                        bundle.writestr(name, text)
+                        (folder / name).write_text(text, encoding="utf-8")
+                self._folder, self._bundle = folder, buffer.getvalue()
+            return self._folder
+
+    def _files(self) -> dict[str, str]:
+        runtime = self._runtime
+        with tempfile.TemporaryDirectory() as scratch:
+            runtime.tokenizer.save_pretrained(scratch)
+            vocabulary, settings = (
+                json.loads((Path(scratch) / name).read_bytes())
+                for name in ("tokenizer.json", "tokenizer_config.json")
+            )
+        # A tokenizer remembers the padding and truncation of its last call, and saves them.
+        vocabulary.update(padding=None, truncation=None)
+        settings.pop("chat_template", None)
+        ends = {"eos_token_id": sorted(runtime.codec.end_token_ids)}
+        files = {
+            "tokenizer.json": json.dumps(vocabulary, ensure_ascii=False),
+            "tokenizer_config.json": json.dumps(settings),
+            "config.json": runtime.info.config.to_json_string(),
+            "generation_config.json": json.dumps(ends),
+        }
+        if runtime.codec.chat_template is not None:
+            files["chat_template.jinja"] = runtime.codec.chat_template
+        return files

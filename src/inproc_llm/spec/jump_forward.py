@@ -1,0 +1,30 @@
+"""Drafts from a grammar: where only one continuation is legal, it is the draft."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..engine.drafter import Draftable
+from .base import Guess, Terms, draft_limit
+
+# The text is certain, but the model may split it into other tokens.
+_CHANCE = 0.95
+
+
+class Forced:
+    is_cheap = True
+
+    def guess(self, samples: Sequence[Draftable], terms: Terms) -> list[Guess | None]:
+        return [None if sample.guide is None else _forced(sample, terms) for sample in samples]
+
+    def release(self, sample: Draftable) -> None:
+        pass
+
+    def free_memory(self) -> None:
+        pass
+
+
+def _forced(sample: Draftable, terms: Terms) -> Guess:
+    assert sample.guide is not None
+    tokens = list(sample.guide.forced()[: max(draft_limit(sample, terms), 0)])
+    return Guess(tokens, [_CHANCE**count for count in range(1, len(tokens) + 1)])

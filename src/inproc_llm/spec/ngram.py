@@ -1,0 +1,108 @@
+"""Drafts by copying: from the sample's own prompt and output, or from recent outputs."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Sequence
+
+from ..engine.drafter import Draftable
+from .acceptance import TrackRecord
+from .base import Guess, Terms, draft_limit
+from .token_index import LONGEST_MATCH, TokenIndex
+
+# The longer a match, the likelier it goes on. Each kind starts at one of these lengths.
+_KIND_LENGTHS = (1, 2, 3, 4, 6, 10, 20)
+_PRIORS = (0.12, 0.25, 0.4, 0.55, 0.7, 0.82, 0.92)
+_KINDS = [bisect_right(_KIND_LENGTHS, length) - 1 for length in range(LONGEST_MATCH + 1)]
+_SHORT_MATCH = 4
+_BOUNDARY = -1
+_STORE_TOKENS = 1 << 17
+
+
+class RecentOutputs:
+    """The latest outputs, in two halves: when the newer is full, the older is dropped."""
+
+    def __init__(self, capacity: int = _STORE_TOKENS) -> None:
+        self.indexes: list[TokenIndex] = []
+        self._half = capacity // 2
+        self._tokens: list[int] = []
+
+    def add(self, tokens: Sequence[int]) -> None:
+        kept = [*tokens[-self._half + 1 :], _BOUNDARY]
+        if not self.indexes or len(self._tokens) + len(kept) > self._half:
+            self._tokens = []
+            self.indexes = [TokenIndex(self._tokens), *self.indexes[:1]]
+        self._tokens += kept
+        self.indexes[0].catch_up()
+
+
+class _Follower:
+    """One sample's best match, which is searched for again only when it breaks or is short."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self.record = TrackRecord(_PRIORS)
+        self._tokens = tokens
+        self._own = TokenIndex(tokens)
+        self._text: Sequence[int] = tokens
+        self._length = self._end = self._seen = 0
+
+    def guess(self, recent: RecentOutputs, limit: int, least_chance: float) -> Guess:
+        self.record.begin(self._tokens)
+        self._follow(recent)
+        text, record = self._text, self.record
+        draft = record.latest.tokens
+        for count in range(limit if self._length else 0):
+            place = self._end + count
+            # A match that runs into the present repeats itself.
+            token = text[place] if place < len(text) else draft[place - len(text)]
+            if token == _BOUNDARY:
+                break
+            if record.add(token, _KINDS[min(self._length + count, LONGEST_MATCH)]) < least_chance:
+                break
+        return record.latest
+
+    def _follow(self, recent: RecentOutputs) -> None:
+        tokens = self._tokens
+        count = len(tokens) - self._seen
+        follows = self._length >= _SHORT_MATCH and (
+            self._text[self._end : self._end + count] == tokens[self._seen :]
+        )
+        self._seen = len(tokens)
+        if follows:
+            self._length += count
+            self._end += count
+            return
+        self._text = tokens
+        self._length, self._end = self._own.longest_match(tokens)
+        for index in recent.indexes:
+            length, end = index.longest_match(tokens)
+            # Among unrelated texts, a short match is mere chance.
+            if length > max(self._length, 2) and index.tokens[end] != _BOUNDARY:
+                self._text, self._length, self._end = index.tokens, length, end
+
+
+class Lookup:
+    is_cheap = True
+
+    def __init__(self) -> None:
+        self._recent = RecentOutputs()
+        self._followers: dict[int, _Follower] = {}
+
+    def guess(self, samples: Sequence[Draftable], terms: Terms) -> list[Guess]:
+        guesses = []
+        for sample in samples:
+            follower = self._followers.get(sample.id)
+            if follower is None:
+                follower = self._followers[sample.id] = _Follower(sample.tokens)
+            limit = draft_limit(sample, terms)
+            guesses.append(follower.guess(self._recent, limit, terms.least_chance))
+        return guesses
+
+    def release(self, sample: Draftable) -> None:
+        self._followers.pop(sample.id, None)
+        if len(sample.tokens) > sample.prompt_length + 1:
+            # With the prompt's end, a repeated request matches from its first token.
+            self._recent.add(sample.tokens[max(sample.prompt_length - LONGEST_MATCH, 0) :])
+
+    def free_memory(self) -> None:
+        self._recent = RecentOutputs()

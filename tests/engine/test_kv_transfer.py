@@ -1,0 +1,120 @@
+"""Arrivals in an engine that the test steps by hand, also with overlapped steps."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from inproc_llm.engine import kv_transfer
+from inproc_llm.engine.output_queue import Channel
+from inproc_llm.engine.types import Job
+from inproc_llm.options import Sampling
+from tests.engine.runner.test_overlap import Drafts, assert_greedy
+from tests.pretend_gpu import Rig, load_reference, put_on_gpu, tokens_of
+from tests.tiny import random_prompt
+
+PROMPT = random_prompt(70)
+
+
+@pytest.fixture(scope="module")
+def model(tiny_folder):
+    return load_reference(tiny_folder)
+
+
+@pytest.fixture(params=["blocking", "overlapped"])
+def new_rig(request, model, monkeypatch):
+    def new_rig(**settings):
+        gpu = put_on_gpu(model, monkeypatch) if request.param == "overlapped" else None
+        return Rig(model, gpu, **settings)
+
+    return new_rig
+
+
+def submit(rig, job):
+    channel = Channel(None, rig.loop.drop)
+    rig.loop.enqueue(rig.loop.accept(job, channel))
+    return channel
+
+
+def fetch(prefill, decode, prompt, is_current=lambda: True):
+    channel = submit(prefill, Job(prompt, Sampling(max_tokens=1), exports_cache=True))
+    prefill.drain()
+    (update,) = channel.receive_blocking()
+    promise, pages = decode.loop.transfers.promise(prompt), -(-len(prompt) // 16)
+    entries = [
+        bytearray(entry[len(entry) // pages * len(promise.pages) :])
+        for entry in update.outcome.exported_cache
+    ]
+    return kv_transfer.Arrival(
+        promise, entries, [(update.token_ids[0], None)], is_current, lambda: None
+    )
+
+
+def finish(decode, prompt, arrival, oracle):
+    channel = submit(decode, Job(prompt, Sampling(max_tokens=6), arrival=arrival))
+    decode.drain()
+    assert_greedy(oracle, prompt, tokens_of(channel.receive_blocking()), 6)
+    assert not arrival.entries
+    return decode.loop.totals["transferred_tokens"], decode.loop.totals["transfer_fallbacks"]
+
+
+@pytest.mark.parametrize("pressure", [1, 70, 90, 127])
+def test_promised_pages_survive_their_eviction(new_rig, tiny_oracle, pressure):
+    prefill, decode = new_rig(), new_rig(kv_cache_tokens=128)
+    decode.run([(PROMPT, {"max_tokens": 1})])
+    arrival = fetch(prefill, decode, PROMPT)
+    assert len(arrival.promise.pages) == 4 and decode.loop.pool.used == 0
+    decode.run([(random_prompt(pressure, seed=1), {"max_tokens": 1})])
+    assert finish(decode, PROMPT, arrival, tiny_oracle) == (6, 0)
+
+
+def test_pages_that_were_cached_since_the_fetch_are_shared(new_rig, tiny_oracle):
+    prefill, decode = new_rig(), new_rig()
+    arrival = fetch(prefill, decode, PROMPT)
+    decode.run([(PROMPT[:40], {"max_tokens": 1})])
+    assert finish(decode, PROMPT, arrival, tiny_oracle) == (38, 0)
+
+
+@pytest.mark.parametrize("mishap", ["flush", "new weights", "no memory"])
+def test_an_arrival_that_cannot_be_trusted_is_computed(new_rig, tiny_oracle, monkeypatch, mishap):
+    prefill, decode = new_rig(), new_rig()
+    decode.run([(PROMPT[:40], {"max_tokens": 1})])
+    arrival = fetch(prefill, decode, PROMPT, is_current=lambda: mishap != "new weights")
+    if mishap == "flush":
+        decode.loop.pool.forget_prefixes()
+    elif mishap == "no memory":
+
+        def fail(tensor, places):
+            raise MemoryError
+
+        monkeypatch.setattr(kv_transfer, "_indices", fail)
+    assert finish(decode, PROMPT, arrival, tiny_oracle) == (0, 1)
+
+
+def test_an_arrival_is_drafted_for_at_once_also_beside_a_step_in_flight(new_rig):
+    prefill = new_rig()
+    text = PROMPT + tokens_of(prefill.run([(PROMPT, {"max_tokens": 5})])[0])
+    decode = new_rig(drafter=Drafts(text, active=True), max_batch_tokens=8)
+    arrival = fetch(prefill, decode, PROMPT)
+    decode.submit(random_prompt(60, seed=1), max_tokens=0)
+    decode.step(2)
+    channel = submit(decode, Job(PROMPT, Sampling(max_tokens=5), stream=True, arrival=arrival))
+    decode.drain()
+    assert [update.token_ids for update in channel.receive_blocking()] == [text[70:71], text[71:]]
+
+
+@settings(max_examples=5)
+@given(st.lists(st.tuples(st.integers(1, 70), st.booleans(), st.integers(0, 3)), max_size=8))
+def test_arrivals_among_local_requests_in_a_small_cache(new_rig, tiny_oracle, requests):
+    prefill, decode = new_rig(), new_rig(kv_cache_tokens=128, max_running=3, max_batch_tokens=32)
+    channels = []
+    for number, (length, arrives, steps) in enumerate(requests):
+        prompt = random_prompt(70, seed=number % 2)[:length]
+        arrival = fetch(prefill, decode, prompt) if arrives else None
+        channels.append(
+            (prompt, submit(decode, Job(prompt, Sampling(max_tokens=18), arrival=arrival)))
+        )
+        decode.step(steps)
+    decode.drain()
+    for prompt, channel in channels:
+        assert_greedy(tiny_oracle, prompt, tokens_of(channel.receive_blocking()), 18)
+    assert decode.loop.totals["transfer_fallbacks"] == 0
