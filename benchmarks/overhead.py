@@ -68,7 +68,7 @@ async def milliseconds_a_step(llm: LLM, lengths: Sequence[int], queued: int) -> 
         async for _ in llm.generate_stream(prompt, ignore_eos=True):
             pass
 
-    await asyncio.wrap_future(engine.call(install, "accepted"))
+    await asyncio.wrap_future(engine._call(install, "accepted"))
     rng = random.Random()
     prompts = [random_request(rng, _PROMPT_TOKENS, 0).prompt for _ in range(STREAMS + queued)]
     readers = [asyncio.create_task(read(prompt)) for prompt in prompts]

@@ -61,7 +61,7 @@ class Ours:
         if name == "draft-model":
             speculate = DraftModel(model_folder(arguments.draft))
         runtime = llm._runtime
-        model = runtime.engine.call(lambda loop: loop.model).result()
+        model = runtime.engine._call(lambda loop: loop.model).result()
         target = LoadedModel(model=model, info=runtime.info, tokenizer=llm.tokenizer)
         self._drafter = make_drafter(target, runtime.engine.sizes, Settings(speculate=speculate))
         self._start_afresh()
@@ -111,7 +111,7 @@ class Ours:
             if self._drafter is not None:
                 self._drafter.free_memory()
 
-        self.llm._runtime.engine.call(take, "accepted").result()
+        self.llm._runtime.engine._call(take, "accepted").result()
 
 
 class Peer:

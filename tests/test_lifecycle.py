@@ -41,7 +41,7 @@ def memory_of(llm):
         tensors = [*loop.model.weights.tensors, *loop.runner.cache.tensors]
         return [weakref.ref(tensor) for tensor in tensors]
 
-    return llm._runtime.engine.call(watch).result()
+    return llm._runtime.engine._call(watch).result()
 
 
 def assert_freed(memory, thread):
@@ -324,7 +324,7 @@ import gc, weakref
 gc.disable()
 from inproc_llm import LLM
 llm = LLM({str(tmp_path)!r})
-weight = llm._runtime.engine.call(lambda loop: weakref.ref(loop.model.weights.tensors[0])).result()
+weight = llm._runtime.engine._call(lambda loop: weakref.ref(loop.model.weights.tensors[0])).result()
 del llm
 assert weight() is None
 """

@@ -90,7 +90,7 @@ class Soak:
         llm = self.crowded.llm
         while (stats := llm.stats()).running or stats.waiting:
             time.sleep(0.01)
-        llm._runtime.engine.call(_empty_caches, "accepted").result()
+        llm._runtime.engine._call(_empty_caches, "accepted").result()
         if held := llm.stats().kv_tokens_used:
             self.problems.append(f"The idle engine holds pages for {held} tokens.")
         return Footprint.now()

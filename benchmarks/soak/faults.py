@@ -43,7 +43,7 @@ def break_steps(llm: LLM, rng: random.Random, chance: float, counts: Counter[str
 
         vars(loop.runner).update(launch=failing_launch, collect=failing_collect)
 
-    llm._runtime.engine.call(install).result()
+    llm._runtime.engine._call(install).result()
 
 
 def close_a_loop_under_its_request(llm: LLM) -> None:

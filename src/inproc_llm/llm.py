@@ -201,18 +201,18 @@ class LLM:
         Running requests finish on the old weights, and the others wait for the new ones. If a
         name or a shape is wrong, nothing changes.
         """
-        await self._wait_for(self._runtime.upkeep.update_weights(state_dict))
+        await self._wait_for(self._runtime.engine.update_weights(state_dict))
 
     async def sleep(self) -> None:
         """Finish the accepted requests, then free the KV cache and move the weights off the GPU.
 
         Until `wake()`, calls raise `EngineAsleepError`. `update_weights` still works.
         """
-        await self._wait_for(self._runtime.upkeep.sleep())
+        await self._wait_for(self._runtime.engine.sleep())
 
     async def wake(self) -> None:
         """Take back the memory that `sleep` gave up, and answer again."""
-        await self._wait_for(self._runtime.upkeep.wake())
+        await self._wait_for(self._runtime.engine.wake())
 
     def serve_grpc(
         self,

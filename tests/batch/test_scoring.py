@@ -45,7 +45,7 @@ def test_a_full_context_is_scored_without_all_its_logits(tiny_llm, tiny_oracle):
         logits = loop.model.logits
         loop.model.logits = lambda hidden: projected.append(len(hidden)) or logits(hidden)
 
-    tiny_llm._runtime.engine.call(watch).result()
+    tiny_llm._runtime.engine._call(watch).result()
     text = random_prompt(511)
     assert_scores_match(tiny_oracle, [7], [text], tiny_llm.sync.score([7], [text]))
     assert sum(projected) == 511 and max(projected) <= 128

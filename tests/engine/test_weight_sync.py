@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from inproc_llm import EngineAsleepError, EngineClosedError, InvalidRequestError, LLMError
-from inproc_llm.engine import weight_sync
+from inproc_llm.engine import sleep
 from inproc_llm.engine.loader.fingerprint import tensor_digest
 from tests.families import save_family
 from tests.tiny import assert_greedy_matches, random_model, random_prompt, save_tiny
@@ -23,7 +23,7 @@ def newer():
 
 
 def on_engine(llm, function):
-    return llm._runtime.engine.call(function).result()
+    return llm._runtime.engine._call(function).result()
 
 
 def assert_answers_as(model, llm):
@@ -66,13 +66,13 @@ def test_other_families_take_their_state_dict(make_llm, tmp_path, family):
     save_family(tmp_path / "old", family)
     newer = save_family(tmp_path / "new", family, seed=1)
     llm = make_llm(tmp_path / "old")
-    before = llm._runtime.upkeep.weights_id
+    before = llm._runtime.engine.weights_id
     llm.sync.generate(PROMPT, **SHORT)
     llm.sync.sleep()
     llm.sync.update_weights(newer.state_dict())
     llm.sync.wake()
     assert_answers_as(newer, llm)
-    assert llm._runtime.upkeep.weights_id != before
+    assert llm._runtime.engine.weights_id != before
 
 
 @pytest.mark.parametrize(
@@ -210,9 +210,7 @@ def test_the_last_of_overlapping_sleeps_and_wakes_decides(tiny_llm, tiny_oracle)
 @pytest.fixture
 def parking_llm(make_llm, monkeypatch):
     """Treats its host memory as a GPU's, so that `sleep` moves the weights."""
-    monkeypatch.setattr(
-        weight_sync, "device_storages", lambda ts: [t.untyped_storage() for t in ts]
-    )
+    monkeypatch.setattr(sleep, "device_storages", lambda ts: [t.untyped_storage() for t in ts])
     return make_llm(backend="reference")
 
 

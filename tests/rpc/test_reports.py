@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from smg_grpc_proto.generated import common_pb2
 from transformers import AutoTokenizer
 
-from inproc_llm.rpc import kv_events, status
+from inproc_llm.rpc import health, kv_events
 from tests.conftest import wait_until
 from tests.rpc.client import completions, fails_with, held
 from tests.tiny import END, VOCAB, random_prompt
@@ -33,7 +33,7 @@ def test_busy_is_healthy_and_stuck_or_dead_is_not(worker, monkeypatch):
         assert worker.ask("HealthCheck").healthy
         assert next(watch).status == standard.Check(request()).status == SERVING
         with monkeypatch.context() as patch:
-            patch.setattr(status, "STUCK_SECONDS", 0)
+            patch.setattr(health, "STUCK_SECONDS", 0)
             assert "stuck" in worker.ask("HealthCheck").message
             assert next(watch).status == standard.Check(request()).status == NOT_SERVING
     assert next(watch).status == SERVING

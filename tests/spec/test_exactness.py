@@ -49,7 +49,7 @@ def step_sizes(llm):
             sizes.append(sum(len(chunk.token_ids) for chunk in plan)) or launch(plan)
         )
 
-    llm._runtime.engine.call(watch).result()
+    llm._runtime.engine._call(watch).result()
     return sizes
 
 

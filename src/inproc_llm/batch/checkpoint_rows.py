@@ -47,7 +47,7 @@ def row_key(runtime: Runtime, row: int, ask: Ask, prompt: Prompt) -> str:
         options[name] = ask.given[name]
     facts = [
         row,
-        runtime.upkeep.weights_id,
+        runtime.engine.weights_id,
         runtime.engine.sizes.max_context,
         runtime.codec.format_name if ask.chat else None,
         sorted(prompt.end_token_ids),

@@ -92,7 +92,7 @@ class _Batch:
         runtime, key = self._runtime, None
         try:
             prompt = await runtime.encode_off_loop(ask)
-            updates = runtime.upkeep.updates
+            updates = runtime.engine.num_weight_updates
             if self._file is not None:
                 key = row_key(runtime, row, ask, prompt)
                 if self._resume(self._file, row, key, prompt):
@@ -105,7 +105,11 @@ class _Batch:
             self._fail(row, error)
             return
         # Across an update, there is no telling which weights answered.
-        if self._file is not None and key is not None and updates == runtime.upkeep.updates:
+        if (
+            self._file is not None
+            and key is not None
+            and updates == runtime.engine.num_weight_updates
+        ):
             self._file.append(row, key, to_record(reply))
         self._progress.advance()
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 import logging
 import os
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, Literal, TypeVar
 
@@ -29,10 +30,13 @@ from .barrier import Gate
 from .core import Loop
 from .drafter import Drafter
 from .limits import PAGE_SIZE
-from .models.base import Model
+from .loader.load import LoadedModel
 from .output_queue import Channel, wake
+from .scheduler.page_pool import CacheListener
 from .sizing import Sizes
-from .types import Job
+from .sleep import SleepMode
+from .types import Job, Promise
+from .weight_sync import WeightUpdater
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -44,7 +48,14 @@ _JOIN_SECONDS = 30
 class Engine:
     """Every method may be called from any thread."""
 
-    def __init__(self, model: Model, sizes: Sizes, settings: Settings, drafter: Drafter | None):
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        sizes: Sizes,
+        settings: Settings,
+        drafter: Drafter | None,
+    ) -> None:
+        model = loaded.model
         self.sizes = sizes
         self.vocab_size = model.vocab_size
         self.layer_count = model.layer_count
@@ -67,6 +78,10 @@ class Engine:
         # Only now: building the loop tries the kernels, and may fall back.
         self.backend = model.ops.name
         self._last_stats = Stats(0, 0, 0, 0, self.backend)
+        digests, variant = loaded.info.weight_digests, _variant(loaded, settings)
+        self._updater = WeightUpdater(model.weights, digests, variant, self.fail)
+        self._sleep_mode = SleepMode(self._updater)
+        self._sleeps: set[Future[None]] = set()  # Those that no wake or cancel has undone.
         self._thread = threading.Thread(target=self._serve, name="inproc-llm", daemon=True)
         self._thread.start()
 
@@ -78,6 +93,15 @@ class Engine:
     def forked(self) -> bool:
         """Whether this is a child process, which has the engine's memory but not its thread."""
         return os.getpid() != self._pid
+
+    @property
+    def weights_id(self) -> str:
+        """The same for the same weights, in any process."""
+        return self._updater.weights_id
+
+    @property
+    def num_weight_updates(self) -> int:
+        return self._updater.num_updates
 
     def check_open(self) -> None:
         if self.forked:
@@ -121,22 +145,54 @@ class Engine:
             self._inbox.put(lambda gate: gate.add(job, channel, private_root))
         return channel
 
-    def call(
-        self, function: Callable[[Loop], T], after: Literal["running", "accepted"] | None = None
-    ) -> Future[T]:
-        """Run `function` on the engine thread, between steps.
+    def update_weights(self, state_dict: Mapping[str, Any]) -> Future[None]:
+        """Running requests finish on the old weights, and the others wait for the new ones."""
+        self.check_open()
+        tensors = self._updater.prepare(state_dict)
 
-        With `after`, it first waits for the requests that have started, or for all that were
-        accepted, and the others wait for it.
-        """
-        future: Future[T] = Future()
+        def update(loop: Loop) -> None:
+            # While the engine sleeps the device may be full, so the write waits for the wake.
+            self._updater.apply(tensors, defer=self._sleep_mode.weights_offloaded)
+            loop.pool.forget_prefixes()
+
+        return self._call(update, after="running")
+
+    def sleep(self) -> Future[None]:
+        """New requests are refused from now on, unless the future is cancelled or fails."""
         self.check_open()
         with self._lock:
-            self.check_open()
-            self._calls.add(future)
-            future.add_done_callback(self._calls.discard)
-            self._inbox.put(lambda gate: gate.call(function, future, after))
+            future = self._call(self._sleep_mode.sleep, after="accepted")
+            self.asleep = True
+            self._sleeps.add(future)
+        future.add_done_callback(self._undo_unfinished_sleep)
         return future
+
+    def wake(self) -> Future[None]:
+        self.check_open()
+        with self._lock:
+            undone = set(self._sleeps)
+            return self._call(lambda loop: self._wake(loop, undone), "accepted" if undone else None)
+
+    def reset_prefix_cache(self) -> Future[None]:
+        """Running requests keep their pages, so this does not wait for them."""
+        return self._call(lambda loop: loop.pool.forget_prefixes())
+
+    def subscribe_to_cache(self, listener: CacheListener) -> None:
+        """Tell `listener` of every public prefix that is cached, and then of each change."""
+        self._call(lambda loop: loop.pool.subscribe(listener))
+
+    def unsubscribe_from_cache(self, listener: CacheListener) -> None:
+        self._call(lambda loop: loop.pool.listeners.remove(listener))
+
+    def count_waiting_tokens(self) -> Future[int]:
+        return self._call(lambda loop: sum(len(seq.tokens) for seq in loop.scheduler.waiting))
+
+    def find_local_prefix(self, prompt: list[int]) -> Future[Promise]:
+        """The cached pages at the start of `prompt`, which a KV transfer need not fetch."""
+        return self._call(lambda loop: loop.transfers.promise(prompt))
+
+    def note_failed_transfer(self, reason: str) -> None:
+        self._call(lambda loop: loop.transfers.fall_back(reason))
 
     def stats(self) -> Stats:
         if self.forked:  # The lock may have been held at the fork.
@@ -157,13 +213,14 @@ class Engine:
 
     def close(self) -> None:
         """Fail what is open, and wait for the thread to free the memory."""
-        if self.forked:
-            return
-        self.fail("The LLM is closed.")
-        if threading.current_thread() is not self._thread:
-            self._thread.join(_JOIN_SECONDS)
-            if self._thread.is_alive():
-                logger.warning("The engine is in a long step, and frees its memory after that.")
+        if not self.forked:
+            self.fail("The LLM is closed.")
+            if threading.current_thread() is not self._thread:
+                self._thread.join(_JOIN_SECONDS)
+                if self._thread.is_alive():
+                    logger.warning("The engine is in a long step, and frees its memory after that.")
+        self._sleep_mode.close()
+        self._updater.close()
 
     def check_fits(self, job: Job) -> None:
         """Refuse a job that could not run even alone."""
@@ -186,6 +243,37 @@ class Engine:
                     f"hidden_states has layer {layer}, but this model's run from 0 (the "
                     f"embeddings) to {self.layer_count}, or back from -1."
                 )
+
+    def _call(
+        self, function: Callable[[Loop], T], after: Literal["running", "accepted"] | None = None
+    ) -> Future[T]:
+        """Run `function` on the engine thread, between steps.
+
+        With `after`, it first waits for the requests that have started, or for all that were
+        accepted, and the others wait for it.
+        """
+        future: Future[T] = Future()
+        self.check_open()
+        with self._lock:
+            self.check_open()
+            self._calls.add(future)
+            future.add_done_callback(self._calls.discard)
+            self._inbox.put(lambda gate: gate.call(function, future, after))
+        return future
+
+    def _undo_unfinished_sleep(self, sleep: Future[None]) -> None:
+        if sleep.cancelled() or sleep.exception() is not None:
+            with contextlib.suppress(EngineClosedError):
+                self._call(lambda loop: self._wake(loop, {sleep}))
+
+    def _wake(self, loop: Loop, undone: set[Future[None]]) -> None:
+        with self._lock:
+            self._sleeps -= undone
+            if self._sleeps:  # A later sleep stands.
+                return
+        self._sleep_mode.wake(loop)
+        with self._lock:
+            self.asleep = bool(self._sleeps)
 
     def _abort(self, channel: Channel) -> None:
         self._inbox.put(lambda gate: gate.loop.drop(channel))
@@ -254,3 +342,10 @@ class Engine:
                 loop.step()
                 gate.open_if_drained()
             loop.wake_callers()
+
+
+def _variant(loaded: LoadedModel, settings: Settings) -> str:
+    """What, besides their values, decides how the weights answer."""
+    config = loaded.info.config.get_text_config()
+    rotary = json.dumps(getattr(config, "rope_parameters", None), sort_keys=True, default=str)
+    return f"{config.model_type} {rotary} {loaded.model.ops.dtype} {settings.quantize}"

@@ -1,86 +1,47 @@
-"""What a training loop asks of a running engine: new weights, sleep and wake."""
+"""Replaces the weights of a loaded model, as a training loop does after each optimiser step."""
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import hashlib
-import threading
 import weakref
-from collections.abc import Iterable, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..errors import EngineClosedError, InvalidRequestError, LLMError
+from ..errors import InvalidRequestError
 from ..utils import checks
-from .core import Loop
-from .engine import Engine
 from .loader.fingerprint import tensor_digest
-from .memory import format_bytes
 from .models.weights import Weights
-from .runner.model_runner import Runner
 
 
-class Upkeep:
-    """The public methods may be called from any thread. Their work is done on the engine's.
+class WeightUpdater:
+    """Checks and writes new weights, and keeps an id that tells one set of weights from another.
 
-    `digests` has one for each weight. `variant` says what else makes equal weights answer
-    differently, such as the dtype.
+    `prepare` runs on the caller's thread, and `apply` and `resume` on the engine's.
     """
 
     def __init__(
-        self, engine: Engine, weights: Weights, digests: Mapping[str, bytes], variant: str
+        self,
+        weights: Weights,
+        digests: Mapping[str, bytes],
+        variant: str,
+        on_failure: Callable[[str], None],
     ) -> None:
-        self._engine = engine
+        """`digests` has a hash for each weight. `variant` names what else makes equal weights
+        answer differently, such as the dtype. `on_failure` is told when a write fails midway."""
         self._weights: Weights | None = weights
         self._digests = dict(digests)
         self._variant = variant
+        self._on_failure = on_failure
+        self._deferred: list[dict[str, Tensor]] = []
         self.weights_id = self._identify()
-        """The same for the same weights, in any process."""
-        self.updates = 0
-        self._lock = threading.RLock()
-        self._sleeps: set[Future[None]] = set()  # Those that no wake or cancel has undone.
-        self._released = False
-        self._parked: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
-        self._deferred: list[dict[str, Tensor]] = []  # Updates that came while parked.
+        self.num_updates = 0
 
-    def update_weights(self, state_dict: Mapping[str, Any]) -> Future[None]:
-        self._engine.check_open()
-        self._check(state_dict)
-        tensors = dict(state_dict)
-        _wait_for(tensors.values())  # An optimiser's step may still be writing them.
-        return self._engine.call(lambda loop: self._update(loop, tensors), after="running")
-
-    def sleep(self) -> Future[None]:
-        """New requests are refused from now on, unless the future is cancelled or fails."""
-        with self._lock:
-            self._engine.check_open()
-            self._engine.asleep = True
-            future = self._engine.call(self._park, after="accepted")
-            self._sleeps.add(future)
-        future.add_done_callback(self._undo_unless_done)
-        return future
-
-    def wake(self) -> Future[None]:
-        with self._lock:
-            undone = set(self._sleeps)
-            return self._engine.call(
-                lambda loop: self._wake(loop, undone), after="accepted" if undone else None
-            )
-
-    def close(self) -> None:
-        """Let go of the weights. The engine has been closed."""
-        held = [weakref.ref(tensor) for tensor in self._weights.tensors] if self._weights else []
-        self._weights, self._parked, self._deferred = None, [], []
-        # Some imports leave their callers' frames, here the loader's, in a reference cycle.
-        if any(tensor() is not None for tensor in held):
-            gc.collect()
-        torch.cuda.empty_cache()
-
-    def _check(self, state_dict: Any) -> None:
+    def prepare(self, state_dict: Any) -> dict[str, Tensor]:
+        """Refuse a state dict that does not fit the model, or wait until it is safe to read."""
         if not isinstance(state_dict, Mapping) or not state_dict:
             wanted = "a dict from names to tensors, such as `model.state_dict()`"
             raise checks.invalid("state_dict", wanted, state_dict)
@@ -94,107 +55,66 @@ class Upkeep:
                 self._weights.check_update(state_dict)
         except InvalidRequestError as error:
             raise error.with_traceback(None) from None  # Its frames would hold the weights.
+        _wait_for(state_dict.values())  # An optimiser's step may still be writing them.
+        return dict(state_dict)
 
-    def _update(self, loop: Loop, given: dict[str, Tensor]) -> None:
-        weights = loop.model.weights
+    def apply(self, given: dict[str, Tensor], *, defer: bool) -> None:
+        """Write prepared tensors. With `defer`, keep copies on the host until `resume` instead."""
+        weights = self._weights
+        assert weights is not None
         tensors = {name: given[name] for name in weights.match(given)[0]}
         digests = {}
         for name, tensor in tensors.items():
             ours = weights.rename(name) or name
             digests[weights.aliases.get(ours, ours)] = tensor_digest(tensor)
-        if self._parked:  # The device may be full: that is what sleep is for.
+        if defer:
             copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
             needed = [old for old in self._deferred if not old.keys() <= copies.keys()]
             self._deferred = [*needed, copies]
         else:
-            self._write(loop, tensors)
-        loop.pool.forget_prefixes()
+            self._write(tensors)
         if digests.keys() <= self._digests.keys():
             self._digests |= digests
         else:
-            # Fused and separate experts overlap under different names: only the history tells.
+            # Fused and separate experts overlap under different names, so the digests no longer
+            # describe the weights. The new id depends on the old id and on this update.
             self._digests = {f"{self.weights_id} {name}": value for name, value in digests.items()}
-        self.updates += 1
+        self.num_updates += 1
         self.weights_id = self._identify()
 
-    def _write(self, loop: Loop, tensors: dict[str, Tensor]) -> None:
-        weights = loop.model.weights
+    def resume(self) -> None:
+        """Write the updates that were deferred."""
+        deferred, self._deferred = self._deferred, []
+        for tensors in deferred:
+            self._write(tensors)
+
+    def close(self) -> None:
+        """Let go of the weights, once the engine has been closed."""
+        held = [weakref.ref(tensor) for tensor in self._weights.tensors] if self._weights else []
+        self._weights, self._deferred = None, []
+        # Some imports leave their callers' frames, here the loader's, in a reference cycle.
+        if any(tensor() is not None for tensor in held):
+            gc.collect()
+        torch.cuda.empty_cache()
+
+    def _write(self, tensors: dict[str, Tensor]) -> None:
+        weights = self._weights
+        assert weights is not None
         try:
             for name, parameter in weights.match(tensors)[0].items():
                 parameter.write(tensors[name])
             _wait_for(weights.tensors)  # The caller may change its tensors once this returns.
         except Exception as error:
-            self._engine.fail(
+            self._on_failure(
                 f"A weight update failed midway ({error!r}), which left old and new weights "
                 "mixed. Load the model again."
             )
-
-    def _park(self, loop: Loop) -> None:
-        tensors = [tensor for runner in _runners(loop) for tensor in runner.model.weights.tensors]
-        if loop.drafter is not None:
-            loop.drafter.free_memory()
-        loop.pool.shrink()
-        loop.runner.cache.release()
-        self._released = True
-        # Emptying the storages leaves every tensor and view that the model holds in place.
-        for storage in device_storages(tensors):
-            if storage.nbytes():
-                host = torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
-                storage.resize_(0)
-                self._parked.append((storage, host))
-        torch.cuda.empty_cache()
-
-    def _undo_unless_done(self, sleep: Future[None]) -> None:
-        if sleep.cancelled() or sleep.exception() is not None:
-            with contextlib.suppress(EngineClosedError):
-                self._engine.call(lambda loop: self._wake(loop, {sleep}))
-
-    def _wake(self, loop: Loop, undone: set[Future[None]]) -> None:
-        with self._lock:
-            self._sleeps -= undone
-            if self._sleeps:  # A later sleep stands.
-                return
-        if self._released:
-            self._unpark(loop)
-            for runner in _runners(loop):
-                runner.prepare()
-            self._released = False
-        with self._lock:
-            self._engine.asleep = bool(self._sleeps)
-
-    def _unpark(self, loop: Loop) -> None:
-        try:
-            for storage, host in self._parked:
-                storage.resize_(host.nbytes())
-        except torch.OutOfMemoryError:
-            for storage, _ in self._parked:
-                storage.resize_(0)
-            torch.cuda.empty_cache()
-            needed = format_bytes(sum(host.nbytes() for _, host in self._parked))
-            raise LLMError(
-                f"The device has no room for the {needed} of weights, so the engine is still "
-                "asleep. Free some memory, and call `wake()` again."
-            ) from None
-        for storage, host in self._parked:
-            storage.copy_(host)
-        deferred, self._parked, self._deferred = self._deferred, [], []
-        for tensors in deferred:
-            self._write(loop, tensors)
 
     def _identify(self) -> str:
         digest = hashlib.blake2b(self._variant.encode(), digest_size=16)
         for name in sorted(self._digests):
             digest.update(name.encode() + self._digests[name])
         return digest.hexdigest()
-
-
-def device_storages(tensors: Iterable[Tensor]) -> list[torch.UntypedStorage]:
-    """The memory that sleep gives back."""
-    return [tensor.untyped_storage() for tensor in tensors if tensor.device.type != "cpu"]
-
-
-def _runners(loop: Loop) -> list[Runner]:
-    return [loop.runner, *(loop.drafter.runners if loop.drafter else ())]
 
 
 def _wait_for(tensors: Iterable[Tensor]) -> None:

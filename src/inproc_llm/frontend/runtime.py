@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import math
 import traceback
 from collections.abc import Callable, Mapping
@@ -16,7 +15,6 @@ from ..engine.engine import Engine
 from ..engine.loader.load import load_model
 from ..engine.sizing import choose_sizes
 from ..engine.types import Job
-from ..engine.weight_sync import Upkeep
 from ..errors import InvalidRequestError, ModelLoadError
 from ..options import ChatOptions, GenerateOptions, Sampling, given_options, resolve_sampling
 from ..settings import Settings
@@ -66,8 +64,7 @@ class Runtime:
             chat_format=settings.chat_format,
         )
         sizes = choose_sizes(model, self.info.context, settings)
-        self.engine = Engine(model, sizes, settings, make_drafter(loaded, sizes, settings))
-        self.upkeep = Upkeep(self.engine, model.weights, self.info.weight_digests, self._variant())
+        self.engine = Engine(loaded, sizes, settings, make_drafter(loaded, sizes, settings))
         self.pace = 2 * sizes.step.sequences
         """How many samples a call with many keeps open: a full batch, and one to replace it."""
         self.on_close: list[Callable[[], object]] = []
@@ -140,13 +137,6 @@ class Runtime:
                 self.on_close.pop()()
         finally:
             self.engine.close()
-            self.upkeep.close()
-
-    def _variant(self) -> str:
-        """What, besides their values, decides how the weights answer."""
-        config = self.info.config.get_text_config()
-        rotary = json.dumps(getattr(config, "rope_parameters", None), sort_keys=True, default=str)
-        return f"{config.model_type} {rotary} {self.dtype} {self.settings.quantize}"
 
 
 def make_job(prompt: Prompt, sampling: Sampling, **details: Any) -> Job:

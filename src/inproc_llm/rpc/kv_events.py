@@ -72,14 +72,14 @@ class KvEvents:
         if self._subscribers >= _MAX_SUBSCRIBERS:
             raise QueueFullError(f"There are already {_MAX_SUBSCRIBERS} subscribers.")
         backlog = _Backlog(self._engine.sizes.max_pages + _MAX_BACKLOG)
-        self._engine.call(lambda loop: loop.pool.subscribe(backlog))
+        self._engine.subscribe_to_cache(backlog)
         self._subscribers += 1
         try:
             await self._forward(backlog, context)
         finally:
             self._subscribers -= 1
             with contextlib.suppress(EngineClosedError):
-                self._engine.call(lambda loop: loop.pool.listeners.remove(backlog))
+                self._engine.unsubscribe_from_cache(backlog)
 
     async def _forward(self, backlog: _Backlog, context: Any) -> None:
         event_ids = itertools.count(1)

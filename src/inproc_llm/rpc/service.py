@@ -109,8 +109,7 @@ class Service:
         return self._protocol.build("AbortResponse", success=True, message=f"Aborted {count}.")
 
     async def flush_cache(self, request: Any, context: Any) -> Any:
-        # Running requests keep their pages, so there is no need to wait for them.
-        await asyncio.wrap_future(self._engine.call(lambda loop: loop.pool.forget_prefixes()))
+        await asyncio.wrap_future(self._engine.reset_prefix_cache())
         return common_pb2.FlushCacheResponse(success=True, message="The prefix cache is empty.")
 
     async def model_info(self, request: Any, context: Any) -> Any:

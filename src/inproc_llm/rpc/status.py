@@ -13,28 +13,18 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2
 
-from ..engine.core import Loop
-from ..engine.engine import Engine
 from ..engine.limits import PAGE_SIZE
 from ..errors import EngineClosedError, InvalidRequestError
 from ..frontend.runtime import Runtime
 from .calls import Calls, send
 from .config import WorkerConfig
 from .disagg.base import Leg
+from .health import stuck_because
 from .protocols import CallError, Protocol
 
-STUCK_SECONDS = 120.0
-"""No step takes this long, however full the batch and the queue."""
 _ENGINE = "inproc-llm"
 _WATCH_SECONDS = 0.25
 _STEP_WAIT_SECONDS = 0.25
-
-
-def stuck_because(engine: Engine) -> str | None:
-    since = engine.busy_since
-    if since is not None and (seconds := time.monotonic() - since) > STUCK_SECONDS:
-        return f"The engine is stuck: one step has run for {seconds:.0f} seconds."
-    return None
 
 
 class Status:
@@ -57,7 +47,7 @@ class Status:
         self._started = datetime.now(UTC)
         self._last_count = (time.monotonic(), self._engine.stats().generated_tokens)
         self._throughput = 0.0
-        self._counting: Future[None] | None = None
+        self._counting: Future[int] | None = None
         self._owed_tokens = 0
 
     def problem(self) -> str | None:
@@ -181,12 +171,13 @@ class Status:
 
     async def _count_owed_tokens(self) -> None:
         """Only the engine thread may read the queue. During a long step the last count stands."""
-
-        def count(loop: Loop) -> None:
-            self._owed_tokens = sum(len(seq.tokens) for seq in loop.scheduler.waiting)
-
         if self._counting is None or self._counting.done():
-            self._counting = self._engine.call(count)
+            self._counting = self._engine.count_waiting_tokens()
+            self._counting.add_done_callback(self._keep_count)
             with contextlib.suppress(TimeoutError):
                 counted = asyncio.shield(asyncio.wrap_future(self._counting))
                 await asyncio.wait_for(counted, _STEP_WAIT_SECONDS)
+
+    def _keep_count(self, counting: Future[int]) -> None:
+        if not counting.cancelled() and counting.exception() is None:
+            self._owed_tokens = counting.result()

@@ -110,7 +110,7 @@ class DecodeLeg(Leg):
             reason = f"{target} gave {error.code.name}: {error}"
         cleanup.close()
         await asyncio.sleep(_ABORT_SECONDS)
-        self._engine.call(lambda loop: loop.transfers.fall_back(reason))
+        self._engine.note_failed_transfer(reason)
         return None
 
     async def _fetch(self, call: Any, job: Job, cleanup: contextlib.ExitStack) -> Arrival:
@@ -122,9 +122,7 @@ class DecodeLeg(Leg):
         share = self._budget.ask(sum(self._layout.sizes(len(prompt))))
         cleanup.callback(share.release)
         await wire.beat_until(share.granted, call)
-        promised = asyncio.wrap_future(
-            self._engine.call(lambda loop: loop.transfers.promise(prompt))
-        )
+        promised = asyncio.wrap_future(self._engine.find_local_prefix(prompt))
         cleanup.callback(promised.cancel)
         await wire.beat_until(promised, call)
         promise = promised.result()
@@ -136,12 +134,12 @@ class DecodeLeg(Leg):
         self._fetched_bytes += sum(sizes)
         self._fetch_seconds += time.monotonic() - started
 
-        upkeep, loop = self._runtime.upkeep, asyncio.get_running_loop()
+        engine, loop = self._engine, asyncio.get_running_loop()
         return Arrival(
             promise,
             entries,
             first_tokens,
-            is_current=lambda: upkeep.weights_id == layout["weights"],
+            is_current=lambda: engine.weights_id == layout["weights"],
             on_spent=lambda: _release_from_afar(loop, share),
         )
 

@@ -16,10 +16,10 @@ from ...errors import QueueFullError
 from ...frontend.runtime import Runtime
 from .. import calls
 from ..calls import Calls, send
+from ..health import stuck_because
 from ..protocols import CallError, with_status
 from ..requests import Generation
 from ..responses import Responder
-from ..status import stuck_because
 from . import wire
 from .base import Leg
 from .budget import Budget, Share
@@ -110,8 +110,7 @@ class PrefillLeg(Leg):
         await self._reserve(room, sum(self._layout.sizes(len(job.prompt))))
         sampling = dataclasses.replace(job.sampling, max_tokens=1)
         job = dataclasses.replace(job, sampling=sampling, exports_cache=not room.settled.done())
-        upkeep = self._runtime.upkeep
-        layout, updates_before = self._layout.describe(), upkeep.updates
+        layout, updates_before = self._layout.describe(), self._engine.num_weight_updates
         channel = self._engine.submit(job)
         updates: list[Update] = []
         while more := await channel.receive():
@@ -120,7 +119,11 @@ class PrefillLeg(Leg):
         assert updates[0].outcome is not None
         entries = updates[0].outcome.exported_cache
         # If the weights changed meanwhile, there is no telling which ones made the entries.
-        if entries and not room.settled.done() and upkeep.updates == updates_before:
+        if (
+            entries
+            and not room.settled.done()
+            and self._engine.num_weight_updates == updates_before
+        ):
             header = {
                 "layout": layout,
                 "prompt": wire.prompt_hash(job.prompt),

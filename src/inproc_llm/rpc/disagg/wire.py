@@ -71,7 +71,7 @@ class Layout:
             "page size": str(PAGE_SIZE),
             "cache shapes": json.dumps(self._parts),
             "position encoding": json.dumps(positions, sort_keys=True, default=str),
-            "weights": runtime.upkeep.weights_id,
+            "weights": runtime.engine.weights_id,
         }
 
     def sizes(self, prompt_tokens: int, first_page: int = 0) -> list[int]:
