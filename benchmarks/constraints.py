@@ -32,15 +32,15 @@ MODES: dict[str, dict[str, Any]] = {
 }
 
 
-async def _ask(llm: LLM, count: int, repeat: int, **options: Any) -> list[Reply]:
+async def _parsed(llm: LLM, count: int, repeat: int, **options: Any) -> list[Reply]:
     prompts = (f"List books for shelf {repeat}-{row} as JSON." for row in range(count))
     return await asyncio.gather(*(llm.chat(text, temperature=0, **options) for text in prompts))
 
 
 def measure(llm: LLM, mode: str, count: int, max_tokens: int, repeat: int) -> Figures:
     """The longest time from a first token to a last, with the prompts already in the cache."""
-    asyncio.run(_ask(llm, count, repeat, max_tokens=1, **MODES[mode]))
-    replies = asyncio.run(_ask(llm, count, repeat, max_tokens=max_tokens, **MODES[mode]))
+    asyncio.run(_parsed(llm, count, repeat, max_tokens=1, **MODES[mode]))
+    replies = asyncio.run(_parsed(llm, count, repeat, max_tokens=max_tokens, **MODES[mode]))
     assert all(len(reply.token_ids) == max_tokens for reply in replies)
     seconds = max(reply.timing.total - reply.timing.first_token for reply in replies)
     return {f"{count} at once (tokens/s)": count * (max_tokens - 1) / seconds}

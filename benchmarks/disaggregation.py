@@ -35,7 +35,7 @@ class Contender:
 
     def first_token(self, prompt_tokens: int, repeat: int) -> Figures:
         before = self._transferred()
-        figures = {f"{prompt_tokens:,} tokens: first token (ms)": 1e3 * self._ask(prompt_tokens)}
+        figures = {f"{prompt_tokens:,} tokens: first token (ms)": 1e3 * self._parsed(prompt_tokens)}
         if self._decode is not None:
             gigabytes, seconds = (b - a for a, b in zip(before, self._transferred(), strict=True))
             figures[f"{prompt_tokens:,} tokens: transfer (ms)"] = 1e3 * seconds
@@ -48,7 +48,7 @@ class Contender:
         next(count for count in stream if count > 3)
         times = [time.perf_counter()]
         with ThreadPoolExecutor(1) as pool:
-            intruder = pool.submit(self._ask, prompt_tokens)
+            intruder = pool.submit(self._parsed, prompt_tokens)
             for _ in stream:
                 times.append(time.perf_counter())
                 if intruder.done():
@@ -58,7 +58,7 @@ class Contender:
         pause = max(later - earlier for earlier, later in itertools.pairwise(times))
         return {f"a stream's longest pause beside {prompt_tokens:,} tokens (ms)": 1e3 * pause}
 
-    def _ask(self, prompt_tokens: int) -> float:
+    def _parsed(self, prompt_tokens: int) -> float:
         """The seconds to the first token of a new prompt."""
         self._requests += 1
         request, started = random_request(self._rng, prompt_tokens, 2), time.perf_counter()

@@ -18,7 +18,7 @@ import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, logging
 
 from inproc_llm import LLM
-from inproc_llm.engine.core import Loop
+from inproc_llm.engine.core import EngineCore
 from inproc_llm.engine.ops.replay import Eager, Stage
 
 from .inputs import model_folder, random_request
@@ -59,10 +59,10 @@ def save_small_model(folder: str) -> None:
 async def milliseconds_a_step(llm: LLM, lengths: Sequence[int], queued: int) -> list[float]:
     """The mean over a window of steps, once the outputs have reached each of `lengths`."""
     engine = llm._runtime.engine
-    stub = StubbedModel(engine.sizes.step.outputs)
+    stub = StubbedModel(engine.sizes.step.max_num_logits)
 
-    def install(loop: Loop) -> None:
-        loop.runner.replayer = stub
+    def install(core: EngineCore) -> None:
+        core.runner.replayer = stub
 
     async def read(prompt: list[int]) -> None:
         async for _ in llm.generate_stream(prompt, ignore_eos=True):

@@ -25,7 +25,7 @@ from typing import Any
 import torch
 
 from inproc_llm import LLM, DraftModel
-from inproc_llm.engine.core import Loop
+from inproc_llm.engine.core import EngineCore
 from inproc_llm.engine.loader.load import LoadedModel
 from inproc_llm.settings import Settings
 from inproc_llm.spec import make_drafter
@@ -61,7 +61,7 @@ class Ours:
         if name == "draft-model":
             speculate = DraftModel(model_folder(arguments.draft))
         runtime = llm._runtime
-        model = runtime.engine._call(lambda loop: loop.model).result()
+        model = runtime.engine._call(lambda core: core.model).result()
         target = LoadedModel(model=model, info=runtime.info, tokenizer=llm.tokenizer)
         self._drafter = make_drafter(target, runtime.engine.sizes, Settings(speculate=speculate))
         self._start_afresh()
@@ -105,9 +105,9 @@ class Ours:
     def _start_afresh(self) -> None:
         """Take the engine, with no cached prefix and no recent output to know an answer from."""
 
-        def take(loop: Loop) -> None:
-            loop.pool.forget_prefixes()
-            loop.drafter = self._drafter
+        def take(core: EngineCore) -> None:
+            core.pool.forget_prefixes()
+            core.drafter = self._drafter
             if self._drafter is not None:
                 self._drafter.free_memory()
 

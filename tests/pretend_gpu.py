@@ -12,15 +12,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from inproc_llm.engine.core import Loop
+from inproc_llm.engine.core import EngineCore
 from inproc_llm.engine.loader.load import load_model
 from inproc_llm.engine.ops.cuda.graphs import Graph, GraphReplayer
-from inproc_llm.engine.ops.host_io import OverlappedLane
-from inproc_llm.engine.output_queue import Channel
+from inproc_llm.engine.ops.host_io import AsyncHostIO
+from inproc_llm.engine.output_queue import OutputQueue
 from inproc_llm.engine.runner import input_buffers, kv_cache
 from inproc_llm.engine.sizing import choose_sizes
-from inproc_llm.engine.types import Job
-from inproc_llm.options import Sampling
+from inproc_llm.engine.types import EngineRequest
+from inproc_llm.options import SamplingParams
 from inproc_llm.settings import Settings
 
 _aten = torch.ops.aten
@@ -43,7 +43,7 @@ def unobserved():
 
 
 class PretendGpu(TorchDispatchMode):
-    """A `DeviceQueue` and a `Capturer`. While it is entered, torch calls keep the queue's order."""
+    """A `DeviceStream` and a `Capturer`. While it is entered, torch calls keep the queue's order."""
 
     def __init__(self):
         super().__init__()
@@ -114,8 +114,8 @@ class PretendGpu(TorchDispatchMode):
         self.log.append("copy")
         self.give(lambda: target[:words].copy_(source[:words]))
 
-    def new_marker(self):
-        return _Marker(self)
+    def new_event(self):
+        return _Event(self)
 
     def wait(self):
         self.run_until(self.given)
@@ -140,7 +140,7 @@ class PretendGpu(TorchDispatchMode):
         self.wait()
 
 
-class _Marker:
+class _Event:
     def __init__(self, gpu):
         self.gpu, self.place = gpu, 0
 
@@ -165,30 +165,30 @@ class Rig:
         self.gpu = gpu or contextlib.nullcontext()
         with self.gpu:
             sizes = choose_sizes(model, 512, settings)
-            self.loop = Loop(model, sizes, settings, drafter, lambda channel: None)
+            self.core = EngineCore(model, sizes, settings, drafter, lambda output_queue: None)
 
     def submit(self, prompt, **sampling):
-        channel = Channel(None, self.loop.drop)
-        job = Job(prompt, Sampling(**sampling), stream=True)
-        self.loop.enqueue(self.loop.accept(job, channel))
-        return channel
+        output_queue = OutputQueue(None, self.core.drop)
+        request = EngineRequest(prompt, SamplingParams(**sampling), stream=True)
+        self.core.enqueue(self.core.accept(request, output_queue))
+        return output_queue
 
     def step(self, count=1):
         with self.gpu, torch.no_grad():
             for _ in range(count):
-                self.loop.step()
+                self.core.step()
 
     def drain(self):
-        while self.loop.has_work:
+        while self.core.has_work:
             self.step()
-        assert self.loop.pool.used == 0
-        assert not self.loop.requests
+        assert self.core.pool.used == 0
+        assert not self.core.groups
 
     def run(self, requests):
         """The updates of each `(prompt, sampling)`, all submitted at once."""
-        channels = [self.submit(prompt, **sampling) for prompt, sampling in requests]
+        output_queues = [self.submit(prompt, **sampling) for prompt, sampling in requests]
         self.drain()
-        return [channel.receive_blocking() for channel in channels]
+        return [output_queue.receive_blocking() for output_queue in output_queues]
 
 
 def tokens_of(updates, sample=0):
@@ -202,7 +202,7 @@ def put_on_gpu(model, patch, fused=True):
     """
     gpu, ops = PretendGpu(), model.ops
     patch.setattr(
-        input_buffers, "select_lane", lambda ops, *sizes: OverlappedLane(ops, gpu, *sizes)
+        input_buffers, "select_host_io", lambda ops, *sizes: AsyncHostIO(ops, gpu, *sizes)
     )
     patch.setattr(kv_cache, "grows_by_copying", lambda device: True)
     patch.setattr(kv_cache, "_FIRST_SIZE", {"page": 4, "slot": 1})

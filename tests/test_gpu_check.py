@@ -12,7 +12,16 @@ import pytest
 
 from benchmarks.gpu import processes, rows
 from benchmarks.gpu.part import run_checks
-from benchmarks.gpu.plan import CONTINUOUS, DRY_RUN, FULL, OURS, PART_NAMES, Outcome, Part, phases
+from benchmarks.gpu.plan import (
+    CONTINUOUS,
+    DRY_RUN,
+    FULL,
+    OURS,
+    PART_NAMES,
+    FinishInfo,
+    Part,
+    phases,
+)
 from benchmarks.gpu.summary import summarize
 from benchmarks.workloads import DECODE_ROW
 
@@ -95,10 +104,10 @@ def test_the_summary_computes_shares_and_judges_targets():
     }
     report = summarize(
         [
-            Outcome(Part("machine", 1), "A card", None, {rows.BANDWIDTH_ROW: 2500}),
-            Outcome(Part(OURS, 1, "Qwen3-4B"), "all", None, ours),
-            Outcome(Part(CONTINUOUS, 1, "Qwen3-4B"), "batch", None, {rows.CUT_BATCH_ROW: 3000}),
-            Outcome(Part("parity", 1, "Qwen3-4B"), "generate", "It broke.", {}),
+            FinishInfo(Part("machine", 1), "A card", None, {rows.BANDWIDTH_ROW: 2500}),
+            FinishInfo(Part(OURS, 1, "Qwen3-4B"), "all", None, ours),
+            FinishInfo(Part(CONTINUOUS, 1, "Qwen3-4B"), "batch", None, {rows.CUT_BATCH_ROW: 3000}),
+            FinishInfo(Part("parity", 1, "Qwen3-4B"), "generate", "It broke.", {}),
         ]
     )
     assert "at one request (%) | 80 |" in report

@@ -324,7 +324,7 @@ import gc, weakref
 gc.disable()
 from inproc_llm import LLM
 llm = LLM({str(tmp_path)!r})
-weight = llm._runtime.engine._call(lambda loop: weakref.ref(loop.model.weights.tensors[0])).result()
+weight = llm._runtime.engine._call(lambda core: weakref.ref(core.model.weights.tensors[0])).result()
 del llm
 assert weight() is None
 """

@@ -77,7 +77,7 @@ def test_an_interrupt_while_decoding_text_aborts_a_blocking_stream(tiny_llm, mon
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("inproc_llm.frontend.output_processor.Exchange._read", interrupt)
+    monkeypatch.setattr("inproc_llm.frontend.output_processor.OutputProcessor._read", interrupt)
     with Turnstile(at=2) as turnstile:
         stream = tiny_llm.sync.generate_stream([1, 2], **turnstile.options)
         with pytest.raises(KeyboardInterrupt):

@@ -12,7 +12,7 @@ from inproc_llm.engine.ops import Ops
 from inproc_llm.engine.ops.cuda import kernels
 from inproc_llm.engine.ops.cuda.self_test import disagreement, random_batch
 from inproc_llm.engine.ops.cuda.stream import CudaCapturer
-from inproc_llm.engine.ops.types import Heads
+from inproc_llm.engine.ops.types import AttentionParams
 
 from ..report import Figures
 from .machine import best_seconds
@@ -55,12 +55,12 @@ def compare(context: Context) -> Checks:
 
 def _check_far_page(device: torch.device) -> None:
     """With one key, attention returns its value."""
-    heads, page = Heads(32, 8, 128, 0.1), 2**16 + 1
+    heads, page = AttentionParams(32, 8, 128, 0.1), 2**16 + 1
     cache = torch.empty(page + 1, 2, 8, 16, 128, dtype=_DTYPE, device=device)
     batch = random_batch([(0, 1)], 1, device)
-    batch.pages[0], batch.slots[0] = page, page * 16
+    batch.kv_indices[0], batch.slot_mapping[0] = page, page * 16
     qkv = torch.randn(1, 48 * 128, device=device).to(_DTYPE)
-    queries = kernels.rotate_and_cache(qkv, None, None, heads, cache, batch.slots)
+    queries = kernels.rotate_and_cache(qkv, None, None, heads, cache, batch.slot_mapping)
     values = qkv.view(48, 128)[40:]
     assert cache[page, 1, :, 0].equal(values)
     assert kernels.attention(queries, heads, cache, batch).view(32, 128)[::4].equal(values)

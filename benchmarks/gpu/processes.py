@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..report import cores, progress
-from .plan import Outcome, Part, Scale
+from .plan import FinishInfo, Part, Scale
 
 _ROOT = Path(__file__).resolve().parents[2]
 _LEAST_SECONDS = 10
@@ -21,10 +21,10 @@ _LEAST_SECONDS = 10
 
 def run_phases(
     phases: Sequence[Sequence[Part]], scale: Scale, folder: Path, seconds: float
-) -> list[Outcome]:
+) -> list[FinishInfo]:
     """The first phase only finds the device, and nothing runs without that."""
     deadline = time.monotonic() + seconds
-    outcomes: list[Outcome] = []
+    outcomes: list[FinishInfo] = []
     with ThreadPoolExecutor(cores()) as pool:
         for phase in phases:
             for own in pool.map(lambda part: run_part(part, scale, folder, deadline), phase):
@@ -34,11 +34,11 @@ def run_phases(
     return outcomes
 
 
-def run_part(part: Part, scale: Scale, folder: Path, deadline: float) -> list[Outcome]:
+def run_part(part: Part, scale: Scale, folder: Path, deadline: float) -> list[FinishInfo]:
     began = time.monotonic()
     limit = min(part.seconds * scale.patience, deadline - began)
     if limit < _LEAST_SECONDS:
-        return [Outcome(part, "its process", "There was no time left: raise --seconds.", {})]
+        return [FinishInfo(part, "its process", "There was no time left: raise --seconds.", {})]
     results = folder / f"{part}.jsonl"
     results.touch()
     arguments = [part.name, part.model, scale.name, folder, results, str(time.time())]
@@ -54,8 +54,8 @@ def run_part(part: Part, scale: Scale, folder: Path, deadline: float) -> list[Ou
     except subprocess.TimeoutExpired:
         fault = f"It was stopped after {limit:.0f} s."
     progress(f"{part}: {time.monotonic() - began:.0f} s")
-    outcomes = [Outcome(part, *json.loads(line)) for line in results.read_text().splitlines()]
-    return [*outcomes, Outcome(part, "its process", fault, {})] if fault else outcomes
+    outcomes = [FinishInfo(part, *json.loads(line)) for line in results.read_text().splitlines()]
+    return [*outcomes, FinishInfo(part, "its process", fault, {})] if fault else outcomes
 
 
 def _environment(part: Part, scale: Scale, folder: Path) -> dict[str, str]:

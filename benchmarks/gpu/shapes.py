@@ -13,7 +13,14 @@ from torch import Tensor
 from inproc_llm.engine.ops import quantization
 from inproc_llm.engine.ops.cuda.self_test import random_batch, sample_settings
 from inproc_llm.engine.ops.reference.ops import Ops
-from inproc_llm.engine.ops.types import DeltaHeads, Experts, Format, Heads, Matrix, Norm
+from inproc_llm.engine.ops.types import (
+    AttentionParams,
+    DeltaParams,
+    Experts,
+    LinearWeight,
+    Norm,
+    QuantFormat,
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,7 @@ class Shape:
     vocab: int = 0
     experts: tuple[int, int, int] | None = None
     """How many there are, how many a row uses, and their width."""
-    formats: tuple[Format, ...] = ()
+    formats: tuple[QuantFormat, ...] = ()
     delta: tuple[int, int, int] | None = None
     """Key heads, value heads and their width."""
 
@@ -52,16 +59,16 @@ def calls(
     def normal(*size: int, dtype: torch.dtype = dtype) -> Tensor:
         return torch.randn(size, dtype=dtype, device=device)
 
-    def matrix(outputs: int, inputs: int, format: Format, bias: bool = False) -> Matrix:
+    def matrix(outputs: int, inputs: int, format: QuantFormat, bias: bool = False) -> LinearWeight:
         vector = normal(outputs) if bias else None
         weights = normal(outputs, inputs).div_(math.sqrt(inputs))
         if format == "dense":
-            return Matrix(weights, vector, outputs, inputs)
+            return LinearWeight(weights, vector, outputs, inputs)
         codes, scales = quantization.empty(outputs, inputs, format, device)
         for first in range(0, outputs if device.type != "meta" else 0, 8192):
             part = slice(first, first + 8192)
             codes[part], scales[part] = quantization.quantize(weights[part], format)
-        return Matrix(codes, vector, outputs, inputs, format, scales)
+        return LinearWeight(codes, vector, outputs, inputs, format, scales)
 
     decoding = rows if rows <= 256 else 64
     spans = [(context - 7 * index % context, 1) for index in range(decoding)]
@@ -70,35 +77,35 @@ def calls(
     if shape.heads:
         query_heads, kv_heads, size = shape.heads
         scoring = (shape.window, 30.0, normal(query_heads)) if shape.window else ()
-        heads = Heads(*shape.heads, size**-0.5, *scoring)
-        cache = normal(len(batch.pages) + 1, *Ops(device, dtype).page_shape(heads))
+        heads = AttentionParams(*shape.heads, size**-0.5, *scoring)
+        cache = normal(len(batch.kv_indices) + 1, *Ops(device, dtype).page_shape(heads))
         qkv = normal(rows, (query_heads + 2 * kv_heads) * size)
         angles = normal(rows, shape.rotated, dtype=torch.float32)
         norms = None if shape.window else (Norm(normal(size), 1e-6), Norm(normal(size), 1e-6))
-        yield "rotate_and_cache", (qkv, angles, norms, heads, cache, batch.slots)
+        yield "rotate_and_cache", (qkv, angles, norms, heads, cache, batch.slot_mapping)
         yield "attention", (normal(rows, query_heads * size), heads, cache, batch)
     if shape.mlp:
         norm = Norm(normal(hidden), 1e-6)
         yield "add_rms_norm", (normal(rows, hidden), normal(rows, hidden), norm)
-        yield "gated_activation", (normal(rows, 2 * shape.mlp),)
+        yield "silu_and_mul", (normal(rows, 2 * shape.mlp),)
         yield "linear", (normal(rows, shape.mlp), matrix(hidden, shape.mlp, "int8"))
     if shape.vocab:
         filters = [(0.6, 0.95, 0, 20), (0, 1, 0, 0), (1, 0.9, 0, 0), (1, 1, 0.05, 0)] * decoding
         settings = sample_settings(filters[:decoding], device)
         yield "sample", (3 * normal(decoding, shape.vocab), settings)
     for format in shape.formats if shape.experts else ():
-        count, active, width = shape.experts
+        count, top_k, width = shape.experts
         clamped = format == "mxfp4"
         gate_up = matrix(count * 2 * width, hidden, format, clamped)
         down = matrix(count * hidden, width, format, clamped)
-        experts = Experts(count, active, True, gate_up, down, *((7.0, 1.702) if clamped else ()))
-        yield "mix_experts", (normal(rows, hidden), normal(rows, count), experts)
+        experts = Experts(count, top_k, True, gate_up, down, *((7.0, 1.702) if clamped else ()))
+        yield "fused_moe", (normal(rows, hidden), normal(rows, count), experts)
     if shape.delta:
         key_heads, count, size = shape.delta
         channels, slots = (2 * key_heads + count) * size, len(spans) + 1
         qkv, values = normal(rows, channels), normal(rows, count * size)
         rates, bias = (normal(count, dtype=torch.float32) for _ in range(2))
-        delta = DeltaHeads(key_heads, count, size, size, rates - 2, bias)
+        delta = DeltaParams(key_heads, count, size, size, rates - 2, bias)
         state = normal(slots, count, size, size, dtype=torch.float32)
         yield "causal_conv", (qkv, normal(4, channels), normal(slots, 3, channels), batch)
         yield "delta_rule", (qkv, normal(rows, 2 * count), delta, state, batch)

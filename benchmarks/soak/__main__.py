@@ -22,7 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from inproc_llm import LLM, DraftModel, EngineAsleepError, EngineClosedError, LLMError
-from inproc_llm.engine.core import Loop
+from inproc_llm.engine.core import EngineCore
 
 from ..inputs import model_folder
 from ..report import markdown_table, progress
@@ -139,7 +139,7 @@ class Soak:
         return "calls that were bad" if type(error) is call.must_raise else None
 
 
-def _empty_caches(loop: Loop) -> None:
+def _empty_caches(loop: EngineCore) -> None:
     """How full they are varies from round to round, so whatever is left after this has leaked."""
     loop.pool.forget_prefixes()
     if loop.drafter is not None:

@@ -14,9 +14,9 @@ from collections.abc import Sequence
 import torch
 
 from inproc_llm import LLM, EngineClosedError
-from inproc_llm.engine.core import Loop
-from inproc_llm.engine.runner.model_runner import Launched
-from inproc_llm.engine.scheduler.scheduler import Chunk
+from inproc_llm.engine.core import EngineCore
+from inproc_llm.engine.runner.model_runner import InFlightStep
+from inproc_llm.engine.scheduler.scheduler import ScheduledSeq
 
 INJECTED = "injected by the soak"
 
@@ -24,24 +24,24 @@ INJECTED = "injected by the soak"
 def break_steps(llm: LLM, rng: random.Random, chance: float, counts: Counter[str]) -> None:
     """From now on, each step may fail: before it writes its pages, or after."""
 
-    def install(loop: Loop) -> None:
-        launch, collect = loop.runner.launch, loop.runner.collect
+    def install(core: EngineCore) -> None:
+        launch, collect = core.runner.launch, core.runner.collect
 
         def maybe_raise(name: str, kind: type[Exception], share: float) -> None:
             if rng.random() < chance * share:
                 counts[name] += 1
                 raise kind(INJECTED)
 
-        def failing_launch(plan: Sequence[Chunk]) -> Launched:
+        def failing_launch(plan: Sequence[ScheduledSeq]) -> InFlightStep:
             maybe_raise("failed allocation", torch.OutOfMemoryError, 0.6)
             maybe_raise("error in mid-step", RuntimeError, 0.2)
             return launch(plan)
 
-        def failing_collect(step: Launched) -> list[int]:
+        def failing_collect(step: InFlightStep) -> list[int]:
             maybe_raise("error in mid-step", RuntimeError, 0.2)
             return collect(step)
 
-        vars(loop.runner).update(launch=failing_launch, collect=failing_collect)
+        vars(core.runner).update(launch=failing_launch, collect=failing_collect)
 
     llm._runtime.engine._call(install).result()
 
@@ -52,11 +52,11 @@ def close_a_loop_under_its_request(llm: LLM) -> None:
             async for _ in llm.generate_stream([1, 2, 3], max_tokens=50, ignore_eos=True):
                 pass
 
-    loop = asyncio.new_event_loop()
-    loop.set_exception_handler(lambda loop, context: None)  # "Task was destroyed", as intended.
-    task = loop.create_task(read())
-    loop.run_until_complete(asyncio.wait([task], timeout=0.002))
-    loop.close()
+    core = asyncio.new_event_loop()
+    core.set_exception_handler(lambda core, context: None)  # "Task was destroyed", as intended.
+    task = core.create_task(read())
+    core.run_until_complete(asyncio.wait([task], timeout=0.002))
+    core.close()
 
 
 def sleep_and_wake(llm: LLM) -> None:

@@ -89,16 +89,16 @@ class LLM:
     @lists_keywords(GenerateOptions, ChatOptions)
     def chat_stream(self, messages: Messages, **options: Unpack[ChatOptions]) -> Stream:
         """As `chat`, as an async iterator of `Delta`. Afterwards `.reply` is the `Reply`."""
-        ask = self._runtime.ask(messages, options, chat=True)
-        return Stream(self._runtime, ask, self, self._heartbeat)
+        parsed = self._runtime.parse_request(messages, options, chat=True)
+        return Stream(self._runtime, parsed, self, self._heartbeat)
 
     @lists_keywords(GenerateOptions)
     def generate_stream(
         self, prompt: str | Sequence[int], **options: Unpack[GenerateOptions]
     ) -> Stream:
         """As `generate`, as an async iterator of `Delta`. Afterwards `.reply` is the `Reply`."""
-        ask = self._runtime.ask(prompt, options, chat=False)
-        return Stream(self._runtime, ask, self, self._heartbeat)
+        parsed = self._runtime.parse_request(prompt, options, chat=False)
+        return Stream(self._runtime, parsed, self, self._heartbeat)
 
     @lists_keywords(GenerateOptions, ChatOptions)
     async def chat_batch(
@@ -193,7 +193,9 @@ class LLM:
     @lists_keywords(GenerateOptions, ChatOptions)
     def tokenize_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[int]:
         """Exactly the ids that `chat` would run."""
-        return self._runtime.encode(self._runtime.ask(messages, options, chat=True)).token_ids
+        return self._runtime.encode(
+            self._runtime.parse_request(messages, options, chat=True)
+        ).token_ids
 
     async def update_weights(self, state_dict: Mapping[str, Tensor]) -> None:
         """Replace some or all weights, under their Hugging Face names.
@@ -288,9 +290,9 @@ class LLM:
         await self._heartbeat.during(asyncio.wrap_future(future))
 
     async def _answer(self, content: Any, options: Mapping[str, Any], *, chat: bool) -> Reply:
-        ask = self._runtime.ask(content, options, chat=chat)
-        prompt = await self._runtime.encode_off_loop(ask)
-        return await self._runtime.submit(prompt, ask.sampling, stream=False).result()
+        parsed = self._runtime.parse_request(content, options, chat=chat)
+        prompt = await self._runtime.encode_off_loop(parsed)
+        return await self._runtime.submit(prompt, parsed.sampling, stream=False).result()
 
 
 def _blocking(
@@ -325,7 +327,7 @@ class Sync:
     def chat_stream(self, messages: Messages, **options: Unpack[ChatOptions]) -> SyncStream:
         """As `chat`, as an iterator of `Delta`."""
         runtime = self._llm._runtime
-        return SyncStream(runtime, runtime.ask(messages, options, chat=True), self._llm)
+        return SyncStream(runtime, runtime.parse_request(messages, options, chat=True), self._llm)
 
     @lists_keywords(GenerateOptions)
     def generate_stream(
@@ -333,4 +335,4 @@ class Sync:
     ) -> SyncStream:
         """As `generate`, as an iterator of `Delta`."""
         runtime = self._llm._runtime
-        return SyncStream(runtime, runtime.ask(prompt, options, chat=False), self._llm)
+        return SyncStream(runtime, runtime.parse_request(prompt, options, chat=False), self._llm)

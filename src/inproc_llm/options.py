@@ -115,7 +115,7 @@ class ChatOptions(GenerateOptions, total=False):
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """How to sample one request: checked, and with the model's defaults filled in."""
 
     max_tokens: int | None = None
@@ -163,7 +163,7 @@ def _kept(name: str, value: Any) -> Any:
 
 def resolve_sampling(
     given: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: int
-) -> Sampling:
+) -> SamplingParams:
     """Check the sampling options in `given`, and fill in the model's `defaults`."""
     values = {**defaults, **_without_aliases(given)}
     rules = _rules(vocab_size)
@@ -171,7 +171,7 @@ def resolve_sampling(
     if "temperature" not in checked:
         asks_to_sample = checked.get("n", 1) > 1 or given.keys() & {"top_p", "top_k", "min_p"}
         checked["temperature"] = 1.0 if asks_to_sample else 0.0
-    sampling = Sampling(**checked)
+    sampling = SamplingParams(**checked)
     if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
         raise InvalidRequestError(
             f"min_tokens ({sampling.min_tokens}) is above max_tokens ({sampling.max_tokens})."

@@ -12,19 +12,19 @@ from .notebook.live import View, new_view
 from .results import Delta, Reply
 
 if TYPE_CHECKING:
-    from .frontend.output_processor import Exchange
-    from .frontend.runtime import Ask, Runtime
+    from .frontend.output_processor import OutputProcessor
+    from .frontend.runtime import ParsedRequest, Runtime
     from .notebook.interrupts import Heartbeat
 
 
 class _BaseStream:
     """The request starts on first use. `owner` is the `LLM`, kept alive while this is."""
 
-    def __init__(self, runtime: Runtime, ask: Ask, owner: object) -> None:
+    def __init__(self, runtime: Runtime, parsed: ParsedRequest, owner: object) -> None:
         self._runtime = runtime
-        self._ask = ask
+        self._parsed = parsed
         self._owner = owner
-        self._exchange: Exchange | None = None
+        self._processor: OutputProcessor | None = None
         self._pending: deque[Delta] = deque()
         self._closed = False
         self._reply: Reply | None = None
@@ -32,10 +32,10 @@ class _BaseStream:
     @property
     def reply(self) -> Reply:
         """The whole reply, once the stream has ended."""
-        if self._exchange is None:
+        if self._processor is None:
             raise LLMError("There is no reply yet: iterate over the stream first.")
         if self._reply is None:
-            self._reply = self._exchange.reply()
+            self._reply = self._processor.reply()
         return self._reply
 
     def close(self) -> None:
@@ -43,16 +43,16 @@ class _BaseStream:
         self._closed = True
         self._owner = None
         self._pending.clear()
-        if self._exchange is not None:
-            self._exchange.abort()
+        if self._processor is not None:
+            self._processor.abort()
 
     def __repr__(self) -> str:
-        state = "ended" if self._closed else "running" if self._exchange else "not started"
+        state = "ended" if self._closed else "running" if self._processor else "not started"
         return f"<{type(self).__name__}, {state}: iterate over it, or use .display()>"
 
     @contextlib.contextmanager
     def _shown(self) -> Iterator[View]:
-        view, reply = new_view(self._ask.sampling.n), None
+        view, reply = new_view(self._parsed.sampling.n), None
         try:
             yield view
             reply = self.reply
@@ -64,20 +64,22 @@ class _BaseStream:
 class Stream(_BaseStream):
     """An async iterator of `Delta`. Afterwards `.reply` is the `Reply`. Leaving early aborts."""
 
-    def __init__(self, runtime: Runtime, ask: Ask, owner: object, heartbeat: Heartbeat) -> None:
-        super().__init__(runtime, ask, owner)
+    def __init__(
+        self, runtime: Runtime, parsed: ParsedRequest, owner: object, heartbeat: Heartbeat
+    ) -> None:
+        super().__init__(runtime, parsed, owner)
         self._heartbeat = heartbeat
 
     def __aiter__(self) -> _AsyncPass:
         return _AsyncPass(self)
 
     async def __anext__(self) -> Delta:
-        if self._exchange is None and not self._closed:
-            prompt = await self._runtime.encode_off_loop(self._ask)
+        if self._processor is None and not self._closed:
+            prompt = await self._runtime.encode_off_loop(self._parsed)
             if not self._closed:
-                self._exchange = self._runtime.submit(prompt, self._ask.sampling, stream=True)
-        if self._exchange is not None and not self._pending and not self._closed:
-            self._pending += await self._heartbeat.during(self._exchange.deltas())
+                self._processor = self._runtime.submit(prompt, self._parsed.sampling, stream=True)
+        if self._processor is not None and not self._pending and not self._closed:
+            self._pending += await self._heartbeat.during(self._processor.deltas())
         if not self._pending:
             self.close()
             raise StopAsyncIteration
@@ -107,14 +109,14 @@ class SyncStream(_BaseStream):
         return _Pass(self)
 
     def __next__(self) -> Delta:
-        if self._exchange is None and not self._closed:
-            prompt = self._runtime.encode(self._ask)
-            self._exchange = self._runtime.submit(prompt, self._ask.sampling, stream=True)
-        if self._exchange is not None and not self._pending and not self._closed:
+        if self._processor is None and not self._closed:
+            prompt = self._runtime.encode(self._parsed)
+            self._processor = self._runtime.submit(prompt, self._parsed.sampling, stream=True)
+        if self._processor is not None and not self._pending and not self._closed:
             try:
-                self._pending += self._exchange.deltas_blocking()
+                self._pending += self._processor.deltas_blocking()
             except BaseException:  # An interrupt's traceback keeps the loop's iterator alive.
-                self._exchange.abort()
+                self._processor.abort()
                 raise
         if not self._pending:
             self.close()

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from inproc_llm.chat.processor import Codec
+from inproc_llm.chat.processor import ChatProcessor
 from inproc_llm.options import given_options, resolve_sampling
 from tests.chat import real_assets
 from tests.chat.own_templates import OWN
@@ -106,7 +106,7 @@ class Chat:
         self.tokenizer = tokenizer
         self.width = width or len(tokenizer) + 5
         self.end = tokenizer.eos_token_id
-        self.codec = Codec(
+        self.chat_processor = ChatProcessor(
             tokenizer,
             model_type=model_type,
             logits_width=self.width,
@@ -120,14 +120,14 @@ class Chat:
         return given, resolve_sampling(given, {}, self.width)
 
     def prompt(self, messages="Hi", **options):
-        return self.codec.encode_chat(messages, *self._options(options))
+        return self.chat_processor.encode_chat(messages, *self._options(options))
 
     def text_prompt(self, prompt="Hi", **options):
-        return self.codec.encode_text(prompt, *self._options(options))
+        return self.chat_processor.encode_text(prompt, *self._options(options))
 
     def routed(self, text, structural_tag=None, reasoning_first=None, **options):
         extra = {"structural_tag": structural_tag, "reasoning_first": reasoning_first}
-        return self.codec.encode_rendered(self.ids(text), *self._options(options), **extra)
+        return self.chat_processor.encode_rendered(self.ids(text), *self._options(options), **extra)
 
     def rendered(self, messages="Hi", **options):
         return self.decode(self.prompt(messages, **options).token_ids)

@@ -15,7 +15,7 @@ from huggingface_hub import try_to_load_from_cache
 from openai.types.chat import ChatCompletion
 
 from inproc_llm import LLM, ContextLengthError
-from inproc_llm.chat.processor import Codec
+from inproc_llm.chat.processor import ChatProcessor
 from tests.chat import real_assets
 from tests.chat.output.test_guide import POINT, RICH, Home
 from tests.chat.outputs import CALLS, FAMILIES
@@ -179,7 +179,7 @@ def test_a_generator_as_an_option_serves_every_row_of_a_batch(make_llm):
 
 
 def test_what_may_be_slow_is_encoded_off_the_event_loop(make_llm, monkeypatch):
-    llm, threads, encode = make_llm(), [], Codec.encode_chat
+    llm, threads, encode = make_llm(), [], ChatProcessor.encode_chat
 
     def recording(*arguments):
         threads.append(threading.current_thread())
@@ -190,14 +190,14 @@ def test_what_may_be_slow_is_encoded_off_the_event_loop(make_llm, monkeypatch):
             asyncio.run(llm.chat(messages, max_tokens=1, **options))
         return threads.pop() is threading.current_thread()
 
-    monkeypatch.setattr(Codec, "encode_chat", recording)
+    monkeypatch.setattr(ChatProcessor, "encode_chat", recording)
     assert on_the_loop(temperature=0.5)
     assert not on_the_loop(regex="a")
     assert not on_the_loop(thinking=False)
     assert not on_the_loop(max_thinking_tokens=1)
     assert not on_the_loop(chat_template="{{ messages[0].content }}")
     assert not on_the_loop([{"role": "assistant", "content": "", "reasoning": "a" * 10_000}])
-    monkeypatch.setattr(llm._runtime.codec, "format_name", "harmony")
+    monkeypatch.setattr(llm._runtime.chat_processor, "format_name", "harmony")
     assert not on_the_loop()
 
 

@@ -13,7 +13,7 @@ ENDLESS = {"ignore_eos": True}
 def paused(llm):
     """Hold the engine between steps, so that what is submitted meanwhile arrives at once."""
     held, release = threading.Event(), threading.Event()
-    llm._runtime.engine._call(lambda loop: (held.set(), release.wait()))
+    llm._runtime.engine._call(lambda core: (held.set(), release.wait()))
     try:
         held.wait()
         yield

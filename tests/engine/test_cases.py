@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from inproc_llm import ContextLengthError
 from inproc_llm.engine import memory
 from inproc_llm.engine.limits import PAGE_SIZE
-from inproc_llm.engine.runner.model_runner import Runner
+from inproc_llm.engine.runner.model_runner import ModelRunner
 from tests.engine.support import (
     ALONE,
     BACKENDS,
@@ -250,14 +250,16 @@ def test_thinking_that_ends_mid_draft_is_followed_by_the_schema(make_llm, draft_
 @pytest.fixture
 def steps(monkeypatch):
     """The rows of each step, having checked that each has a page."""
-    rows, launch = [], Runner.launch
+    rows, launch = [], ModelRunner.launch
 
     def noting(runner, plan):
-        assert all(c.start + len(c.token_ids) <= len(c.sequence.pages) * PAGE_SIZE for c in plan)
+        assert all(
+            c.start + len(c.token_ids) <= len(c.sequence.page_table) * PAGE_SIZE for c in plan
+        )
         rows.append(sum(len(chunk.token_ids) for chunk in plan))
         return launch(runner, plan)
 
-    monkeypatch.setattr(Runner, "launch", noting)
+    monkeypatch.setattr(ModelRunner, "launch", noting)
     return rows
 
 

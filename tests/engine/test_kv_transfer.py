@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inproc_llm.engine import kv_transfer
-from inproc_llm.engine.output_queue import Channel
-from inproc_llm.engine.types import Job
-from inproc_llm.options import Sampling
+from inproc_llm.engine.output_queue import OutputQueue
+from inproc_llm.engine.types import EngineRequest
+from inproc_llm.options import SamplingParams
 from tests.engine.runner.test_overlap import Drafts, assert_greedy
 from tests.pretend_gpu import Rig, load_reference, put_on_gpu, tokens_of
 from tests.tiny import random_prompt
@@ -29,92 +29,112 @@ def new_rig(request, model, monkeypatch):
     return new_rig
 
 
-def submit(rig, job):
-    channel = Channel(None, rig.loop.drop)
-    rig.loop.enqueue(rig.loop.accept(job, channel))
-    return channel
+def submit(rig, request):
+    output_queue = OutputQueue(None, rig.core.drop)
+    rig.core.enqueue(rig.core.accept(request, output_queue))
+    return output_queue
 
 
 def fetch(prefill, decode, prompt, is_current=lambda: True):
-    channel = submit(prefill, Job(prompt, Sampling(max_tokens=1), exports_cache=True))
+    output_queue = submit(
+        prefill, EngineRequest(prompt, SamplingParams(max_tokens=1), exports_cache=True)
+    )
     prefill.drain()
-    (update,) = channel.receive_blocking()
-    promise, pages = decode.loop.transfers.promise(prompt), -(-len(prompt) // 16)
+    (update,) = output_queue.receive_blocking()
+    local_hit, pages = decode.core.transfers.find_local_prefix(prompt), -(-len(prompt) // 16)
     entries = [
-        bytearray(entry[len(entry) // pages * len(promise.pages) :])
-        for entry in update.outcome.exported_cache
+        bytearray(entry[len(entry) // pages * len(local_hit.pages) :])
+        for entry in update.finish_info.exported_cache
     ]
-    return kv_transfer.Arrival(
-        promise, entries, [(update.token_ids[0], None)], is_current, lambda: None
+    return kv_transfer.RemotePrefill(
+        local_hit, entries, [(update.token_ids[0], None)], is_current, lambda: None
     )
 
 
-def finish(decode, prompt, arrival, oracle):
-    channel = submit(decode, Job(prompt, Sampling(max_tokens=6), arrival=arrival))
+def finish(decode, prompt, remote_prefill, oracle):
+    output_queue = submit(
+        decode, EngineRequest(prompt, SamplingParams(max_tokens=6), remote_prefill=remote_prefill)
+    )
     decode.drain()
-    assert_greedy(oracle, prompt, tokens_of(channel.receive_blocking()), 6)
-    assert not arrival.entries
-    return decode.loop.totals["transferred_tokens"], decode.loop.totals["transfer_fallbacks"]
+    assert_greedy(oracle, prompt, tokens_of(output_queue.receive_blocking()), 6)
+    assert not remote_prefill.entries
+    return decode.core.totals["transferred_tokens"], decode.core.totals["transfer_fallbacks"]
 
 
 @pytest.mark.parametrize("pressure", [1, 70, 90, 127])
 def test_promised_pages_survive_their_eviction(new_rig, tiny_oracle, pressure):
     prefill, decode = new_rig(), new_rig(kv_cache_tokens=128)
     decode.run([(PROMPT, {"max_tokens": 1})])
-    arrival = fetch(prefill, decode, PROMPT)
-    assert len(arrival.promise.pages) == 4 and decode.loop.pool.used == 0
+    remote_prefill = fetch(prefill, decode, PROMPT)
+    assert len(remote_prefill.local_hit.pages) == 4 and decode.core.pool.used == 0
     decode.run([(random_prompt(pressure, seed=1), {"max_tokens": 1})])
-    assert finish(decode, PROMPT, arrival, tiny_oracle) == (6, 0)
+    assert finish(decode, PROMPT, remote_prefill, tiny_oracle) == (6, 0)
 
 
 def test_pages_that_were_cached_since_the_fetch_are_shared(new_rig, tiny_oracle):
     prefill, decode = new_rig(), new_rig()
-    arrival = fetch(prefill, decode, PROMPT)
+    remote_prefill = fetch(prefill, decode, PROMPT)
     decode.run([(PROMPT[:40], {"max_tokens": 1})])
-    assert finish(decode, PROMPT, arrival, tiny_oracle) == (38, 0)
+    assert finish(decode, PROMPT, remote_prefill, tiny_oracle) == (38, 0)
 
 
 @pytest.mark.parametrize("mishap", ["flush", "new weights", "no memory"])
 def test_an_arrival_that_cannot_be_trusted_is_computed(new_rig, tiny_oracle, monkeypatch, mishap):
     prefill, decode = new_rig(), new_rig()
     decode.run([(PROMPT[:40], {"max_tokens": 1})])
-    arrival = fetch(prefill, decode, PROMPT, is_current=lambda: mishap != "new weights")
+    remote_prefill = fetch(prefill, decode, PROMPT, is_current=lambda: mishap != "new weights")
     if mishap == "flush":
-        decode.loop.pool.forget_prefixes()
+        decode.core.pool.forget_prefixes()
     elif mishap == "no memory":
 
         def fail(tensor, places):
             raise MemoryError
 
         monkeypatch.setattr(kv_transfer, "_indices", fail)
-    assert finish(decode, PROMPT, arrival, tiny_oracle) == (0, 1)
+    assert finish(decode, PROMPT, remote_prefill, tiny_oracle) == (0, 1)
 
 
 def test_an_arrival_is_drafted_for_at_once_also_beside_a_step_in_flight(new_rig):
     prefill = new_rig()
     text = PROMPT + tokens_of(prefill.run([(PROMPT, {"max_tokens": 5})])[0])
     decode = new_rig(drafter=Drafts(text, active=True), max_batch_tokens=8)
-    arrival = fetch(prefill, decode, PROMPT)
+    remote_prefill = fetch(prefill, decode, PROMPT)
     decode.submit(random_prompt(60, seed=1), max_tokens=0)
     decode.step(2)
-    channel = submit(decode, Job(PROMPT, Sampling(max_tokens=5), stream=True, arrival=arrival))
+    output_queue = submit(
+        decode,
+        EngineRequest(
+            PROMPT, SamplingParams(max_tokens=5), stream=True, remote_prefill=remote_prefill
+        ),
+    )
     decode.drain()
-    assert [update.token_ids for update in channel.receive_blocking()] == [text[70:71], text[71:]]
+    assert [update.token_ids for update in output_queue.receive_blocking()] == [
+        text[70:71],
+        text[71:],
+    ]
 
 
 @settings(max_examples=5)
 @given(st.lists(st.tuples(st.integers(1, 70), st.booleans(), st.integers(0, 3)), max_size=8))
 def test_arrivals_among_local_requests_in_a_small_cache(new_rig, tiny_oracle, requests):
     prefill, decode = new_rig(), new_rig(kv_cache_tokens=128, max_running=3, max_batch_tokens=32)
-    channels = []
+    output_queues = []
     for number, (length, arrives, steps) in enumerate(requests):
         prompt = random_prompt(70, seed=number % 2)[:length]
-        arrival = fetch(prefill, decode, prompt) if arrives else None
-        channels.append(
-            (prompt, submit(decode, Job(prompt, Sampling(max_tokens=18), arrival=arrival)))
+        remote_prefill = fetch(prefill, decode, prompt) if arrives else None
+        output_queues.append(
+            (
+                prompt,
+                submit(
+                    decode,
+                    EngineRequest(
+                        prompt, SamplingParams(max_tokens=18), remote_prefill=remote_prefill
+                    ),
+                ),
+            )
         )
         decode.step(steps)
     decode.drain()
-    for prompt, channel in channels:
-        assert_greedy(tiny_oracle, prompt, tokens_of(channel.receive_blocking()), 18)
-    assert decode.loop.totals["transfer_fallbacks"] == 0
+    for prompt, output_queue in output_queues:
+        assert_greedy(tiny_oracle, prompt, tokens_of(output_queue.receive_blocking()), 18)
+    assert decode.core.totals["transfer_fallbacks"] == 0

@@ -5,9 +5,9 @@ import torch
 
 from inproc_llm import LLMError
 from inproc_llm.engine.memory import is_out_of_memory
-from inproc_llm.engine.models.base import CachePart
+from inproc_llm.engine.models.base import CacheSpec
 from inproc_llm.engine.runner import kv_cache
-from inproc_llm.engine.runner.kv_cache import KvCache
+from inproc_llm.engine.runner.kv_cache import KVCache
 from inproc_llm.engine.scheduler import scheduler
 from tests.pretend_gpu import Rig, load_reference, put_on_gpu, tokens_of
 from tests.tiny import random_prompt
@@ -47,52 +47,54 @@ def limit(patch, ops, name, rows, error=torch.OutOfMemoryError, argument=0):
 def test_steps_shrink_until_they_fit(model, monkeypatch, overlap, error, most):
     expected = [tokens_of(updates) for updates in Rig(model).run(REQUESTS)]
     rig = Rig(model, put_on_gpu(model, monkeypatch) if overlap else None)
-    refused = limit(monkeypatch, model.ops, "gated_activation", [most], error)
-    channels = [rig.submit(REQUESTS[0][0], **REQUESTS[0][1])]
+    refused = limit(monkeypatch, model.ops, "silu_and_mul", [most], error)
+    output_queues = [rig.submit(REQUESTS[0][0], **REQUESTS[0][1])]
     rig.step(3)
-    channels += [rig.submit(prompt, **sampling) for prompt, sampling in REQUESTS[1:]]
+    output_queues += [rig.submit(prompt, **sampling) for prompt, sampling in REQUESTS[1:]]
     rig.drain()
-    assert [tokens_of(channel.receive_blocking()) for channel in channels] == expected
+    assert [
+        tokens_of(output_queue.receive_blocking()) for output_queue in output_queues
+    ] == expected
     assert 0 < len(refused) <= 6
-    assert rig.loop.scheduler.step_tokens == rig.loop.scheduler.limits.tokens
+    assert rig.core.scheduler.step_tokens == rig.core.scheduler.limits.max_num_batched_tokens
 
 
 def test_a_decoding_sample_keeps_its_pages_and_steps_grow_again(model, monkeypatch):
     monkeypatch.setattr(scheduler, "_STEPS_BEFORE_RETRY", 4)
     rig, rows = Rig(model, max_batch_tokens=64), [40]
-    limit(monkeypatch, model.ops, "gated_activation", rows)
+    limit(monkeypatch, model.ops, "silu_and_mul", rows)
     rig.submit([1, 2], max_tokens=30)
     rig.step(2)
     rig.submit(random_prompt(80), max_tokens=1)
     rig.step()
-    assert [seq.computed for seq in rig.loop.scheduler.running] == [3]
-    assert rig.loop.scheduler.step_tokens == 32
+    assert [seq.num_computed_tokens for seq in rig.core.scheduler.running] == [3]
+    assert rig.core.scheduler.step_tokens == 32
     rows[0] = 64
     rig.step(6)
-    assert rig.loop.scheduler.step_tokens == 64
+    assert rig.core.scheduler.step_tokens == 64
     rig.drain()
 
 
 def test_with_no_memory_at_all_requests_fail_and_the_engine_lives(model, monkeypatch):
     rig, rows = Rig(model), [0]
-    limit(monkeypatch, model.ops, "gated_activation", rows)
-    channels = [rig.submit(prompt, **sampling) for prompt, sampling in REQUESTS]
+    limit(monkeypatch, model.ops, "silu_and_mul", rows)
+    output_queues = [rig.submit(prompt, **sampling) for prompt, sampling in REQUESTS]
     rig.drain()
-    for channel in channels:
+    for output_queue in output_queues:
         with pytest.raises(LLMError, match="Out of memory, even for one token"):
-            channel.receive_blocking()
+            output_queue.receive_blocking()
     rows[0] = 512
     assert tokens_of(rig.run(REQUESTS)[2]) == tokens_of(Rig(model).run(REQUESTS)[2])
 
 
 def test_another_error_is_not_retried(model, monkeypatch):
     rig = Rig(model, put_on_gpu(model, monkeypatch))
-    refused = limit(monkeypatch, model.ops, "gated_activation", [8], ValueError)
-    channel = rig.submit(SHARED, max_tokens=3)
+    refused = limit(monkeypatch, model.ops, "silu_and_mul", [8], ValueError)
+    output_queue = rig.submit(SHARED, max_tokens=3)
     rig.drain()
     assert len(refused) == 1
     with pytest.raises(LLMError, match="A step failed"):
-        channel.receive_blocking()
+        output_queue.receive_blocking()
 
 
 def test_logprobs_and_penalties_are_done_in_pieces(model, monkeypatch):
@@ -102,7 +104,9 @@ def test_logprobs_and_penalties_are_done_in_pieces(model, monkeypatch):
     def play():
         results = Rig(model).run(requests)
         entries = [entry for updates in results for u in updates for entry in u.logprobs]
-        entries += [entry for updates in results for entry in updates[-1].outcome.prompt_logprobs]
+        entries += [
+            entry for updates in results for entry in updates[-1].finish_info.prompt_logprobs
+        ]
         return [e.token_ids for e in entries], torch.tensor([e.logprobs for e in entries])
 
     expected = play()
@@ -131,8 +135,8 @@ class Card:
         patch.setattr(kv_cache, "_SPARE_BYTES", 0)
         patch.setattr(kv_cache, "available_bytes", lambda device: self.reported - self.used())
         patch.setattr(torch.Tensor, "new_empty", lambda x, shape: self.allocate(shape))
-        parts = [CachePart((1,), torch.float32, torch.device("cpu"))] * 2
-        self.cache = KvCache(parts, 10_000, 1, self.moved)
+        parts = [CacheSpec((1,), torch.float32, torch.device("cpu"))] * 2
+        self.cache = KVCache(parts, 10_000, 1, self.moved)
 
     def used(self):
         return sum(tensor.nbytes for tensor in self.cache.tensors)

@@ -149,14 +149,14 @@ def test_cache_listeners_hear_of_an_update(tiny_llm, newer):
             self.clears += 1
 
     listener = Listener()
-    on_engine(tiny_llm, lambda loop: loop.pool.listeners.append(listener))
+    on_engine(tiny_llm, lambda core: core.pool.listeners.append(listener))
     tiny_llm.sync.update_weights(newer.state_dict())
     assert listener.clears == 1
 
 
 def test_an_update_that_fails_midway_closes_the_engine(tiny_llm, newer):
-    def sabotage(loop):
-        parameters = loop.model.weights.parameters
+    def sabotage(core):
+        parameters = core.model.weights.parameters
         parameters[NORM] = type(parameters[NORM])((72,), lambda tensor: 1 / 0)
 
     on_engine(tiny_llm, sabotage)
@@ -181,7 +181,7 @@ def test_sleep_finishes_accepted_requests_and_refuses_new_ones(make_llm, tiny_or
 
     for reply in asyncio.run(main()):
         assert_greedy_matches(tiny_oracle, reply)
-    assert on_engine(llm, lambda loop: loop.pool.size) == 0
+    assert on_engine(llm, lambda core: core.pool.size) == 0
     assert "asleep" in repr(llm)
     for call in (lambda: llm.sync.score("a", ["b"]), lambda: llm.sync.embed(["a"])):
         with pytest.raises(EngineAsleepError):
@@ -215,8 +215,8 @@ def parking_llm(make_llm, monkeypatch):
 
 
 def weight_bytes(llm):
-    def count(loop):
-        return sum(tensor.untyped_storage().nbytes() for tensor in loop.model.weights.tensors)
+    def count(core):
+        return sum(tensor.untyped_storage().nbytes() for tensor in core.model.weights.tensors)
 
     return on_engine(llm, count)
 

@@ -27,7 +27,7 @@ def new_room(prefill):
 def run_pair(prefill, decode, ids, **fields):
     """The completions of the decode leg."""
     room = new_room(prefill)
-    first, second = (leg.start(ids, room=room, **fields) for leg in (prefill, decode))
+    first, second = (role.start(ids, room=room, **fields) for role in (prefill, decode))
     completions(first)
     return completions(second)
 
@@ -78,14 +78,14 @@ def cancel_at_random(prefill, decode, prompts, latest):
     def one(number):
         chance, room = random.Random(number), new_room(prefill)
         legs = chance.sample([prefill, decode], 2)
-        started = [leg.start(prompts[number], room=room, stream=number % 2 == 0) for leg in legs]
-        for leg, call in list(zip(legs, started, strict=True))[: chance.choice([1, 2, 2, 2])]:
+        started = [role.start(prompts[number], room=room, stream=number % 2 == 0) for role in legs]
+        for role, call in list(zip(legs, started, strict=True))[: chance.choice([1, 2, 2, 2])]:
             time.sleep(latest * chance.random() ** 3)
             if chance.random() < 0.5:
                 call.cancel()
             else:
                 call.initial_metadata()
-                leg.ask("Abort", request_id=f"room-{room[1]}")
+                role.ask("Abort", request_id=f"room-{room[1]}")
         return started
 
     with ThreadPoolExecutor(8) as pool:

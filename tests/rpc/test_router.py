@@ -184,7 +184,7 @@ def test_a_custom_template_with_tools_gives_the_local_prompt(
 
 
 def _has_sent_its_events(llm):
-    listeners = llm._runtime.engine._call(lambda loop: list(loop.pool.listeners)).result()
+    listeners = llm._runtime.engine._call(lambda core: list(core.pool.listeners)).result()
     return [len(one.changes) for one in listeners if hasattr(one, "changes")] == [0]
 
 

@@ -43,9 +43,9 @@ def step_sizes(llm):
     """A list that gets the number of rows in each step."""
     sizes = []
 
-    def watch(loop):
-        launch = loop.runner.launch
-        loop.runner.launch = lambda plan: (
+    def watch(core):
+        launch = core.runner.launch
+        core.runner.launch = lambda plan: (
             sizes.append(sum(len(chunk.token_ids) for chunk in plan)) or launch(plan)
         )
 

@@ -3,11 +3,11 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inproc_llm.spec.base import Terms
-from inproc_llm.spec.ngram import Lookup, RecentOutputs
+from inproc_llm.spec.base import DraftBudget
+from inproc_llm.spec.ngram import NgramProposer, RecentOutputs
 from inproc_llm.spec.token_index import TokenIndex
 
-FIXED = Terms(longest=4, least_chance=0, tokens_per_second=0)
+FIXED = DraftBudget(longest=4, min_accept_prob=0, tokens_per_second=0)
 
 
 def sample(tokens, id=0, prompt_length=None):
@@ -16,7 +16,7 @@ def sample(tokens, id=0, prompt_length=None):
 
 
 def draft(lookup, sample):
-    return lookup.guess([sample], FIXED)[0].tokens
+    return lookup.propose([sample], FIXED)[0].tokens
 
 
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=25))
@@ -35,7 +35,7 @@ def test_the_index_finds_the_longest_and_latest_match_as_it_grows(tokens):
 
 
 def test_the_longest_match_beats_a_later_one():
-    assert draft(Lookup(), sample([1, 2, 3, 50, 51, 52, 53, 9, 2, 3, 60, 1, 2, 3])) == [
+    assert draft(NgramProposer(), sample([1, 2, 3, 50, 51, 52, 53, 9, 2, 3, 60, 1, 2, 3])) == [
         50,
         51,
         52,
@@ -44,11 +44,11 @@ def test_the_longest_match_beats_a_later_one():
 
 
 def test_a_repeating_run_is_continued():
-    assert draft(Lookup(), sample([9, 1, 2, 1, 2])) == [1, 2, 1, 2]
+    assert draft(NgramProposer(), sample([9, 1, 2, 1, 2])) == [1, 2, 1, 2]
 
 
 def test_recent_outputs_are_copied_up_to_their_end_until_memory_is_freed():
-    lookup = Lookup()
+    lookup = NgramProposer()
     lookup.release(sample([1, 2, 3, 4, 70, 71, 72], prompt_length=4))
     lookup.release(sample([5, 6, 7, 8, 9], prompt_length=2))
     assert draft(lookup, sample([1, 2, 3, 4, 70], id=1)) == [71, 72]
@@ -77,7 +77,7 @@ class CountingList(list):
 def test_a_step_reads_no_more_of_a_long_context_than_of_a_short_one():
     def reads_in_50_steps(context):
         tokens = CountingList(n * n % 7 for n in range(context))
-        lookup, state = Lookup(), sample(tokens)
+        lookup, state = NgramProposer(), sample(tokens)
         draft(lookup, state)
         tokens.reads = 0
         for step in range(50):

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from inproc_llm.spec.cost import StepCost
-from inproc_llm.spec.custom import Custom
-from inproc_llm.spec.ngram import Lookup
+from inproc_llm.spec.custom import CustomProposer
+from inproc_llm.spec.ngram import NgramProposer
 from inproc_llm.spec.policy import Policy
 
 MACHINES = {
@@ -29,7 +29,11 @@ def texts(count, copied, seed=0):
 
 def speed_up(machine, wholes, source=None):
     """Simulated decoding speed against no drafts, with noisy timings."""
-    policy, rng, seconds = Policy([source or Lookup()], None), random.Random(1), MACHINES[machine]
+    policy, rng, seconds = (
+        Policy([source or NgramProposer()], None),
+        random.Random(1),
+        MACHINES[machine],
+    )
     live = [
         SimpleNamespace(id=id, tokens=whole[:401], prompt_length=400, max_length=800, draft=[])
         for id, whole in enumerate(wholes)
@@ -73,7 +77,7 @@ def test_a_proposer_that_starts_badly_is_rested_and_then_tried_again():
             asked_at.append(length)
             return [whole[length:] if length > 600 else [300] * 8]
 
-    assert speed_up("experts", [whole], Custom(LateBloomer(), 301)) > 1.05
+    assert speed_up("experts", [whole], CustomProposer(LateBloomer(), 301)) > 1.05
     assert sum(length <= 600 for length in asked_at) < 60
 
 

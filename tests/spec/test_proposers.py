@@ -9,13 +9,13 @@ LONG = {"max_tokens": 41, "ignore_eos": True}
 
 
 def draft_runner(llm):
-    return llm._runtime.engine._call(lambda loop: loop.drafter._sources[-1].runner).result()
+    return llm._runtime.engine._call(lambda core: core.drafter._sources[-1].runner).result()
 
 
 def test_the_default_copies_from_the_prompt(make_llm):
     llm = make_llm(SMOL, dtype="float32")
     # It learns from real timings, on which a test must not depend.
-    llm._runtime.engine._call(lambda loop: setattr(loop.drafter, "observe", lambda *_: None))
+    llm._runtime.engine._call(lambda core: setattr(core.drafter, "observe", lambda *_: None))
     text = "The committee will meet on Tuesday to review the budget for the new library wing."
     reply = llm.sync.generate(f"{text}\n{text}\nThe committee", max_tokens=14)
     assert reply.text.strip() == text.removeprefix("The committee ")

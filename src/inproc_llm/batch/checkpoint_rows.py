@@ -10,18 +10,18 @@ from typing import Any, get_args
 
 from ..chat.prompt import Prompt
 from ..errors import InvalidRequestError
-from ..frontend.runtime import Ask, Runtime
-from ..options import Sampling
+from ..frontend.runtime import ParsedRequest, Runtime
+from ..options import SamplingParams
 from ..results import Choice, FinishReason, Logprob, Reply, Timing, ToolCall, Usage
 
 _UNSTORABLE = ("hidden_states", "logits_processors")
-_SAMPLING = {field.name: field for field in dataclasses.fields(Sampling)}
-_DEFAULTS = Sampling()
+_SAMPLING = {field.name: field for field in dataclasses.fields(SamplingParams)}
+_DEFAULTS = SamplingParams()
 # Other spellings of sampling options, and options that act through the prompt's ids alone.
 _KNOWN_ELSEWHERE = {"max_completion_tokens", "top_logprobs", "documents", "chat_template_kwargs"}
 
 
-def check_storable(sampling: Sampling) -> None:
+def check_storable(sampling: SamplingParams) -> None:
     for name in _UNSTORABLE:
         if getattr(sampling, name):
             raise InvalidRequestError(
@@ -30,26 +30,27 @@ def check_storable(sampling: Sampling) -> None:
             )
 
 
-def row_key(runtime: Runtime, row: int, ask: Ask, prompt: Prompt) -> str:
+def row_key(runtime: Runtime, row: int, parsed: ParsedRequest, prompt: Prompt) -> str:
     """A hash of everything that decides a row's reply."""
-    check_storable(ask.sampling)
+    check_storable(parsed.sampling)
     # Defaults are left out, so that a release with a new option keeps the old keys.
     options = {
         name: value
         for name in _SAMPLING
-        if (value := getattr(ask.sampling, name)) != getattr(_DEFAULTS, name) and name != "timeout"
+        if (value := getattr(parsed.sampling, name)) != getattr(_DEFAULTS, name)
+        and name != "timeout"
     }
     # These may come from a set, whose order differs from one process to the next.
     for name in options.keys() & {"stop", "stop_token_ids", "logit_bias"}:
         value = options[name]
         options[name] = sorted(value.items() if isinstance(value, Mapping) else value)
-    for name in ask.given.keys() - _SAMPLING.keys() - _KNOWN_ELSEWHERE:
-        options[name] = ask.given[name]
+    for name in parsed.given.keys() - _SAMPLING.keys() - _KNOWN_ELSEWHERE:
+        options[name] = parsed.given[name]
     facts = [
         row,
         runtime.engine.weights_id,
         runtime.engine.sizes.max_context,
-        runtime.codec.format_name if ask.chat else None,
+        runtime.chat_processor.format_name if parsed.chat else None,
         sorted(prompt.end_token_ids),
         prompt.token_ids,
         [[name, options[name]] for name in sorted(options)],

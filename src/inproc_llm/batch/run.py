@@ -11,7 +11,7 @@ from typing import Any
 
 from ..chat.prompt import Prompt
 from ..errors import EngineAsleepError, EngineClosedError, LLMError
-from ..frontend.runtime import Ask, Runtime
+from ..frontend.runtime import ParsedRequest, Runtime
 from ..inputs import iterate_rows, split_row
 from ..results import Reply
 from ..utils import checks
@@ -37,7 +37,7 @@ async def run_batch(
     keep_errors = checks.flag("return_exceptions", return_exceptions)
     shown = None if progress is None else checks.flag("progress", progress)
     # A fault in the batch's own options is no row's fault.
-    shared = runtime.ask(None, options, chat=chat)
+    shared = runtime.parse_request(None, options, chat=chat)
     with contextlib.ExitStack() as stack:
         file = None
         if checkpoint is not None:
@@ -46,7 +46,7 @@ async def run_batch(
         total = len(inputs) if isinstance(inputs, Sized) else None
         bar = Progress(total, lambda: runtime.engine.stats().generated_tokens, shown)
         stack.callback(bar.close)
-        batch = _Batch(runtime, shared, file, bar, keep_errors)
+        batch = _BatchRun(runtime, shared, file, bar, keep_errors)
         try:
             await run_paced(batch.works(rows), runtime.pace)
         except BaseException as error:  # An interrupt too.
@@ -56,11 +56,11 @@ async def run_batch(
         return batch.results
 
 
-class _Batch:
+class _BatchRun:
     def __init__(
         self,
         runtime: Runtime,
-        shared: Ask,
+        shared: ParsedRequest,
         file: CheckpointFile | None,
         progress: Progress,
         keep_errors: bool,
@@ -77,7 +77,7 @@ class _Batch:
         for row, item in enumerate(rows):
             self.results.append(None)
             try:
-                ask = self._runtime.ask(
+                parsed = self._runtime.parse_request(
                     *split_row(item, self._shared.given), chat=self._shared.chat
                 )
             except LLMError as error:
@@ -85,20 +85,20 @@ class _Batch:
                 yield Work(_nothing)
             else:
                 # A timeout would run out in the queue, so such rows get only the batch's room.
-                size = ask.sampling.n * (1 if ask.sampling.timeout is None else 2)
-                yield Work(partial(self._run, row, ask), size)
+                size = parsed.sampling.n * (1 if parsed.sampling.timeout is None else 2)
+                yield Work(partial(self._run, row, parsed), size)
 
-    async def _run(self, row: int, ask: Ask) -> None:
+    async def _run(self, row: int, parsed: ParsedRequest) -> None:
         runtime, key = self._runtime, None
         try:
-            prompt = await runtime.encode_off_loop(ask)
+            prompt = await runtime.encode_off_loop(parsed)
             updates = runtime.engine.num_weight_updates
             if self._file is not None:
-                key = row_key(runtime, row, ask, prompt)
+                key = row_key(runtime, row, parsed, prompt)
                 if self._resume(self._file, row, key, prompt):
                     return
-            exchange = runtime.submit(prompt, ask.sampling, stream=False, row=row, paced=True)
-            self.results[row] = reply = await exchange.result()
+            processor = runtime.submit(prompt, parsed.sampling, stream=False, row=row, paced=True)
+            self.results[row] = reply = await processor.result()
         except (EngineClosedError, EngineAsleepError):
             raise  # Every other row would fail too.
         except Exception as error:

@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..engine.types import Job, Outcome
+from ..engine.types import EngineRequest, FinishInfo
 from ..errors import InvalidRequestError
 from ..frontend.runtime import Runtime
 from ..inputs import iterate_rows
-from ..options import Sampling
+from ..options import SamplingParams
 from ..results import Score
 from ..utils import checks
 from .pacing import map_paced
@@ -25,8 +25,8 @@ T = TypeVar("T")
 
 _POOLINGS = ("last", "mean")
 # One alternative tells whether each token was the likeliest.
-_SCORING = Sampling(max_tokens=0, prompt_logprobs=1)
-_EMBEDDING = Sampling(max_tokens=0, hidden_states=(-1,))
+_SCORING = SamplingParams(max_tokens=0, prompt_logprobs=1)
+_EMBEDDING = SamplingParams(max_tokens=0, hidden_states=(-1,))
 
 
 async def score(runtime: Runtime, prompt: Any, continuations: Any) -> list[Score]:
@@ -35,20 +35,22 @@ async def score(runtime: Runtime, prompt: Any, continuations: Any) -> list[Score
     given = list(iterate_rows("continuations", continuations))
     prompt_ids = await asyncio.to_thread(_prompt_ids, runtime, prompt)
     # With the prefix cache off, continuations still share the prompt, under a root of their own.
-    private_root = os.urandom(16)
+    private_salt = os.urandom(16)
 
-    def job(ids: list[int]) -> Job:
-        return Job(prompt_ids + ids, _SCORING, inspect_from=len(prompt_ids) - 1)
+    def request(ids: list[int]) -> EngineRequest:
+        return EngineRequest(prompt_ids + ids, _SCORING, inspect_from=len(prompt_ids) - 1)
 
     def encode(continuation: Any) -> list[int]:
         ids = _continuation_ids(runtime, continuation)
-        engine.check_fits(job(ids))
+        engine.check_fits(request(ids))
         return ids
 
     async def run(ids: list[int]) -> Score:
-        [update] = await engine.submit(job(ids), paced=True, private_root=private_root).receive()
-        assert update.outcome is not None
-        return _score(update.outcome)
+        [output] = await engine.submit(
+            request(ids), paced=True, private_salt=private_salt
+        ).receive()
+        assert output.finish_info is not None
+        return _score(output.finish_info)
 
     encoded = await asyncio.to_thread(_each, "continuations", given, encode)
     return await map_paced(run, encoded, runtime.pace)
@@ -76,10 +78,12 @@ async def embed_ids(
     """The final hidden states of `ids`, pooled into one float32 vector on the CPU."""
     _check_pooling(pooling, normalize)
     checked = checks.token_ids("the text", ids, runtime.engine.vocab_size)
-    job = Job(checked, _EMBEDDING, inspect_from=len(checked) - 1 if pooling == "last" else 0)
-    [update] = await runtime.engine.submit(job, paced=paced).receive()
-    assert update.outcome is not None and update.outcome.hidden_states is not None
-    vector = update.outcome.hidden_states[-1].mean(0)
+    request = EngineRequest(
+        checked, _EMBEDDING, inspect_from=len(checked) - 1 if pooling == "last" else 0
+    )
+    [output] = await runtime.engine.submit(request, paced=paced).receive()
+    assert output.finish_info is not None and output.finish_info.hidden_states is not None
+    vector = output.finish_info.hidden_states[-1].mean(0)
     return torch.nn.functional.normalize(vector, dim=0) if normalize else vector
 
 
@@ -100,15 +104,15 @@ def _each(name: str, items: list[Any], encode: Callable[[Any], T]) -> list[T]:
 
 
 def _prompt_ids(runtime: Runtime, prompt: Any) -> list[int]:
-    ids = runtime.codec.encode_text(prompt, {}, _SCORING).token_ids
-    runtime.engine.check_fits(Job(ids, _SCORING))
+    ids = runtime.chat_processor.encode_text(prompt, {}, _SCORING).token_ids
+    runtime.engine.check_fits(EngineRequest(ids, _SCORING))
     return ids
 
 
 def _continuation_ids(runtime: Runtime, continuation: Any) -> list[int]:
     if isinstance(continuation, str):
         # Some tokenizers put a space before a text, so it is encoded after a line break.
-        encode = runtime.codec.encode_plain
+        encode = runtime.chat_processor.encode_plain
         before, joined = encode("\n"), encode("\n" + continuation)
         apart = joined[: len(before)] == before
         ids = joined[len(before) :] if apart else encode(continuation)
@@ -121,8 +125,8 @@ def _continuation_ids(runtime: Runtime, continuation: Any) -> list[int]:
     return ids
 
 
-def _score(outcome: Outcome) -> Score:
-    entries = outcome.prompt_logprobs or []
+def _score(finish_info: FinishInfo) -> Score:
+    entries = finish_info.prompt_logprobs or []
     logprobs = [entry.logprobs[0] for entry in entries]
     return Score(
         logprob=math.fsum(logprobs),

@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InvalidRequestError, unknown_name
-from ..options import Sampling
+from ..options import SamplingParams
 from ..results import Message
 from ..utils import checks
 from . import formats, limits
-from .formats.base import Format
+from .formats.base import ChatFormat
 from .grammar.compiler import Compiler
 from .grammar.constraints import read_constraint
 from .grammar.lark import UnenforceableError
 from .messages import copy_messages, with_reply
 from .output.guide import GrammarGuide
-from .output.parser import Layout, Phase
+from .output.parser import OutputLayout, Phase
 from .output.reader import Reader
-from .output.rules import Demands, RuleMaker
+from .output.rules import OutputConstraints, RuleMaker
 from .output.starting_phase import starting_phase
 from .output.structural_tags import StructuralTag
 from .prompt import Prompt
@@ -31,7 +31,7 @@ from .render.request import read_request
 from .render.template import Template, template_text
 from .tokenizer.detokenizer import Markers
 from .tokenizer.encoder import Encoder
-from .tokenizer.stop_strings import Needles
+from .tokenizer.stop_strings import StringMatcher
 from .tokenizer.vocabulary import Vocabulary
 from .tools import read_tools
 
@@ -39,7 +39,7 @@ _RAW_TEXT = replace(formats.PLAIN, thinking=None)
 _CACHED_TEMPLATES = 16
 
 
-class Codec:
+class ChatProcessor:
     """Any thread may use it. It is cheap to make: tables are built on first need.
 
     The `encode_*` methods compile grammars and tokenize, so keep them off an event loop when the
@@ -90,7 +90,9 @@ class Codec:
         self._compiler = Compiler(self._encoder, self.end_token_ids)
         self._rule_maker = RuleMaker(self._compiler)
 
-    def encode_chat(self, messages: Any, given: Mapping[str, Any], sampling: Sampling) -> Prompt:
+    def encode_chat(
+        self, messages: Any, given: Mapping[str, Any], sampling: SamplingParams
+    ) -> Prompt:
         """A conversation through the template. `given` holds the options that are set."""
         copied = copy_messages(messages)
         tools = read_tools(given)
@@ -108,7 +110,9 @@ class Codec:
         else:
             start = starting_phase(ids, format_, self._vocabulary)
         # Where the template has no switch, thinking is turned off by closing it at once.
-        demands = Demands(constraint, tools, 0 if request.thinking is False else budget)
+        constraints = OutputConstraints(
+            constraint, tools, 0 if request.thinking is False else budget
+        )
         markers = format_.calls.markers if tools.callable else ()
         layout = self._layout(ids, format_, start, markers)
         layout = replace(layout, continues=request.open_reasoning is not None)
@@ -116,10 +120,10 @@ class Codec:
         conversation = functools.partial(
             with_reply, copied, continued=continued, markers=format_.thinking
         )
-        return self._prompt(layout, demands, sampling, conversation)
+        return self._prompt(layout, constraints, sampling, conversation)
 
     def encode_text(
-        self, prompt: str | Sequence[int], given: Mapping[str, Any], sampling: Sampling
+        self, prompt: str | Sequence[int], given: Mapping[str, Any], sampling: SamplingParams
     ) -> Prompt:
         """Text or ids as they are. The output is text alone, with no reasoning or calls."""
         if isinstance(prompt, str):
@@ -127,13 +131,13 @@ class Codec:
             self._encoder.check_fits(text)
             prompt = self._encoder.encode(text, add_special_tokens=True)
         layout = self._layout(self._checked_ids(prompt), _RAW_TEXT, Phase.ANSWER)
-        return self._prompt(layout, Demands(read_constraint(given)), sampling)
+        return self._prompt(layout, OutputConstraints(read_constraint(given)), sampling)
 
     def encode_rendered(
         self,
         token_ids: Sequence[int],
         given: Mapping[str, Any],
-        sampling: Sampling,
+        sampling: SamplingParams,
         *,
         structural_tag: str | None = None,
         reasoning_first: bool | None = None,
@@ -152,24 +156,24 @@ class Codec:
         if format_.channels and not self._ends_with(ids, formats.harmony.NEXT_MESSAGE):
             # No header comes next: this is a plain completion, or the middle of a message.
             format_ = _RAW_TEXT if start is Phase.OPENING else format_
-        demands = Demands(read_constraint(given))
+        constraints = OutputConstraints(read_constraint(given))
         markers: list[str] = []
         if structural_tag is not None:
-            if demands.constraint is not None:
+            if constraints.constraint is not None:
                 raise InvalidRequestError(
                     f"Give one constraint at a time, not structural_tag and "
-                    f"{demands.constraint.option}."
+                    f"{constraints.constraint.option}."
                 )
             tag = StructuralTag(structural_tag)
-            demands = Demands(whole=tag.writer(channels=format_.channels))
+            constraints = OutputConstraints(whole=tag.writer(channels=format_.channels))
             markers = [text for text in self._vocabulary.added if text.strip() and text in tag.text]
         if start is Phase.OPENING and not format_.channels:
             if reasoning_first:
                 start = Phase.REASONING
-            elif reasoning_first is False and demands.bind:
+            elif reasoning_first is False and constraints.bind:
                 start = Phase.ANSWER
         try:
-            return self._prompt(self._layout(ids, format_, start, markers), demands, sampling)
+            return self._prompt(self._layout(ids, format_, start, markers), constraints, sampling)
         except UnenforceableError as error:
             raise InvalidRequestError(f"structural_tag cannot be enforced: {error}") from None
 
@@ -184,12 +188,12 @@ class Codec:
 
     def _prompt(
         self,
-        layout: Layout,
-        demands: Demands,
-        sampling: Sampling,
+        layout: OutputLayout,
+        constraints: OutputConstraints,
+        sampling: SamplingParams,
         conversation: Callable[[Message], list[Message]] | None = None,
     ) -> Prompt:
-        constraint, tools = demands.constraint, demands.tools
+        constraint, tools = constraints.constraint, constraints.tools
         layout = replace(
             layout, tools=tools.callable, parallel=tools.parallel, bound=constraint is not None
         )
@@ -197,7 +201,7 @@ class Codec:
             # Newlines after the reasoning are part of the answer if it may start with one.
             answer = self._rule_maker.answer(constraint)
             layout = replace(layout, trims_answer=not answer.may_start(self._encoder.spell("\n")))
-        rules = self._rule_maker.rules(layout, demands, sampling.min_tokens)
+        rules = self._rule_maker.rules(layout, constraints, sampling.min_tokens)
         starts_text = conversation is not None and layout.start is Phase.OPENING
         reader = functools.partial(
             Reader,
@@ -206,7 +210,7 @@ class Codec:
             sampling,
             drops_first_space=starts_text and self._vocabulary.pads_first_word and not layout.bound,
         )
-        stops = Needles(sampling.stop) if sampling.stop else None
+        stops = StringMatcher(sampling.stop) if sampling.stop else None
         compiler = self._compiler
         return Prompt(
             token_ids=list(layout.prompt),
@@ -221,13 +225,13 @@ class Codec:
         )
 
     def _layout(
-        self, ids: list[int], format_: Format, start: Phase, markers: Iterable[str] = ()
-    ) -> Layout:
+        self, ids: list[int], format_: ChatFormat, start: Phase, markers: Iterable[str] = ()
+    ) -> OutputLayout:
         if format_.channels:
             markers = (*markers, *format_.calls.markers)
         elif format_.thinking is not None:
             markers = (*markers, format_.thinking.open, format_.thinking.close)
-        return Layout(format_, Markers(self._vocabulary, markers), start, ids)
+        return OutputLayout(format_, Markers(self._vocabulary, markers), start, ids)
 
     def _renderer(self, template: Any, *, has_tools: bool) -> HarmonyRenderer | TemplateRenderer:
         if template is not None:

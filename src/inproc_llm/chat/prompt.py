@@ -11,7 +11,7 @@ from ..results import Message, ToolCall, ToolCallFragment
 
 
 @dataclass(slots=True)
-class Piece:
+class ParsedDelta:
     """What some tokens added to a sample's output."""
 
     text: str = ""
@@ -30,10 +30,10 @@ class OutputReader(Protocol):
     def reasoning_tokens(self) -> int:
         """How many of the tokens so far were reasoning."""
 
-    def feed(self, token_ids: Sequence[int]) -> Piece:
+    def feed(self, token_ids: Sequence[int]) -> ParsedDelta:
         """Read more tokens. The token that ended the sample goes to `finish` instead."""
 
-    def finish(self, end_token: int | None) -> Piece:
+    def finish(self, end_token: int | None) -> ParsedDelta:
         """Release what was withheld. `end_token` is None after a stop string or a length limit."""
 
 

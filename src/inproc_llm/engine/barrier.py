@@ -9,62 +9,68 @@ from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from typing import Any
 
-from .core import Loop
-from .output_queue import Channel
-from .scheduler.sequence import Request
-from .types import Job
+from .core import EngineCore
+from .output_queue import OutputQueue
+from .scheduler.sequence import SequenceGroup
+from .types import EngineRequest
 
 
 @dataclass
-class _Barrier:
-    function: Callable[[Loop], Any]
+class _WaitingCall:
+    function: Callable[[EngineCore], Any]
     future: Future[Any]
-    held: list[Request] = field(default_factory=list)
+    held: list[SequenceGroup] = field(default_factory=list)
 
 
-class Gate:
+class DrainBarrier:
     """On the engine thread. Calls that wait, and the requests behind each, keep their order."""
 
-    def __init__(self, loop: Loop) -> None:
-        self.loop = loop
-        self._barriers: deque[_Barrier] = deque()
+    def __init__(self, core: EngineCore) -> None:
+        self.core = core
+        self._waiting_calls: deque[_WaitingCall] = deque()
 
-    def add(self, job: Job, channel: Channel, private_root: bytes | None) -> None:
-        request = self.loop.accept(job, channel)
-        if request.cache_root is None and self.loop.rewindable:
-            request.cache_root = private_root
-        if self._barriers:
-            self._barriers[-1].held.append(request)
+    def add(
+        self, request: EngineRequest, output_queue: OutputQueue, private_salt: bytes | None
+    ) -> None:
+        group = self.core.accept(request, output_queue)
+        if group.cache_salt is None and self.core.rewindable:
+            group.cache_salt = private_salt
+        if self._waiting_calls:
+            self._waiting_calls[-1].held.append(group)
         else:
-            self.loop.enqueue(request)
+            self.core.enqueue(group)
 
-    def call(self, function: Callable[[Loop], Any], future: Future[Any], after: str | None) -> None:
-        barrier = _Barrier(function, future)
+    def call(
+        self, function: Callable[[EngineCore], Any], future: Future[Any], after: str | None
+    ) -> None:
+        call = _WaitingCall(function, future)
         if after is None:
-            self._run(barrier)
+            self._run(call)
             return
-        if after == "running" and not self._barriers:
-            barrier.held = [held for held in self.loop.requests.values() if not held.started]
-            for request in barrier.held:
-                for seq in request.sequences.values():
-                    self.loop.scheduler.remove(seq)
-        self._barriers.append(barrier)
+        if after == "running" and not self._waiting_calls:
+            call.held = [held for held in self.core.groups.values() if not held.started]
+            for group in call.held:
+                for seq in group.sequences.values():
+                    self.core.scheduler.remove(seq)
+        self._waiting_calls.append(call)
 
     def open_if_drained(self) -> None:
-        while self._barriers and (not self.loop.has_work or self._barriers[0].future.cancelled()):
-            barrier = self._barriers.popleft()
-            self._run(barrier)
-            for request in barrier.held:
-                self.loop.enqueue(request)
+        while self._waiting_calls and (
+            not self.core.has_work or self._waiting_calls[0].future.cancelled()
+        ):
+            call = self._waiting_calls.popleft()
+            self._run(call)
+            for group in call.held:
+                self.core.enqueue(group)
 
-    def _run(self, barrier: _Barrier) -> None:
+    def _run(self, call: _WaitingCall) -> None:
         # The future may be cancelled, or failed by `close`, at any moment.
         with contextlib.suppress(InvalidStateError):
-            if not barrier.future.done():
+            if not call.future.done():
                 try:
-                    self.loop.runner.lane.attach()
-                    result = barrier.function(self.loop)
+                    self.core.runner.host_io.attach()
+                    result = call.function(self.core)
                 except Exception as error:
-                    barrier.future.set_exception(error)
+                    call.future.set_exception(error)
                 else:
-                    barrier.future.set_result(result)
+                    call.future.set_result(result)

@@ -12,26 +12,26 @@ from collections.abc import Callable, Iterable
 from ..errors import LLMError
 from ..settings import Settings
 from .drafter import Drafter
-from .kv_transfer import Transfers
+from .kv_transfer import KVTransfers
 from .memory import is_out_of_memory
 from .models.base import Model
-from .output_queue import Channel, wake
-from .outputs import commit_step, outcome_of, take_update
+from .output_queue import OutputQueue, wake
+from .outputs import commit_step, finish_info_of, take_output
 from .runner.logprobs import inspect_step
-from .runner.model_runner import Launched, Runner
+from .runner.model_runner import InFlightStep, ModelRunner
 from .runner.verify import accept_tokens
 from .scheduler.page_pool import PagePool
-from .scheduler.scheduler import Chunk, Scheduler
-from .scheduler.sequence import Request, Sequence
+from .scheduler.scheduler import ScheduledSeq, Scheduler
+from .scheduler.sequence import Sequence, SequenceGroup
 from .sizing import Sizes
-from .types import Job
+from .types import EngineRequest
 
 logger = logging.getLogger(__name__)
 
 _FREE_MEMORY = "Free some memory on the device."
 
 
-class Loop:
+class EngineCore:
     """Everything that the engine thread owns. `on_end` is told of each sample that leaves."""
 
     def __init__(
@@ -40,63 +40,63 @@ class Loop:
         sizes: Sizes,
         settings: Settings,
         drafter: Drafter | None,
-        on_end: Callable[[Channel], None],
+        on_end: Callable[[OutputQueue], None],
     ) -> None:
         self.model = model
-        self.runner = Runner(model, sizes.step, sizes.max_pages, settings.graphs)
+        self.runner = ModelRunner(model, sizes.step, sizes.max_pages, settings.graphs)
         cache = self.runner.cache
         self.pool = PagePool(sizes.max_pages, sizes.idle_pages, cache.grow_pages)
         self.scheduler = Scheduler(self.pool, sizes.step, cache.grow_slots)
-        self.requests: dict[Channel, Request] = {}
+        self.groups: dict[OutputQueue, SequenceGroup] = {}
         self.totals: Counter[str] = Counter()
-        self.rewindable = all(part.per == "page" for part in model.cache_parts)
+        self.rewindable = all(part.per == "page" for part in model.cache_specs)
         self.drafter = drafter if self.rewindable else None
-        self.transfers = Transfers(self.scheduler, cache, self.totals)
+        self.transfers = KVTransfers(self.scheduler, cache, self.totals)
         self._prefix_cache = settings.prefix_cache
         self._on_end = on_end
         self._ids = itertools.count()
-        self._deadlines: list[tuple[float, int, Channel]] = []
-        self._to_wake: list[Channel] = []
-        self._in_flight: Launched | None = None
+        self._deadlines: list[tuple[float, int, OutputQueue]] = []
+        self._to_wake: list[OutputQueue] = []
+        self._in_flight: InFlightStep | None = None
         self._finished = 0.0
 
     @property
     def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
 
-    def accept(self, job: Job, channel: Channel) -> Request:
+    def accept(self, request: EngineRequest, output_queue: OutputQueue) -> SequenceGroup:
         """Take on a request. It runs once it is given to `enqueue`."""
-        request = self.requests[channel] = Request(job, channel, self._prefix_cache)
+        group = self.groups[output_queue] = SequenceGroup(request, output_queue, self._prefix_cache)
         if not self.rewindable:
-            request.cache_root = None
-        context = self.scheduler.limits.context
-        for index in range(job.sampling.n):
-            request.sequences[index] = Sequence(request, index, next(self._ids), context)
-        if channel.deadline is not None:
-            if len(self._deadlines) > 2 * len(self.requests):
+            group.cache_salt = None
+        context = self.scheduler.limits.max_model_len
+        for index in range(request.sampling.n):
+            group.sequences[index] = Sequence(group, index, next(self._ids), context)
+        if output_queue.deadline is not None:
+            if len(self._deadlines) > 2 * len(self.groups):
                 self._deadlines = sorted(entry for entry in self._deadlines if not entry[2].ended)
-            heapq.heappush(self._deadlines, (channel.deadline, next(self._ids), channel))
-        return request
+            heapq.heappush(self._deadlines, (output_queue.deadline, next(self._ids), output_queue))
+        return group
 
-    def enqueue(self, request: Request) -> None:
-        for seq in request.sequences.values():
+    def enqueue(self, group: SequenceGroup) -> None:
+        for seq in group.sequences.values():
             self.scheduler.add(seq)
 
-    def drop(self, channel: Channel, error: BaseException | None = None) -> None:
+    def drop(self, output_queue: OutputQueue, error: BaseException | None = None) -> None:
         """End a request, whatever is left of it."""
-        request = self.requests.pop(channel, None)
-        if request is None:
+        group = self.groups.pop(output_queue, None)
+        if group is None:
             return
-        for seq in list(request.sequences.values()):
+        for seq in list(group.sequences.values()):
             self._remove(seq)
-        channel.end(error)
-        self._to_wake.append(channel)
+        output_queue.end(error)
+        self._to_wake.append(output_queue)
 
     def step(self) -> None:
         """Launch a step. Where steps overlap, it runs on while the one before is published."""
-        self.runner.lane.attach()
+        self.runner.host_io.attach()
         self._expire()
-        arrived = self._place_arrivals()
+        arrived = self._place_remote_prefills()
         previous, self._in_flight = self._in_flight, None
         if previous is None:
             self._propose()
@@ -104,7 +104,7 @@ class Loop:
             if not plan:
                 self._fail_what_cannot_fit()
         else:
-            ahead = self._may_pass(previous, arrived)
+            ahead = self._can_overlap(previous, arrived)
             plan = self.scheduler.schedule_ahead(previous.plan) if ahead else []
         try:
             self._in_flight = self.runner.launch(plan) if plan else None
@@ -113,29 +113,29 @@ class Loop:
                 self._finish(previous)
             self._recover(plan, error)
             return
-        if previous is None and not self.runner.lane.overlaps:
+        if previous is None and not self.runner.host_io.overlaps:
             previous, self._in_flight = self._in_flight, None
         if previous is not None:
             self._finish(previous)
 
     def wake_callers(self) -> None:
-        channels, self._to_wake = self._to_wake, []
-        wake(channels)
+        output_queues, self._to_wake = self._to_wake, []
+        wake(output_queues)
 
     def _expire(self) -> None:
         while self._deadlines and self._deadlines[0][0] <= time.monotonic():
-            channel = heapq.heappop(self._deadlines)[2]
-            self.drop(channel, channel.timeout_error())
+            output_queue = heapq.heappop(self._deadlines)[2]
+            self.drop(output_queue, output_queue.timeout_error())
 
-    def _place_arrivals(self) -> list[Sequence]:
+    def _place_remote_prefills(self) -> list[Sequence]:
         """Start the samples whose prompt another engine has run, and return them."""
         placed = []
-        while (seq := self.scheduler.admit_arrival()) is not None:
+        while (seq := self.scheduler.admit_remote_prefill()) is not None:
             now = time.monotonic()
             if self.transfers.place(seq, now):
                 placed.append(seq)
             if seq.error is not None:
-                self.drop(seq.channel, seq.error)
+                self.drop(seq.output_queue, seq.error)
             elif seq.first_token_at and (seq.finish_reason or seq.streams):
                 self._report([seq], now)
         return placed
@@ -143,12 +143,12 @@ class Loop:
     def _propose(self) -> None:
         """Drafts are set before scheduling, so that they count against the budget and pages."""
         if self.drafter is not None and (decoding := self.scheduler.decoding()):
-            room = self.scheduler.limits.outputs - len(self.scheduler.running)
+            room = self.scheduler.limits.max_num_logits - len(self.scheduler.running)
             self.drafter.draft(decoding, room, self.scheduler.prompt_rows())
 
-    def _may_pass(self, step: Launched, arrived: list[Sequence]) -> bool:
+    def _can_overlap(self, step: InFlightStep, arrived: list[Sequence]) -> bool:
         """Whether the next step can be launched without the results of this one."""
-        if not step.tokens_only:
+        if not step.can_overlap:
             return False
         if self.drafter is None:
             return True
@@ -156,13 +156,13 @@ class Loop:
         decoding += [seq for seq in arrived if not seq.ended]
         return not (decoding and self.drafter.might_draft(decoding))
 
-    def _finish(self, step: Launched) -> None:
+    def _finish(self, step: InFlightStep) -> None:
         try:
             sampled = self.runner.collect(step)
             now = time.monotonic()
             if step.logits is not None:
                 accept_tokens(self.model.ops, step.plan, step.logits, sampled)
-            if not step.tokens_only:
+            if not step.can_overlap:
                 inspect_step(self.model, step)
         except Exception as error:
             self._in_flight = None  # It was built on this one.
@@ -173,10 +173,10 @@ class Loop:
         self._finished = now
         failed, to_report = commit_step(self.scheduler, step.plan, self.totals, now)
         for seq in failed:
-            self.drop(seq.channel, seq.error)
+            self.drop(seq.output_queue, seq.error)
         self._report(to_report, now)
 
-    def _recover(self, plan: list[Chunk], error: Exception) -> None:
+    def _recover(self, plan: list[ScheduledSeq], error: Exception) -> None:
         """After a launch that failed: if for want of memory, go on with steps of half the size."""
         rows = sum(len(chunk.token_ids) for chunk in plan)
         if rows == 1 or not is_out_of_memory(error):
@@ -188,49 +188,49 @@ class Loop:
         self.scheduler.undo_step(keep_running=self.rewindable)
         self.scheduler.shrink_steps(rows // 2)
 
-    def _fail_step(self, plan: Iterable[Chunk], error: Exception) -> None:
+    def _fail_step(self, plan: Iterable[ScheduledSeq], error: Exception) -> None:
         logger.error("A step failed, and its requests with it.", exc_info=error)
         message = f"A step failed: {error!r}"
         if is_out_of_memory(error):
             message = f"Out of memory, even for one token. {_FREE_MEMORY} ({error!r})"
         for chunk in plan:
             if not chunk.sequence.ended:
-                self.drop(chunk.sequence.channel, LLMError(message))
+                self.drop(chunk.sequence.output_queue, LLMError(message))
         self.scheduler.undo_step()
 
     def _fail_what_cannot_fit(self) -> None:
         if self.scheduler.waiting:
             seq = next(iter(self.scheduler.waiting))
             message = f"Out of memory: the KV cache cannot grow to hold {len(seq.tokens):,} tokens."
-            self.drop(seq.channel, LLMError(f"{message} {_FREE_MEMORY}"))
+            self.drop(seq.output_queue, LLMError(f"{message} {_FREE_MEMORY}"))
 
     def _report(self, sequences: list[Sequence], now: float) -> None:
         for seq in sequences:
             if seq.ended:  # Another sample has failed the request.
                 continue
             if seq.finish_reason is None:
-                seq.channel.put(take_update(seq, None))
+                seq.output_queue.put(take_output(seq, None))
             else:
                 self._report_end(seq, now)
-            self._to_wake.append(seq.channel)
+            self._to_wake.append(seq.output_queue)
 
     def _report_end(self, seq: Sequence, now: float) -> None:
-        exports = seq.request.job.exports_cache and seq.index == 0
+        exports = seq.group.request.exports_cache and seq.index == 0
         try:
-            outcome = outcome_of(seq, now, self.transfers.export(seq) if exports else None)
+            finish_info = finish_info_of(seq, now, self.transfers.export(seq) if exports else None)
         except (MemoryError, RuntimeError) as error:  # Joining hidden states needs memory.
-            self.drop(seq.channel, LLMError(f"The reply could not be put together: {error!r}"))
+            self.drop(seq.output_queue, LLMError(f"The reply could not be put together: {error!r}"))
             return
-        update = take_update(seq, outcome)
+        output = take_output(seq, finish_info)
         self._remove(seq)
-        seq.channel.put(update)
-        if not seq.request.sequences:
-            self.drop(seq.channel)
+        seq.output_queue.put(output)
+        if not seq.group.sequences:
+            self.drop(seq.output_queue)
 
     def _remove(self, seq: Sequence) -> None:
         seq.ended = True
-        del seq.request.sequences[seq.index]
+        del seq.group.sequences[seq.index]
         self.scheduler.remove(seq)
-        self._on_end(seq.channel)
+        self._on_end(seq.output_queue)
         if self.drafter is not None and seq.begun:
             self.drafter.release(seq)

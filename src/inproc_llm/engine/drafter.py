@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
-from ..options import Sampling
+from ..options import SamplingParams
 from ..protocols import Guide
-from .runner.model_runner import Runner
+from .runner.model_runner import ModelRunner
 
 
 class Draftable(Protocol):
@@ -19,14 +19,14 @@ class Draftable(Protocol):
     max_length: int
     guide: Guide | None
     draft: list[int]
-    sampling: Sampling
+    sampling: SamplingParams
     seed: int
 
 
 class Drafter(Protocol):
     """Decides each step's drafts. Called on the engine's thread only, and never raises."""
 
-    runners: Sequence[Runner]
+    runners: Sequence[ModelRunner]
     """Of its own models, which sleep and wake with the target."""
 
     def draft(self, decoding: Sequence[Draftable], room: int, prompt_rows: int) -> None:

@@ -26,16 +26,16 @@ from ..errors import (
 )
 from ..results import Stats
 from ..settings import Settings
-from .barrier import Gate
-from .core import Loop
+from .barrier import DrainBarrier
+from .core import EngineCore
 from .drafter import Drafter
 from .limits import PAGE_SIZE
 from .loader.load import LoadedModel
-from .output_queue import Channel, wake
+from .output_queue import OutputQueue, wake
 from .scheduler.page_pool import CacheListener
 from .sizing import Sizes
 from .sleep import SleepMode
-from .types import Job, Promise
+from .types import EngineRequest, LocalPrefixHit
 from .weight_sync import WeightUpdater
 
 logger = logging.getLogger(__name__)
@@ -60,21 +60,21 @@ class Engine:
         self.vocab_size = model.vocab_size
         self.layer_count = model.layer_count
         self.hidden_size = model.hidden_size
-        self.cache_parts = tuple(model.cache_parts)
+        self.cache_specs = tuple(model.cache_specs)
         self.asleep = False
         """While set, new requests are refused."""
         self.busy_since: float | None = None
         """When the step or call that is now running began, by `time.monotonic`."""
         self._max_waiting = settings.max_waiting
-        self._inbox: queue.SimpleQueue[Callable[[Gate], None]] = queue.SimpleQueue()
-        self._open: dict[Channel, int] = {}  # Each request's unfinished samples.
+        self._inbox: queue.SimpleQueue[Callable[[DrainBarrier], None]] = queue.SimpleQueue()
+        self._open: dict[OutputQueue, int] = {}  # Each request's unfinished samples.
         self._open_samples = 0
         self._calls: set[Future[Any]] = set()
         # Re-entrant, since the garbage collector may close the engine at any point.
         self._lock = threading.RLock()
         self._closed_because: str | None = None
         self._pid = os.getpid()
-        self._loop: Loop | None = Loop(model, sizes, settings, drafter, self._forget)
+        self._core: EngineCore | None = EngineCore(model, sizes, settings, drafter, self._forget)
         # Only now: building the loop tries the kernels, and may fall back.
         self.backend = model.ops.name
         self._last_stats = Stats(0, 0, 0, 0, self.backend)
@@ -120,40 +120,40 @@ class Engine:
             )
 
     def submit(
-        self, job: Job, *, paced: bool = False, private_root: bytes | None = None
-    ) -> Channel:
+        self, request: EngineRequest, *, paced: bool = False, private_salt: bytes | None = None
+    ) -> OutputQueue:
         """Queue a request. A `paced` caller bounds its own number, and is never refused for it.
 
-        Jobs with the same `private_root` share their prefixes even with the prefix cache off.
+        Jobs with the same `private_salt` share their prefixes even with the prefix cache off.
         """
         self.check_open()
         self.check_may_wait()
-        self.check_fits(job)
-        channel = Channel(job.sampling.timeout, self._abort)
+        self.check_fits(request)
+        output_queue = OutputQueue(request.sampling.timeout, self._abort)
         with self._lock:
             self.check_open()
             if self.asleep:
                 raise EngineAsleepError("The engine is asleep: call `wake()` first.")
-            waiting = self._open_samples - self.sizes.step.sequences
+            waiting = self._open_samples - self.sizes.step.max_num_seqs
             if waiting >= self._max_waiting and not paced:
                 raise QueueFullError(
                     f"{waiting:,} requests are waiting, and max_waiting={self._max_waiting:,}. "
                     "Try again later, raise max_waiting, or use the batch calls."
                 )
-            self._open[channel] = job.sampling.n
-            self._open_samples += job.sampling.n
-            self._inbox.put(lambda gate: gate.add(job, channel, private_root))
-        return channel
+            self._open[output_queue] = request.sampling.n
+            self._open_samples += request.sampling.n
+            self._inbox.put(lambda barrier: barrier.add(request, output_queue, private_salt))
+        return output_queue
 
     def update_weights(self, state_dict: Mapping[str, Any]) -> Future[None]:
         """Running requests finish on the old weights, and the others wait for the new ones."""
         self.check_open()
         tensors = self._updater.prepare(state_dict)
 
-        def update(loop: Loop) -> None:
+        def update(core: EngineCore) -> None:
             # While the engine sleeps the device may be full, so the write waits for the wake.
             self._updater.apply(tensors, defer=self._sleep_mode.weights_offloaded)
-            loop.pool.forget_prefixes()
+            core.pool.forget_prefixes()
 
         return self._call(update, after="running")
 
@@ -171,44 +171,44 @@ class Engine:
         self.check_open()
         with self._lock:
             undone = set(self._sleeps)
-            return self._call(lambda loop: self._wake(loop, undone), "accepted" if undone else None)
+            return self._call(lambda core: self._wake(core, undone), "accepted" if undone else None)
 
     def reset_prefix_cache(self) -> Future[None]:
         """Running requests keep their pages, so this does not wait for them."""
-        return self._call(lambda loop: loop.pool.forget_prefixes())
+        return self._call(lambda core: core.pool.forget_prefixes())
 
     def subscribe_to_cache(self, listener: CacheListener) -> None:
         """Tell `listener` of every public prefix that is cached, and then of each change."""
-        self._call(lambda loop: loop.pool.subscribe(listener))
+        self._call(lambda core: core.pool.subscribe(listener))
 
     def unsubscribe_from_cache(self, listener: CacheListener) -> None:
-        self._call(lambda loop: loop.pool.listeners.remove(listener))
+        self._call(lambda core: core.pool.listeners.remove(listener))
 
     def count_waiting_tokens(self) -> Future[int]:
-        return self._call(lambda loop: sum(len(seq.tokens) for seq in loop.scheduler.waiting))
+        return self._call(lambda core: sum(len(seq.tokens) for seq in core.scheduler.waiting))
 
-    def find_local_prefix(self, prompt: list[int]) -> Future[Promise]:
+    def find_local_prefix(self, prompt: list[int]) -> Future[LocalPrefixHit]:
         """The cached pages at the start of `prompt`, which a KV transfer need not fetch."""
-        return self._call(lambda loop: loop.transfers.promise(prompt))
+        return self._call(lambda core: core.transfers.find_local_prefix(prompt))
 
     def note_failed_transfer(self, reason: str) -> None:
-        self._call(lambda loop: loop.transfers.fall_back(reason))
+        self._call(lambda core: core.transfers.fall_back(reason))
 
     def stats(self) -> Stats:
         if self.forked:  # The lock may have been held at the fork.
             return self._last_stats
         with self._lock:
-            if (loop := self._loop) is None:
+            if (core := self._core) is None:
                 return self._last_stats
-            running = len(loop.scheduler.running)
+            running = len(core.scheduler.running)
             return Stats(
                 running=running,
                 waiting=max(self._open_samples - running, 0),
-                kv_tokens_used=loop.pool.used * PAGE_SIZE,
-                kv_tokens_capacity=loop.pool.ceiling * PAGE_SIZE,
-                backend=loop.model.ops.name,
-                preemptions=loop.scheduler.preemptions,
-                **dict(loop.totals),
+                kv_tokens_used=core.pool.used * PAGE_SIZE,
+                kv_tokens_capacity=core.pool.ceiling * PAGE_SIZE,
+                backend=core.model.ops.name,
+                preemptions=core.scheduler.preemptions,
+                **dict(core.totals),
             )
 
     def close(self) -> None:
@@ -222,20 +222,24 @@ class Engine:
         self._sleep_mode.close()
         self._updater.close()
 
-    def check_fits(self, job: Job) -> None:
+    def check_fits(self, request: EngineRequest) -> None:
         """Refuse a job that could not run even alone."""
-        length, sampling, sizes = len(job.prompt), job.sampling, self.sizes
+        length, sampling, sizes = len(request.prompt), request.sampling, self.sizes
         if length == 0:
             raise InvalidRequestError("The prompt is empty: give at least one token.")
         needed = length + (sampling.max_tokens != 0)
-        if needed > sizes.step.context:
+        if needed > sizes.step.max_model_len:
             limit = (
                 f"the context is {sizes.max_context:,} tokens. Shorten the prompt."
                 if needed > sizes.max_context
-                else f"the KV cache holds {sizes.step.context:,} tokens. Shorten the prompt, or "
+                else f"the KV cache holds {sizes.step.max_model_len:,} tokens. Shorten the prompt, or "
                 "raise kv_cache_tokens."
             )
-            fault = "does not fit" if length > sizes.step.context else "leaves no room for a reply"
+            fault = (
+                "does not fit"
+                if length > sizes.step.max_model_len
+                else "leaves no room for a reply"
+            )
             raise ContextLengthError(f"The prompt has {length:,} tokens and {fault}: {limit}")
         for layer in sampling.hidden_states:
             if not -self.layer_count - 1 <= layer <= self.layer_count:
@@ -245,7 +249,9 @@ class Engine:
                 )
 
     def _call(
-        self, function: Callable[[Loop], T], after: Literal["running", "accepted"] | None = None
+        self,
+        function: Callable[[EngineCore], T],
+        after: Literal["running", "accepted"] | None = None,
     ) -> Future[T]:
         """Run `function` on the engine thread, between steps.
 
@@ -258,32 +264,32 @@ class Engine:
             self.check_open()
             self._calls.add(future)
             future.add_done_callback(self._calls.discard)
-            self._inbox.put(lambda gate: gate.call(function, future, after))
+            self._inbox.put(lambda barrier: barrier.call(function, future, after))
         return future
 
     def _undo_unfinished_sleep(self, sleep: Future[None]) -> None:
         if sleep.cancelled() or sleep.exception() is not None:
             with contextlib.suppress(EngineClosedError):
-                self._call(lambda loop: self._wake(loop, {sleep}))
+                self._call(lambda core: self._wake(core, {sleep}))
 
-    def _wake(self, loop: Loop, undone: set[Future[None]]) -> None:
+    def _wake(self, core: EngineCore, undone: set[Future[None]]) -> None:
         with self._lock:
             self._sleeps -= undone
             if self._sleeps:  # A later sleep stands.
                 return
-        self._sleep_mode.wake(loop)
+        self._sleep_mode.wake(core)
         with self._lock:
             self.asleep = bool(self._sleeps)
 
-    def _abort(self, channel: Channel) -> None:
-        self._inbox.put(lambda gate: gate.loop.drop(channel))
+    def _abort(self, output_queue: OutputQueue) -> None:
+        self._inbox.put(lambda barrier: barrier.core.drop(output_queue))
 
-    def _forget(self, channel: Channel) -> None:
+    def _forget(self, output_queue: OutputQueue) -> None:
         with self._lock:
             self._open_samples -= 1
-            self._open[channel] -= 1
-            if not self._open[channel]:
-                del self._open[channel]
+            self._open[output_queue] -= 1
+            if not self._open[output_queue]:
+                del self._open[output_queue]
 
     def fail(self, reason: str) -> None:
         """Stop for good, without waiting. What is open or comes later is refused with `reason`."""
@@ -291,57 +297,57 @@ class Engine:
             if self._closed_because is not None:
                 return
             self._closed_because = reason
-            channels, calls = list(self._open), list(self._calls)
-        self._inbox.put(lambda gate: None)
-        for channel in channels:
-            channel.end(EngineClosedError(reason))
-        wake(channels)
+            output_queues, calls = list(self._open), list(self._calls)
+        self._inbox.put(lambda barrier: None)
+        for output_queue in output_queues:
+            output_queue.end(EngineClosedError(reason))
+        wake(output_queues)
         for future in calls:
             with contextlib.suppress(InvalidStateError):
                 future.set_exception(EngineClosedError(reason))
 
     def _serve(self) -> None:
-        assert self._loop is not None
+        assert self._core is not None
         try:
             with torch.no_grad():
-                self._work(Gate(self._loop))
+                self._work(DrainBarrier(self._core))
         except BaseException as error:
             logger.error("The engine has failed.", exc_info=error)
             self.fail(f"The engine has failed, and must be loaded again: {error!r}")
-        self._free(self._loop)
+        self._free(self._core)
         while not self._inbox.empty():
             self._inbox.get()
         torch.cuda.empty_cache()
 
-    def _free(self, loop: Loop) -> None:
+    def _free(self, core: EngineCore) -> None:
         self._last_stats = dataclasses.replace(self.stats(), running=0, waiting=0, kv_tokens_used=0)
         with self._lock:
-            self._loop = None
+            self._core = None
         try:
-            loop.wake_callers()  # Of requests that finished in the step that failed.
-            loop.runner.lane.wait()
-            for channel in list(loop.requests):
-                loop.drop(channel)
+            core.wake_callers()  # Of requests that finished in the step that failed.
+            core.runner.host_io.wait()
+            for output_queue in list(core.groups):
+                core.drop(output_queue)
         except Exception:
             logger.exception("The engine did not stop cleanly.")
         # The traceback of an error in a user's function holds this thread's frames, and the loop.
-        vars(loop).clear()
+        vars(core).clear()
 
-    def _work(self, gate: Gate) -> None:
-        loop, inbox = gate.loop, self._inbox
+    def _work(self, barrier: DrainBarrier) -> None:
+        core, inbox = barrier.core, self._inbox
         while not self.closed:
-            if not loop.has_work:
+            if not core.has_work:
                 self.busy_since = None
-                inbox.get()(gate)
+                inbox.get()(barrier)
             self.busy_since = time.monotonic()
             # Only what is there now, so that a flood of requests cannot hold off the step.
             for _ in range(inbox.qsize()):
-                inbox.get()(gate)
-            gate.open_if_drained()
-            if loop.has_work and not self.closed:
-                loop.step()
-                gate.open_if_drained()
-            loop.wake_callers()
+                inbox.get()(barrier)
+            barrier.open_if_drained()
+            if core.has_work and not self.closed:
+                core.step()
+                barrier.open_if_drained()
+            core.wake_callers()
 
 
 def _variant(loaded: LoadedModel, settings: Settings) -> str:

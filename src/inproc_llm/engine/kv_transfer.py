@@ -15,28 +15,28 @@ import torch
 from torch import Tensor
 
 from .limits import PAGE_SIZE, pages_for
-from .runner.kv_cache import KvCache
-from .scheduler.page_pool import PUBLIC_ROOT, page_digest
+from .runner.kv_cache import KVCache
+from .scheduler.page_pool import PUBLIC_SALT, hash_page
 from .scheduler.scheduler import Scheduler
 from .scheduler.sequence import Sequence
-from .types import Arrival, Promise, PromisedPage, RawLogprob
+from .types import LocalPrefixHit, RawLogprob, RemotePrefill, ReservedPage
 
 logger = logging.getLogger(__name__)
 
 
-class Transfers:
+class KVTransfers:
     """Lives on the engine thread, and listens to the page pool."""
 
-    def __init__(self, scheduler: Scheduler, cache: KvCache, totals: Counter[str]) -> None:
+    def __init__(self, scheduler: Scheduler, cache: KVCache, totals: Counter[str]) -> None:
         self._scheduler = scheduler
         self._cache = cache
         self._totals = totals
-        self._keeper = _Keeper(cache)
-        scheduler.pool.listeners.append(self._keeper)
+        self._saver = _EvictionSaver(cache)
+        scheduler.pool.listeners.append(self._saver)
 
     def export(self, seq: Sequence) -> list[memoryview] | None:
         """The bytes of a running sample's prompt, for each part of the cache."""
-        places = {"page": seq.pages[: pages_for(seq.prompt_length)], "slot": [seq.state_slot]}
+        places = {"page": seq.page_table[: pages_for(seq.prompt_length)], "slot": [seq.slot]}
         try:
             copies = [
                 _read(tensor, places[part.per])
@@ -47,16 +47,16 @@ class Transfers:
             return None
         return [copy.view(-1).view(torch.uint8).numpy().data for copy in copies]
 
-    def promise(self, prompt: list[int]) -> Promise:
-        pages: list[PromisedPage] = []
-        digest = PUBLIC_ROOT
+    def find_local_prefix(self, prompt: list[int]) -> LocalPrefixHit:
+        pages: list[ReservedPage] = []
+        page_hash = PUBLIC_SALT
         # As for any request, the page with the last token is never taken from the cache.
         for end in range(PAGE_SIZE, len(prompt), PAGE_SIZE):
-            digest = page_digest(digest, prompt[end - PAGE_SIZE : end])
-            if not (found := self._scheduler.pool.lookup([digest])):
+            page_hash = hash_page(page_hash, prompt[end - PAGE_SIZE : end])
+            if not (found := self._scheduler.pool.lookup([page_hash])):
                 break
-            pages.append(self._keeper.promised.setdefault(digest, PromisedPage(found[0])))
-        return Promise(pages, self._keeper.epoch)
+            pages.append(self._saver.reserved.setdefault(page_hash, ReservedPage(found[0])))
+        return LocalPrefixHit(pages, self._saver.epoch)
 
     def fall_back(self, reason: str) -> None:
         self._totals["transfer_fallbacks"] += 1
@@ -64,40 +64,42 @@ class Transfers:
 
     def place(self, seq: Sequence, now: float) -> bool:
         """Move a sample that was just admitted past its prompt. If False, it runs the prompt."""
-        arrival, seq.arrival = seq.arrival, None
-        assert arrival is not None
-        if (promise := arrival.promise) is None or seq.error is not None:
+        remote_prefill, seq.remote_prefill = seq.remote_prefill, None
+        assert remote_prefill is not None
+        if (local_hit := remote_prefill.local_hit) is None or seq.error is not None:
             return False
-        if problem := self._write(seq, arrival, promise):
+        if problem := self._write(seq, remote_prefill, local_hit):
             self.fall_back(problem)
-            arrival.spend()
+            remote_prefill.spend()
             return False
-        arrival.unplaced -= 1
-        if not arrival.unplaced:
-            arrival.spend()
-        seq.cached_tokens = max(seq.cached_tokens, len(promise.pages) * PAGE_SIZE)
+        remote_prefill.unplaced -= 1
+        if not remote_prefill.unplaced:
+            remote_prefill.spend()
+        seq.cached_tokens = max(seq.cached_tokens, len(local_hit.pages) * PAGE_SIZE)
         self._scheduler.skip_prompt(seq)
-        self._start(seq, *arrival.first_tokens[seq.index], now)
+        self._start(seq, *remote_prefill.first_tokens[seq.index], now)
         return True
 
-    def _write(self, seq: Sequence, arrival: Arrival, promise: Promise) -> str | None:
+    def _write(
+        self, seq: Sequence, remote_prefill: RemotePrefill, local_hit: LocalPrefixHit
+    ) -> str | None:
         """Fill the pages that the admission did not find cached. Returns what went wrong."""
-        if not arrival.is_current():
+        if not remote_prefill.is_current():
             return "the weights were replaced while it waited."
-        hits, promised = seq.computed // PAGE_SIZE, len(promise.pages)
-        evicted = promise.pages[hits:]
-        if evicted and promise.epoch != self._keeper.epoch:
+        hits, reserved = seq.num_computed_tokens // PAGE_SIZE, len(local_hit.pages)
+        evicted = local_hit.pages[hits:]
+        if evicted and local_hit.epoch != self._saver.epoch:
             return "the prefix cache was emptied while it waited."
-        places = {"page": seq.pages[hits : pages_for(seq.prompt_length)], "slot": [seq.state_slot]}
+        places = {"page": seq.page_table[hits : pages_for(seq.prompt_length)], "slot": [seq.slot]}
         try:
-            copies = [kept.copy or self._keeper.read(kept.page) for kept in evicted]
+            copies = [kept.copy or self._saver.read(kept.page) for kept in evicted]
             for index, part in enumerate(self._cache.parts):
-                rows = torch.frombuffer(arrival.entries[index], dtype=part.dtype)
+                rows = torch.frombuffer(remote_prefill.entries[index], dtype=part.dtype)
                 rows = rows.view(-1, *part.shape)
                 if copies:
                     rows = torch.cat([*(copy[index] for copy in copies), rows])
                 elif part.per == "page":
-                    rows = rows[hits - promised :]
+                    rows = rows[hits - reserved :]
                 tensor = self._cache.tensors[index]
                 tensor.index_copy_(0, _indices(tensor, places[part.per]), rows.to(tensor.device))
         except (RuntimeError, MemoryError) as error:
@@ -119,31 +121,31 @@ class Transfers:
             self._totals["transferred_tokens"] += seq.prompt_length - seq.cached_tokens
 
 
-class _Keeper:
+class _EvictionSaver:
     """Saves promised pages as they are evicted, which is before anything overwrites them."""
 
-    def __init__(self, cache: KvCache) -> None:
+    def __init__(self, cache: KVCache) -> None:
         self._cache = cache
-        self.promised: weakref.WeakValueDictionary[bytes, PromisedPage]
-        self.promised = weakref.WeakValueDictionary()
+        self.reserved: weakref.WeakValueDictionary[bytes, ReservedPage]
+        self.reserved = weakref.WeakValueDictionary()
         self.epoch = 0
         """Rises when promises are broken."""
 
     def read(self, page: int) -> list[Tensor]:
         return [_read(tensor, [page]) for tensor in self._cache.tensors]
 
-    def stored(self, digest: bytes, parent: bytes, tokens: Iterable[int]) -> None:
+    def stored(self, page_hash: bytes, parent: bytes, tokens: Iterable[int]) -> None:
         pass
 
-    def removed(self, digest: bytes) -> None:
-        if (kept := self.promised.pop(digest, None)) is not None:
+    def removed(self, page_hash: bytes) -> None:
+        if (kept := self.reserved.pop(page_hash, None)) is not None:
             try:
                 kept.copy = self.read(kept.page)
             except (RuntimeError, MemoryError):
                 self.cleared()
 
     def cleared(self) -> None:
-        self.promised = weakref.WeakValueDictionary()
+        self.reserved = weakref.WeakValueDictionary()
         self.epoch += 1
 
 

@@ -15,13 +15,13 @@ def pages_for(tokens: int) -> int:
 class StepLimits:
     """The most that one step may hold."""
 
-    tokens: int
-    sequences: int
-    outputs: int
+    max_num_batched_tokens: int
+    max_num_seqs: int
+    max_num_logits: int
     """Rows that are projected to the vocabulary and sampled."""
-    context: int
+    max_model_len: int
     """Tokens in one sequence."""
 
     def __post_init__(self) -> None:
         # Every running sequence must be able to decode in every step.
-        assert 0 < self.sequences <= self.outputs <= self.tokens
+        assert 0 < self.max_num_seqs <= self.max_num_logits <= self.max_num_batched_tokens

@@ -8,27 +8,27 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 
-from .types import Update
+from .types import EngineOutput
 
 
-class Channel:
+class OutputQueue:
     """One request's updates, for one reader. It belongs to no event loop."""
 
-    def __init__(self, timeout: float | None, on_abort: Callable[[Channel], None]) -> None:
+    def __init__(self, timeout: float | None, on_abort: Callable[[OutputQueue], None]) -> None:
         self.submitted_at = time.monotonic()
         self.timeout = timeout
         self.deadline = None if timeout is None else self.submitted_at + timeout
         self.ended = False
         """Nothing more will be put: every sample has finished, or the request has failed."""
-        self._updates: deque[Update] = deque()
+        self._outputs: deque[EngineOutput] = deque()
         self._error: BaseException | None = None
         self._waiter: asyncio.Future[None] | threading.Event | None = None
         # Waking a loop gives up the GIL, so a blocked loop is told only once about each wait.
         self._woken: asyncio.Future[None] | None = None
         self._on_abort = on_abort
 
-    def put(self, update: Update) -> None:
-        self._updates.append(update)
+    def put(self, output: EngineOutput) -> None:
+        self._outputs.append(output)
 
     def end(self, error: BaseException | None = None) -> None:
         if not self.ended:
@@ -45,10 +45,10 @@ class Channel:
             self._on_abort(self)
             wake([self])
 
-    async def receive(self) -> list[Update]:
+    async def receive(self) -> list[EngineOutput]:
         """Wait for updates. Empty at the end. Cancelling the wait aborts the request."""
         loop = asyncio.get_running_loop()
-        while (updates := self._take()) is None:
+        while (outputs := self._take()) is None:
             self._waiter = future = loop.create_future()
             seconds = self._seconds_left()
             timer = None if seconds is None else loop.call_later(seconds, _resolve, [future])
@@ -61,11 +61,11 @@ class Channel:
             finally:
                 if timer is not None:
                     timer.cancel()
-        return updates
+        return outputs
 
-    def receive_blocking(self) -> list[Update]:
+    def receive_blocking(self) -> list[EngineOutput]:
         """As `receive`. An interrupt aborts the request."""
-        while (updates := self._take()) is None:
+        while (outputs := self._take()) is None:
             self._waiter = event = threading.Event()
             try:
                 if not self._ready():
@@ -73,22 +73,22 @@ class Channel:
             except BaseException:
                 self.abort()
                 raise
-        return updates
+        return outputs
 
     def _ready(self) -> bool:
-        return self.ended or bool(self._updates)
+        return self.ended or bool(self._outputs)
 
     def _seconds_left(self) -> float | None:
         return None if self.deadline is None else max(self.deadline - time.monotonic(), 0)
 
-    def _take(self) -> list[Update] | None:
+    def _take(self) -> list[EngineOutput] | None:
         self._waiter = None
         # The engine checks deadlines too, but only between steps, and a step can be long.
         if self._seconds_left() == 0:
             self.abort(self.timeout_error())
         ended = self.ended  # Read first: updates may still arrive until it is set.
-        if self._updates:
-            return [self._updates.popleft() for _ in range(len(self._updates))]
+        if self._outputs:
+            return [self._outputs.popleft() for _ in range(len(self._outputs))]
         if ended and self._error is not None:
             try:
                 raise self._error
@@ -97,23 +97,23 @@ class Channel:
         return [] if ended else None
 
 
-def wake(channels: Iterable[Channel]) -> None:
-    """Wake the readers of `channels`, with one call for each event loop."""
-    waiting: defaultdict[asyncio.AbstractEventLoop, dict[asyncio.Future[None], Channel]]
+def wake(output_queues: Iterable[OutputQueue]) -> None:
+    """Wake the readers of `output_queues`, with one call for each event loop."""
+    waiting: defaultdict[asyncio.AbstractEventLoop, dict[asyncio.Future[None], OutputQueue]]
     waiting = defaultdict(dict)
-    for channel in channels:
-        waiter = channel._waiter
+    for output_queue in output_queues:
+        waiter = output_queue._waiter
         if isinstance(waiter, threading.Event):
             waiter.set()
-        elif waiter is not None and waiter is not channel._woken:
-            channel._woken = waiter
-            waiting[waiter.get_loop()][waiter] = channel
+        elif waiter is not None and waiter is not output_queue._woken:
+            output_queue._woken = waiter
+            waiting[waiter.get_loop()][waiter] = output_queue
     for loop, futures in waiting.items():
         try:
             loop.call_soon_threadsafe(_resolve, futures)
         except RuntimeError:  # The loop was closed under its task, so nobody will read these.
-            for channel in futures.values():
-                channel.abort()
+            for output_queue in futures.values():
+                output_queue.abort()
 
 
 def _resolve(futures: Iterable[asyncio.Future[None]]) -> None:

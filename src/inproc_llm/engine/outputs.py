@@ -7,13 +7,13 @@ from collections.abc import Iterable
 
 import torch
 
-from .scheduler.scheduler import Chunk, Scheduler
+from .scheduler.scheduler import ScheduledSeq, Scheduler
 from .scheduler.sequence import Sequence
-from .types import Outcome, Update
+from .types import EngineOutput, FinishInfo
 
 
 def commit_step(
-    scheduler: Scheduler, plan: Iterable[Chunk], totals: Counter[str], now: float
+    scheduler: Scheduler, plan: Iterable[ScheduledSeq], totals: Counter[str], now: float
 ) -> tuple[list[Sequence], list[Sequence]]:
     """Call once the tokens are accepted. Returns the sequences that failed, and those with news."""
     totals["steps"] += 1
@@ -28,8 +28,8 @@ def commit_step(
             continue
         scheduler.commit(chunk)
         if outputs:
-            generated += seq.computed - start - len(token_ids) + outputs
-        elif seq.computed == seq.max_length:  # The prompt was all that it asked for.
+            generated += seq.num_computed_tokens - start - len(token_ids) + outputs
+        elif seq.num_computed_tokens == seq.max_length:  # The prompt was all that it asked for.
             seq.finish_reason = "length"
         else:
             continue
@@ -46,17 +46,17 @@ def commit_step(
     return failed, to_report
 
 
-def take_update(seq: Sequence, outcome: Outcome | None) -> Update:
+def take_output(seq: Sequence, finish_info: FinishInfo | None) -> EngineOutput:
     """What the caller has not yet been told."""
     logprobs = None if seq.logprobs is None else seq.logprobs[seq.reported - seq.prompt_length :]
-    update = Update(seq.index, seq.tokens[seq.reported :], logprobs, outcome)
+    output = EngineOutput(seq.index, seq.tokens[seq.reported :], logprobs, finish_info)
     seq.reported = len(seq.tokens)
-    return update
+    return output
 
 
-def _count_draft(chunk: Chunk, totals: Counter[str]) -> None:
+def _count_draft(chunk: ScheduledSeq, totals: Counter[str]) -> None:
     seq, start, token_ids, outputs = chunk
-    accepted = seq.computed - start - 1
+    accepted = seq.num_computed_tokens - start - 1
     # A last token that equals its draft was accepted too, though its row goes unused.
     accepted += token_ids[accepted + 1 : accepted + 2] == seq.tokens[-1:]
     seq.drafted_tokens += outputs - 1
@@ -65,10 +65,12 @@ def _count_draft(chunk: Chunk, totals: Counter[str]) -> None:
     totals["accepted_tokens"] += accepted
 
 
-def outcome_of(seq: Sequence, now: float, exported_cache: list[memoryview] | None) -> Outcome:
+def finish_info_of(
+    seq: Sequence, now: float, exported_cache: list[memoryview] | None
+) -> FinishInfo:
     assert seq.finish_reason is not None
     hidden_states = {layer: torch.cat(parts) for layer, parts in seq.hidden_states.items() if parts}
-    return Outcome(
+    return FinishInfo(
         reason=seq.finish_reason,
         matched_stop=seq.matched_stop,
         cached_tokens=seq.cached_tokens,

@@ -38,7 +38,7 @@ _ACCELERATOR = _DeviceDefaults(batch_tokens=4096, cache_share=0.8, idle_share=1 
 class Sizes:
     step: StepLimits
     max_context: int
-    """The model's or the user's limit. `step.context` is lower if the cache is smaller."""
+    """The model's or the user's limit. `step.max_model_len` is lower if the cache is smaller."""
     max_pages: int
     idle_pages: int
 
@@ -47,11 +47,11 @@ def choose_sizes(model: Model, native_context: int, settings: Settings) -> Sizes
     defaults = _CPU if model.ops.device.type == "cpu" else _ACCELERATOR
     context = settings.max_context or native_context
     tokens = settings.max_batch_tokens or defaults.batch_tokens
-    room = {part.device: available_bytes(part.device) for part in model.cache_parts}
+    room = {part.device: available_bytes(part.device) for part in model.cache_specs}
     # Recurrent state is kept for each running sequence, so memory limits how many may run.
     slots = _entries_that_fit(model, "slot", room, defaults.cache_share * _STATE_SHARE)
     sequences = min(settings.max_running, tokens, max(slots, 1))
-    for part in model.cache_parts:
+    for part in model.cache_specs:
         if part.per == "slot":
             room[part.device] -= (sequences + 1) * part.entry_bytes
     if settings.kv_cache_tokens is None:
@@ -75,7 +75,7 @@ def _entries_that_fit(
 ) -> int:
     """How many pages or slots fit in a share of each device's room."""
     entry_bytes: Counter[torch.device] = Counter()
-    for part in model.cache_parts:
+    for part in model.cache_specs:
         if part.per == per:
             entry_bytes[part.device] += part.entry_bytes
     fits = (int(room[device] * share) // size for device, size in entry_bytes.items())

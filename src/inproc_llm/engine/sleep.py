@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..errors import LLMError
-from .core import Loop
+from .core import EngineCore
 from .memory import format_bytes
-from .runner.model_runner import Runner
+from .runner.model_runner import ModelRunner
 from .weight_sync import WeightUpdater
 
 
@@ -26,27 +26,27 @@ class SleepMode:
     def weights_offloaded(self) -> bool:
         return bool(self._offloaded)
 
-    def sleep(self, loop: Loop) -> None:
+    def sleep(self, core: EngineCore) -> None:
         """No request may be running."""
-        if loop.drafter is not None:
-            loop.drafter.free_memory()
-        loop.pool.shrink()
-        loop.runner.cache.release()
+        if core.drafter is not None:
+            core.drafter.free_memory()
+        core.pool.shrink()
+        core.runner.cache.release()
         self._released = True
-        self._offload_weights(_runners(loop))
+        self._offload_weights(_runners(core))
 
-    def wake(self, loop: Loop) -> None:
+    def wake(self, core: EngineCore) -> None:
         if self._released:
             self._restore_weights()
             self._updater.resume()
-            for runner in _runners(loop):
+            for runner in _runners(core):
                 runner.prepare()
             self._released = False
 
     def close(self) -> None:
         self._offloaded = []
 
-    def _offload_weights(self, runners: Iterable[Runner]) -> None:
+    def _offload_weights(self, runners: Iterable[ModelRunner]) -> None:
         tensors = [tensor for runner in runners for tensor in runner.model.weights.tensors]
         # Emptying the storages leaves every tensor and view that the model holds in place.
         for storage in device_storages(tensors):
@@ -79,5 +79,5 @@ def device_storages(tensors: Iterable[Tensor]) -> list[torch.UntypedStorage]:
     return [tensor.untyped_storage() for tensor in tensors if tensor.device.type != "cpu"]
 
 
-def _runners(loop: Loop) -> list[Runner]:
-    return [loop.runner, *(loop.drafter.runners if loop.drafter else ())]
+def _runners(core: EngineCore) -> list[ModelRunner]:
+    return [core.runner, *(core.drafter.runners if core.drafter else ())]

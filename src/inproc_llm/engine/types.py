@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from ..options import Sampling
+from ..options import SamplingParams
 from ..protocols import Guide, StopWatcher
 
 if TYPE_CHECKING:
@@ -14,17 +14,17 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Job:
+class EngineRequest:
     """One request, with checked ids and options. The engine makes `sampling.n` samples of it."""
 
     prompt: list[int]
-    sampling: Sampling
+    sampling: SamplingParams
     end_token_ids: frozenset[int] = frozenset()
     new_guide: Callable[[], Guide] | None = None
     new_stop_watcher: Callable[[], StopWatcher] | None = None
     stream: bool = False
     """Report tokens as they come, not only when a sample ends."""
-    row: int = 0
+    input_index: int = 0
     """The request's place in its batch, which is hashed into the seed."""
     inspect_from: int = 0
     """The first position whose hidden states, and whose prediction of the prompt, are wanted.
@@ -33,7 +33,7 @@ class Job:
     """
     exports_cache: bool = False
     """Hand over the prompt's cache in the outcome. `max_tokens` must be 1."""
-    arrival: Arrival | None = None
+    remote_prefill: RemotePrefill | None = None
     """The prompt's cache and first tokens, from another engine."""
 
 
@@ -45,7 +45,7 @@ class RawLogprob(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class FinishInfo:
     """How a sample ended. Times are from `time.monotonic`."""
 
     reason: Literal["stop", "length"]
@@ -63,38 +63,38 @@ class Outcome:
 
 
 @dataclass(slots=True)
-class Update:
+class EngineOutput:
     """New tokens of one sample. Its last update has the outcome."""
 
     sample: int
     token_ids: list[int]
     logprobs: list[RawLogprob] | None
-    outcome: Outcome | None
+    finish_info: FinishInfo | None
 
 
 @dataclass(eq=False)
-class PromisedPage:
+class ReservedPage:
     page: int
     copy: list[Tensor] | None = None
     """Its contents, once it has been evicted."""
 
 
 @dataclass(frozen=True)
-class Promise:
+class LocalPrefixHit:
     """A prompt's first pages, which this engine has and need not fetch.
 
     They are not held. One that is evicted while the promise exists is copied to the host first.
     """
 
-    pages: list[PromisedPage]
+    pages: list[ReservedPage]
     epoch: int
 
 
 @dataclass(eq=False)
-class Arrival:
+class RemotePrefill:
     """What a prefill engine made of a prompt. Its samples start from here instead of running it."""
 
-    promise: Promise | None
+    local_hit: LocalPrefixHit | None
     entries: list[bytearray]
     """For each part of the cache: the pages after the promised ones, or the state."""
     first_tokens: list[tuple[int, RawLogprob | None]]
@@ -108,5 +108,5 @@ class Arrival:
         self.unplaced = len(self.first_tokens)
 
     def spend(self) -> None:
-        self.promise, self.entries = None, []
+        self.local_hit, self.entries = None, []
         self.on_spent()

@@ -9,17 +9,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..chat.processor import Codec
+from ..chat.processor import ChatProcessor
 from ..chat.prompt import Prompt
 from ..engine.engine import Engine
 from ..engine.loader.load import load_model
 from ..engine.sizing import choose_sizes
-from ..engine.types import Job
+from ..engine.types import EngineRequest
 from ..errors import InvalidRequestError, ModelLoadError
-from ..options import ChatOptions, GenerateOptions, Sampling, given_options, resolve_sampling
+from ..options import ChatOptions, GenerateOptions, SamplingParams, given_options, resolve_sampling
 from ..settings import Settings
 from ..spec import make_drafter
-from .output_processor import Exchange
+from .output_processor import OutputProcessor
 
 # Up to this many characters, encoding takes less time than the trip to a thread.
 _QUICK_CHARACTERS = 8192
@@ -31,12 +31,12 @@ _SLOW_OPTIONS = frozenset({"response_format", "regex", "grammar", "one_of"}) | (
 
 
 @dataclass(frozen=True)
-class Ask:
+class ParsedRequest:
     """A call's input, with its option names and sampling checked, not yet encoded."""
 
     content: Any
     given: Mapping[str, Any]
-    sampling: Sampling
+    sampling: SamplingParams
     chat: bool
 
 
@@ -54,7 +54,7 @@ class Runtime:
             resolve_sampling({}, self.info.sampling_defaults, model.vocab_size)
         except InvalidRequestError as error:
             raise ModelLoadError(f"In generation_config.json: {error}") from error
-        self.codec = Codec(
+        self.chat_processor = ChatProcessor(
             self.tokenizer,
             model_type=self.info.config.model_type,
             logits_width=model.vocab_size,
@@ -65,7 +65,7 @@ class Runtime:
         )
         sizes = choose_sizes(model, self.info.context, settings)
         self.engine = Engine(loaded, sizes, settings, make_drafter(loaded, sizes, settings))
-        self.pace = 2 * sizes.step.sequences
+        self.pace = 2 * sizes.step.max_num_seqs
         """How many samples a call with many keeps open: a full batch, and one to replace it."""
         self.on_close: list[Callable[[], object]] = []
         """Called first on closing, latest first: servers stop here."""
@@ -99,37 +99,51 @@ class Runtime:
             "state": busy if self.state == "ready" and stats.running else self.state,
             "device": f"{self.device} ({self.engine.backend} kernels)",
             "dtype": str(self.dtype).removeprefix("torch.") + quantize,
-            "context": f"{self.engine.sizes.step.context:,} tokens",
+            "context": f"{self.engine.sizes.step.max_model_len:,} tokens",
             "KV cache": f"{stats.kv_tokens_used:,} of up to {stats.kv_tokens_capacity:,} tokens",
-            "chat format": self.codec.format_name,
+            "chat format": self.chat_processor.format_name,
         }
 
-    def ask(self, content: Any, options: Mapping[str, Any], *, chat: bool) -> Ask:
+    def parse_request(
+        self, content: Any, options: Mapping[str, Any], *, chat: bool
+    ) -> ParsedRequest:
         given = given_options(options, chat=chat)
         sampling = resolve_sampling(given, self.info.sampling_defaults, self.engine.vocab_size)
         # It is encoded later, and by then the caller may have changed the list or a message.
         if isinstance(content, list):
             content = [dict(item) if type(item) is dict else item for item in content]
-        return Ask(content, given, sampling, chat)
+        return ParsedRequest(content, given, sampling, chat)
 
-    def encode(self, ask: Ask) -> Prompt:
-        encode = self.codec.encode_chat if ask.chat else self.codec.encode_text
-        return encode(ask.content, ask.given, ask.sampling)
+    def encode(self, parsed: ParsedRequest) -> Prompt:
+        encode = self.chat_processor.encode_chat if parsed.chat else self.chat_processor.encode_text
+        return encode(parsed.content, parsed.given, parsed.sampling)
 
-    async def encode_off_loop(self, ask: Ask) -> Prompt:
+    async def encode_off_loop(self, parsed: ParsedRequest) -> Prompt:
         """As `encode`, but a long prompt or a grammar does not hold up the event loop."""
         self.engine.check_open()
-        harmony = ask.chat and self.codec.format_name == "harmony"
-        if harmony or ask.given.keys() & _SLOW_OPTIONS or _size(ask.content) > _QUICK_CHARACTERS:
-            return await asyncio.to_thread(self.encode, ask)
-        return self.encode(ask)
+        harmony = parsed.chat and self.chat_processor.format_name == "harmony"
+        if (
+            harmony
+            or parsed.given.keys() & _SLOW_OPTIONS
+            or _size(parsed.content) > _QUICK_CHARACTERS
+        ):
+            return await asyncio.to_thread(self.encode, parsed)
+        return self.encode(parsed)
 
     def submit(
-        self, prompt: Prompt, sampling: Sampling, *, stream: bool, row: int = 0, paced: bool = False
-    ) -> Exchange:
-        job = make_job(prompt, sampling, stream=stream, row=row)
-        channel = self.engine.submit(job, paced=paced)
-        return Exchange(channel, prompt, sampling, self.codec.token_text, self.info.name)
+        self,
+        prompt: Prompt,
+        sampling: SamplingParams,
+        *,
+        stream: bool,
+        row: int = 0,
+        paced: bool = False,
+    ) -> OutputProcessor:
+        request = make_engine_request(prompt, sampling, stream=stream, input_index=row)
+        output_queue = self.engine.submit(request, paced=paced)
+        return OutputProcessor(
+            output_queue, prompt, sampling, self.chat_processor.token_text, self.info.name
+        )
 
     def close(self) -> None:
         try:
@@ -139,8 +153,8 @@ class Runtime:
             self.engine.close()
 
 
-def make_job(prompt: Prompt, sampling: Sampling, **details: Any) -> Job:
-    return Job(
+def make_engine_request(prompt: Prompt, sampling: SamplingParams, **details: Any) -> EngineRequest:
+    return EngineRequest(
         prompt.token_ids,
         sampling,
         prompt.end_token_ids,

@@ -13,7 +13,7 @@ from .config import WorkerConfig, address, parse_config
 
 if TYPE_CHECKING:
     from ..frontend.runtime import Runtime
-    from .server_thread import Worker
+    from .server_thread import ServerThread
 
 _EXTRA_MODULES = ("grpc", "grpc_health", "grpc_reflection", "smg_grpc_proto")
 
@@ -24,27 +24,27 @@ class GrpcServer:
     Holding it keeps the `LLM` alive.
     """
 
-    def __init__(self, worker: Worker, config: WorkerConfig, owner: object) -> None:
-        self.port: int = worker.port
+    def __init__(self, thread: ServerThread, config: WorkerConfig, owner: object) -> None:
+        self.port: int = thread.port
         """The port that it listens on, also if 0 was asked for."""
         scheme = "grpc" if config.credentials is None else "grpcs"
         self.url: str = f"{scheme}://{address(config.host, self.port)}"
         """What to give to the router as a worker URL."""
-        self._worker = worker
+        self._thread = thread
         self._config = config
         self._owner = owner
 
     @property
     def running(self) -> bool:
-        return not self._worker.wait(0)
+        return not self._thread.wait(0)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the server has stopped, or for `timeout` seconds. True if it has stopped."""
-        return self._worker.wait(None if timeout is None else checks.number("timeout", timeout, 0))
+        return self._thread.wait(None if timeout is None else checks.number("timeout", timeout, 0))
 
     def stop(self, grace: float = 5) -> None:
         """Refuse new requests, give open ones `grace` seconds, free the port. Harmless twice."""
-        self._worker.stop(checks.number("grace", grace, 0))
+        self._thread.stop(checks.number("grace", grace, 0))
 
     def __enter__(self) -> Self:
         return self
@@ -94,7 +94,7 @@ def serve(
 ) -> GrpcServer:
     """Listen on `port` from a new thread. Only the returned handle refers to `owner`."""
     require_extra()
-    from .server_thread import Worker
+    from .server_thread import ServerThread
 
     config = parse_config(
         host=host,
@@ -114,4 +114,4 @@ def serve(
             "private network.",
             stacklevel=3,
         )
-    return GrpcServer(Worker(runtime, config), config, owner)
+    return GrpcServer(ServerThread(runtime, config), config, owner)

@@ -14,7 +14,7 @@ import grpc
 from smg_grpc_proto.generated import common_pb2
 
 from ..engine.engine import Engine
-from ..engine.scheduler.page_pool import PUBLIC_ROOT
+from ..engine.scheduler.page_pool import PUBLIC_SALT
 from ..errors import EngineClosedError, QueueFullError
 from .calls import Calls, send
 from .protocols import CallError
@@ -29,8 +29,8 @@ _MAX_BACKLOG = 65_536
 
 class _Change(NamedTuple):
     kind: str
-    digest: bytes = b""
-    parent: bytes = PUBLIC_ROOT
+    page_hash: bytes = b""
+    parent: bytes = PUBLIC_SALT
     tokens: Sequence[int] = ()
 
 
@@ -42,11 +42,11 @@ class _Backlog:
         self.overflowed = False
         self._limit = limit
 
-    def stored(self, digest: bytes, parent: bytes, tokens: Sequence[int]) -> None:
-        self._add(_Change("stored", digest, parent, tokens))
+    def stored(self, page_hash: bytes, parent: bytes, tokens: Sequence[int]) -> None:
+        self._add(_Change("stored", page_hash, parent, tokens))
 
-    def removed(self, digest: bytes) -> None:
-        self._add(_Change("removed", digest))
+    def removed(self, page_hash: bytes) -> None:
+        self._add(_Change("removed", page_hash))
 
     def cleared(self) -> None:
         self._add(_Change("cleared"))
@@ -57,7 +57,7 @@ class _Backlog:
             self.changes.append(change)
 
 
-class KvEvents:
+class KVEvents:
     """Every subscription starts with all that is cached, so no history needs to be kept."""
 
     def __init__(self, engine: Engine, calls: Calls) -> None:
@@ -105,22 +105,22 @@ def _events(changes: Iterable[_Change]) -> list[Any]:
     events: list[Any] = []
     last = _Change("")
     for change in changes:
-        chained = change.kind != "stored" or change.parent == last.digest
+        chained = change.kind != "stored" or change.parent == last.page_hash
         if change.kind != last.kind or not chained:
             events.append(common_pb2.KvCacheEvent(**{change.kind: {}}))
-            if change.parent != PUBLIC_ROOT:
+            if change.parent != PUBLIC_SALT:
                 events[-1].stored.parent_block_hash = _block_hash(change.parent)
         if change.kind == "stored":
             events[-1].stored.blocks.add(
-                block_hash=_block_hash(change.digest),
+                block_hash=_block_hash(change.page_hash),
                 token_ids=change.tokens,
                 block_size=len(change.tokens),
             )
         elif change.kind == "removed":
-            events[-1].removed.block_hashes.append(_block_hash(change.digest))
+            events[-1].removed.block_hashes.append(_block_hash(change.page_hash))
         last = change
     return events
 
 
-def _block_hash(digest: bytes) -> int:
-    return int.from_bytes(digest[:8], signed=True)
+def _block_hash(page_hash: bytes) -> int:
+    return int.from_bytes(page_hash[:8], signed=True)

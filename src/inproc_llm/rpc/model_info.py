@@ -20,7 +20,7 @@ _HARMONY_NAME = "gpt-oss"
 _ROUTER_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
-class Identity:
+class ModelInfoExporter:
     """The router trusts an advertised path before it asks for the tokenizer.
 
     A hub id or the model's folder could hold another revision or template than the one in use. So
@@ -31,11 +31,11 @@ class Identity:
     def __init__(self, runtime: Runtime, served_name: str) -> None:
         self._runtime = runtime
         self._served_name = served_name
-        self._harmony = runtime.codec.format_name == "harmony"
+        self._harmony = runtime.chat_processor.format_name == "harmony"
         if _HARMONY_NAME in served_name.lower() and not self._harmony:
             raise InvalidRequestError(
                 f"The router renders Harmony prompts for a model named {served_name!r}, but this "
-                f"LLM's chat format is {runtime.codec.format_name!r}. Give a served_name without "
+                f"LLM's chat format is {runtime.chat_processor.format_name!r}. Give a served_name without "
                 f"{_HARMONY_NAME!r}."
             )
         self._lock = threading.Lock()
@@ -54,7 +54,7 @@ class Identity:
             model_type, architectures = "", []
         # The router's own default temperature is 1, also for a model that is greedy here.
         defaults = {"temperature": 0.0, **runtime.info.sampling_defaults}
-        context = runtime.engine.sizes.step.context
+        context = runtime.engine.sizes.step.max_model_len
         return {
             "model_path": self._served_name,
             "served_model_name": self._served_name,
@@ -66,7 +66,7 @@ class Identity:
             "max_context_length": context,
             "max_req_input_len": context - 1,
             "vocab_size": runtime.engine.vocab_size,
-            "eos_token_ids": sorted(runtime.codec.end_token_ids),
+            "eos_token_ids": sorted(runtime.chat_processor.end_token_ids),
             "pad_token_id": tokenizer.pad_token_id,
             "bos_token_id": tokenizer.bos_token_id,
             "default_sampling_params_json": json.dumps(
@@ -108,13 +108,13 @@ class Identity:
         # A tokenizer remembers the padding and truncation of its last call, and saves them.
         vocabulary.update(padding=None, truncation=None)
         settings.pop("chat_template", None)
-        ends = {"eos_token_id": sorted(runtime.codec.end_token_ids)}
+        ends = {"eos_token_id": sorted(runtime.chat_processor.end_token_ids)}
         files = {
             "tokenizer.json": json.dumps(vocabulary, ensure_ascii=False),
             "tokenizer_config.json": json.dumps(settings),
             "config.json": runtime.info.config.to_json_string(),
             "generation_config.json": json.dumps(ends),
         }
-        if runtime.codec.chat_template is not None:
-            files["chat_template.jinja"] = runtime.codec.chat_template
+        if runtime.chat_processor.chat_template is not None:
+            files["chat_template.jinja"] = runtime.chat_processor.chat_template
         return files

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..chat.prompt import Prompt
-from ..engine.types import Job
+from ..engine.types import EngineRequest
 from ..errors import InvalidRequestError
-from ..frontend.runtime import Runtime, make_job
+from ..frontend.runtime import Runtime, make_engine_request
 from ..options import given_options, resolve_sampling
 from ..utils import checks
 from .protocols import Protocol
@@ -40,7 +40,7 @@ class Generation:
 
     protocol: Protocol
     id: str
-    job: Job
+    engine_request: EngineRequest
     prompt: Prompt
     logprobs_from: int | None
     """The first position of the prompt that is reported with its logprob."""
@@ -74,7 +74,7 @@ def read_generate(runtime: Runtime, protocol: Protocol, request: Any) -> Generat
     given = given_options(options, chat=False)
     sampling = resolve_sampling(given, runtime.info.sampling_defaults, runtime.engine.vocab_size)
     reasons = getattr(request, "require_reasoning", False)
-    prompt = runtime.codec.encode_rendered(
+    prompt = runtime.chat_processor.encode_rendered(
         token_ids,
         given,
         sampling,
@@ -83,11 +83,13 @@ def read_generate(runtime: Runtime, protocol: Protocol, request: Any) -> Generat
         reasoning_first=True if reasons else None,
     )
     inspect_from = 0 if wants_hidden_states else logprobs_from or 0
-    job = make_job(prompt, sampling, stream=request.stream, inspect_from=inspect_from)
-    runtime.engine.check_fits(job)
+    engine_request = make_engine_request(
+        prompt, sampling, stream=request.stream, inspect_from=inspect_from
+    )
+    runtime.engine.check_fits(engine_request)
     chunk_tokens = checks.integer("stream_interval", getattr(params, "stream_interval", 0))
     return Generation(
-        protocol, request.request_id, job, prompt, logprobs_from, reasons, chunk_tokens
+        protocol, request.request_id, engine_request, prompt, logprobs_from, reasons, chunk_tokens
     )
 
 

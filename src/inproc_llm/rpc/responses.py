@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..engine.output_queue import Channel
-from ..engine.types import Outcome, RawLogprob, Update
+from ..engine.output_queue import OutputQueue
+from ..engine.types import EngineOutput, FinishInfo, RawLogprob
 from .calls import send
 from .requests import Generation
 
@@ -17,7 +17,7 @@ class _Sample:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[RawLogprob] = field(default_factory=list)
     streamed: int = 0
-    outcome: Outcome | None = None
+    finish_info: FinishInfo | None = None
 
 
 class Responder:
@@ -29,44 +29,46 @@ class Responder:
     def __init__(self, generation: Generation) -> None:
         self._protocol = generation.protocol
         self._generation = generation
-        self._job = generation.job
-        self._samples = {index: _Sample() for index in range(self._job.sampling.n)}
+        self._engine_request = generation.engine_request
+        self._samples = {index: _Sample() for index in range(self._engine_request.sampling.n)}
         self._prompt_logprobs: list[RawLogprob] | None = None
 
-    async def relay(self, channel: Channel, context: Any, *, send_headers: bool = False) -> None:
+    async def relay(
+        self, output_queue: OutputQueue, context: Any, *, send_headers: bool = False
+    ) -> None:
         """Send a request's updates until it ends. However this returns, the request is over."""
         try:
             if send_headers:
                 await context.send_initial_metadata(())
-            while updates := await channel.receive():
-                await self.send(updates, context)
+            while outputs := await output_queue.receive():
+                await self.send(outputs, context)
         finally:
-            channel.abort()
+            output_queue.abort()
 
-    async def send(self, updates: Sequence[Update], context: Any) -> None:
-        for response in self._responses(updates):
+    async def send(self, outputs: Sequence[EngineOutput], context: Any) -> None:
+        for response in self._responses(outputs):
             await send(context, response)
 
-    def _responses(self, updates: Sequence[Update]) -> Iterator[Any]:
+    def _responses(self, outputs: Sequence[EngineOutput]) -> Iterator[Any]:
         """A reader that has fallen behind gets one chunk for all of a sample's new tokens."""
-        for update in updates:
-            sample = self._samples[update.sample]
-            sample.token_ids += update.token_ids
-            sample.logprobs += update.logprobs or ()
-            sample.outcome = update.outcome
-            if update.outcome is not None and update.sample == 0:
-                self._prompt_logprobs = update.outcome.prompt_logprobs
-        if not self._job.stream:
+        for output in outputs:
+            sample = self._samples[output.sample]
+            sample.token_ids += output.token_ids
+            sample.logprobs += output.logprobs or ()
+            sample.finish_info = output.finish_info
+            if output.finish_info is not None and output.sample == 0:
+                self._prompt_logprobs = output.finish_info.prompt_logprobs
+        if not self._engine_request.stream:
             # The router numbers choices by their arrival, so each waits for those before it.
-            while self._samples and self._samples[index := next(iter(self._samples))].outcome:
+            while self._samples and self._samples[index := next(iter(self._samples))].finish_info:
                 yield self._complete(index)
             return
-        for index in dict.fromkeys(update.sample for update in updates):
+        for index in dict.fromkeys(output.sample for output in outputs):
             sample = self._samples[index]
             unsent = len(sample.token_ids) - sample.streamed
-            if unsent and (sample.outcome or unsent >= self._generation.chunk_tokens):
+            if unsent and (sample.finish_info or unsent >= self._generation.chunk_tokens):
                 yield self._chunk(index, sample)
-            if sample.outcome:
+            if sample.finish_info:
                 yield self._complete(index)
 
     def _chunk(self, index: int, sample: _Sample) -> Any:
@@ -75,7 +77,7 @@ class Responder:
         chunk = messages.GenerateStreamChunk(
             index=index,
             token_ids=sample.token_ids[first:],
-            prompt_tokens=len(self._job.prompt),
+            prompt_tokens=len(self._engine_request.prompt),
             completion_tokens=len(sample.token_ids),
             output_logprobs=self._output_logprobs(sample.logprobs[first:]),
         )
@@ -83,25 +85,27 @@ class Responder:
 
     def _complete(self, index: int) -> Any:
         sample = self._samples.pop(index)
-        outcome = sample.outcome
-        assert outcome is not None
-        stop = outcome.matched_stop
+        finish_info = sample.finish_info
+        assert finish_info is not None
+        stop = finish_info.matched_stop
         complete = self._protocol.build(
             "GenerateComplete",
             index=index,
             output_ids=sample.token_ids,
-            finish_reason=outcome.reason,
+            finish_reason=finish_info.reason,
             matched_token_id=stop if isinstance(stop, int) else None,
             matched_stop_str=stop if isinstance(stop, str) else None,
-            prompt_tokens=len(self._job.prompt),
+            prompt_tokens=len(self._engine_request.prompt),
             completion_tokens=len(sample.token_ids),
-            cached_tokens=outcome.cached_tokens,
+            cached_tokens=finish_info.cached_tokens,
             reasoning_tokens=self._reasoning_tokens(sample.token_ids, isinstance(stop, int)),
-            spec_draft_tokens=outcome.drafted_tokens,
-            spec_accepted_tokens=outcome.accepted_tokens,
+            spec_draft_tokens=finish_info.drafted_tokens,
+            spec_accepted_tokens=finish_info.accepted_tokens,
             output_logprobs=self._output_logprobs(sample.logprobs),
-            input_logprobs=self._input_logprobs() if index == 0 or not self._job.stream else None,
-            all_hidden_states=self._hidden_states(outcome),
+            input_logprobs=self._input_logprobs()
+            if index == 0 or not self._engine_request.stream
+            else None,
+            all_hidden_states=self._hidden_states(finish_info),
         )
         response = self._protocol.messages.GenerateResponse
         return response(request_id=self._generation.id, complete=complete)
@@ -120,26 +124,34 @@ class Responder:
         return {
             "token_ids": [entry.token_ids[0] for entry in entries],
             "token_logprobs": [entry.logprobs[0] for entry in entries],
-            "top_logprobs": _alternatives(entries) if self._job.sampling.logprobs else None,
+            "top_logprobs": _alternatives(entries)
+            if self._engine_request.sampling.logprobs
+            else None,
         }
 
     def _input_logprobs(self) -> dict[str, Any] | None:
         start = self._generation.logprobs_from
-        if start is None or self._prompt_logprobs is None or start == len(self._job.prompt):
+        if (
+            start is None
+            or self._prompt_logprobs is None
+            or start == len(self._engine_request.prompt)
+        ):
             return None
-        entries = self._prompt_logprobs[start - self._job.inspect_from :]
+        entries = self._prompt_logprobs[start - self._engine_request.inspect_from :]
         # As in SGLang, the first token that is reported has no logprob.
         return {
-            "token_ids": self._job.prompt[start:],
+            "token_ids": self._engine_request.prompt[start:],
             "token_logprobs": [{}, *({"value": entry.logprobs[0]} for entry in entries)],
-            "top_logprobs": [{}, *_alternatives(entries)] if self._job.sampling.logprobs else None,
+            "top_logprobs": [{}, *_alternatives(entries)]
+            if self._engine_request.sampling.logprobs
+            else None,
         }
 
-    def _hidden_states(self, outcome: Outcome) -> list[Any]:
+    def _hidden_states(self, finish_info: FinishInfo) -> list[Any]:
         return [
             self._protocol.messages.HiddenStates(values=row, layer=layer, position=position)
-            for layer, rows in (outcome.hidden_states or {}).items()
-            for position, row in enumerate(rows.numpy(), self._job.inspect_from)
+            for layer, rows in (finish_info.hidden_states or {}).items()
+            for position, row in enumerate(rows.numpy(), self._engine_request.inspect_from)
         ]
 
 

@@ -26,7 +26,7 @@ _FLUSH_SECONDS = 1
 _BASE_MESSAGE_BYTES = 16 << 20
 
 
-class Worker:
+class ServerThread:
     """Returns from its constructor once it listens. The runtime stops it on closing."""
 
     def __init__(self, runtime: Runtime, config: WorkerConfig) -> None:
@@ -98,7 +98,7 @@ class Worker:
 
 def _options(runtime: Runtime) -> list[tuple[str, int]]:
     # A request has up to five bytes a token, and perhaps the prompt's text and a grammar.
-    message_bytes = _BASE_MESSAGE_BYTES + 16 * runtime.engine.sizes.step.context
+    message_bytes = _BASE_MESSAGE_BYTES + 16 * runtime.engine.sizes.step.max_model_len
     return [
         ("grpc.so_reuseport", 0),
         ("grpc.max_receive_message_length", min(message_bytes, 2**31 - 1)),

@@ -14,12 +14,12 @@ from ..batch.scoring import embed_ids
 from ..frontend.runtime import Runtime
 from .calls import Calls, send
 from .config import WorkerConfig
-from .disagg.base import Leg
-from .disagg.decode import DecodeLeg
-from .disagg.prefill import PrefillLeg
+from .disagg.base import DisaggRole
+from .disagg.decode import DecodeRole
+from .disagg.prefill import PrefillRole
 from .disagg.wire import Bootstrap
-from .kv_events import KvEvents
-from .model_info import Identity
+from .kv_events import KVEvents
+from .model_info import ModelInfoExporter
 from .protocols import CallError, bind, load_protocol
 from .requests import Generation, is_quick, read_generate, refuse_unsupported
 from .responses import Responder
@@ -36,15 +36,15 @@ class Service:
         self._runtime = runtime
         self._engine = runtime.engine
         self._protocol = load_protocol(config.protocol)
-        self._identity = Identity(runtime, config.served_name)
-        limit = self._engine.sizes.step.sequences + runtime.settings.max_waiting
+        self._identity = ModelInfoExporter(runtime, config.served_name)
+        limit = self._engine.sizes.step.max_num_seqs + runtime.settings.max_waiting
         self.calls = Calls(limit, config.requests_per_second)
-        self._leg: Leg | None = None
+        self._role: DisaggRole | None = None
         if config.role == "prefill":
-            self._leg = PrefillLeg(runtime, self.calls)
+            self._role = PrefillRole(runtime, self.calls)
         elif config.role == "decode":
-            self._leg = DecodeLeg(runtime, self.calls, config)
-        self._status = Status(runtime, config, self._protocol, self.calls, self._leg)
+            self._role = DecodeRole(runtime, self.calls, config)
+        self._status = Status(runtime, config, self._protocol, self.calls, self._role)
         self._health = health_pb2.DESCRIPTOR.services_by_name["Health"]
         self.names = [self._protocol.service.full_name, self._health.full_name]
 
@@ -60,36 +60,36 @@ class Service:
             "HealthCheck": status.health_check,
             "GetServerInfo": status.server_info,
             "GetLoads": status.loads,
-            "SubscribeKvEvents": KvEvents(self._engine, self.calls).subscribe,
+            "SubscribeKvEvents": KVEvents(self._engine, self.calls).subscribe,
         }
         return [
             bind(self._protocol.service, methods),
             bind(self._health, {"Check": status.check, "Watch": status.watch}),
-            *(self._leg.handlers() if self._leg else ()),
+            *(self._role.handlers() if self._role else ()),
         ]
 
     @property
     def idle(self) -> bool:
-        return not (self.calls.count or (self._leg and self._leg.transfers))
+        return not (self.calls.count or (self._role and self._role.transfers))
 
     async def close(self) -> None:
         self._identity.close()
-        if self._leg is not None:
-            await self._leg.close()
+        if self._role is not None:
+            await self._role.close()
 
     async def generate(self, request: Any, context: Any) -> None:
         async with self.calls.open(request.request_id):
-            pairing = self._leg_for(request)
+            pairing = self._role_for(request)
             if pairing is not None:
-                leg, bootstrap = pairing
+                role, bootstrap = pairing
                 generation = await self._read_without_silence(request, context)
-                await leg.generate(generation, bootstrap, context)
+                await role.generate(generation, bootstrap, context)
                 return
             generation = await self._read(request)
             await self.calls.wait_for_turn()
             # Headers come after every check: once the router has them, it answers with HTTP 200.
-            channel = self._engine.submit(generation.job)
-            await Responder(generation).relay(channel, context, send_headers=True)
+            output_queue = self._engine.submit(generation.engine_request)
+            await Responder(generation).relay(output_queue, context, send_headers=True)
 
     async def embed(self, request: Any, context: Any) -> Any:
         async with self.calls.open(request.request_id):
@@ -139,18 +139,18 @@ class Service:
         finally:
             reading.cancel()
 
-    def _leg_for(self, request: Any) -> tuple[Leg, Bootstrap] | None:
+    def _role_for(self, request: Any) -> tuple[DisaggRole, Bootstrap] | None:
         """None for a request that is not one of a pair, which any worker serves whole."""
         field = self._protocol.bootstrap_field
         if not request.HasField(field):
             return None
-        if self._leg is None:
+        if self._role is None:
             raise CallError(
                 grpc.StatusCode.FAILED_PRECONDITION,
                 f"{field} is set, but this worker has no role. Serve it with role='prefill' or "
                 "role='decode'.",
             )
         given = getattr(request, field)
-        return self._leg, Bootstrap(
+        return self._role, Bootstrap(
             given.bootstrap_host, given.bootstrap_port, given.bootstrap_room
         )

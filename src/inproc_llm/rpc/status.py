@@ -18,7 +18,7 @@ from ..errors import EngineClosedError, InvalidRequestError
 from ..frontend.runtime import Runtime
 from .calls import Calls, send
 from .config import WorkerConfig
-from .disagg.base import Leg
+from .disagg.base import DisaggRole
 from .health import stuck_because
 from .protocols import CallError, Protocol
 
@@ -36,14 +36,14 @@ class Status:
         config: WorkerConfig,
         protocol: Protocol,
         calls: Calls,
-        leg: Leg | None,
+        role: DisaggRole | None,
     ) -> None:
         self._runtime = runtime
         self._engine = runtime.engine
         self._config = config
         self._protocol = protocol
         self._calls = calls
-        self._leg = leg
+        self._role = role
         self._started = datetime.now(UTC)
         self._last_count = (time.monotonic(), self._engine.stats().generated_tokens)
         self._throughput = 0.0
@@ -89,8 +89,8 @@ class Status:
             "GetServerInfoResponse",
             server_args={
                 "served_model_name": config.served_name,
-                "context_length": sizes.step.context,
-                "max_running_requests": sizes.step.sequences,
+                "context_length": sizes.step.max_model_len,
+                "max_running_requests": sizes.step.max_num_seqs,
                 "max_total_tokens": capacity,
                 "page_size": PAGE_SIZE,
                 "disaggregation_mode": config.role or "null",
@@ -99,8 +99,8 @@ class Status:
             },
             scheduler_info={
                 **dataclasses.asdict(self._engine.stats()),
-                "open_transfers": self._leg.transfers if self._leg else 0,
-                "transfer_bytes": self._leg.held_bytes if self._leg else 0,
+                "open_transfers": self._role.transfers if self._role else 0,
+                "transfer_bytes": self._role.held_bytes if self._role else 0,
             },
             active_requests=self._calls.count,
             is_paused=self._engine.asleep,
@@ -116,7 +116,7 @@ class Status:
         if request.dp_rank:
             raise InvalidRequestError(f"dp_rank is {request.dp_rank}, but there is only rank 0.")
         await self._count_owed_tokens()
-        stats, slots = self._engine.stats(), self._engine.sizes.step.sequences
+        stats, slots = self._engine.stats(), self._engine.sizes.step.max_num_seqs
         usage = stats.kv_tokens_used / stats.kv_tokens_capacity
         self._measure_throughput(stats.generated_tokens)
         # A call that waits for the throttle or for its peer is not yet in the engine.
@@ -137,7 +137,7 @@ class Status:
             gen_throughput=self._throughput,
             cache_hit_rate=stats.cached_tokens / max(stats.prompt_tokens, 1),
             queues={"waiting": waiting},
-            disaggregation=self._leg.metrics() if self._leg else None,
+            disaggregation=self._role.metrics() if self._role else None,
             speculative={"accept_rate": stats.accepted_tokens / max(stats.drafted_tokens, 1)},
         )
         return self._protocol.build(

@@ -7,11 +7,11 @@ from ..engine.loader.load import LoadedModel
 from ..engine.sizing import Sizes
 from ..errors import InvalidRequestError
 from ..settings import DraftModel, Settings
-from .base import Source, can_rewind
-from .custom import Custom
+from .base import DraftSource, can_rewind
+from .custom import CustomProposer
 from .draft_model import load_draft_model
-from .jump_forward import Forced
-from .ngram import Lookup
+from .jump_forward import JumpForwardProposer
+from .ngram import NgramProposer
 from .policy import Policy
 
 
@@ -26,9 +26,13 @@ def make_drafter(target: LoadedModel, sizes: Sizes, settings: Settings) -> Draft
             f"{target.info.name} has recurrent layers, whose state cannot be rewound past a wrong "
             "draft. Leave `speculate` and `draft_tokens` unset."
         )
-    sources: list[Source] = [Forced()]
+    sources: list[DraftSource] = [JumpForwardProposer()]
     if isinstance(speculate, DraftModel):
         small = load_draft_model(speculate, target, sizes, settings)
-        return Policy([*sources, Lookup(), small], length, [small.runner.steps])
-    sources.append(Lookup() if speculate == "auto" else Custom(speculate, target.model.vocab_size))
+        return Policy([*sources, NgramProposer(), small], length, [small.runner.steps])
+    sources.append(
+        NgramProposer()
+        if speculate == "auto"
+        else CustomProposer(speculate, target.model.vocab_size)
+    )
     return Policy(sources, length)

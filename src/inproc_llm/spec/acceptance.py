@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .base import Guess
+from .base import Draft
 
 # A prior counts as this many observations, and each observation fades with those that follow.
 _PRIOR_WEIGHT = 3.0
 _KEPT = 0.97
 
 
-class TrackRecord:
+class AcceptanceStats:
     """One source's record on one sample, for each kind of guess that the source tells apart.
 
     A guess is scored against the tokens that really follow, whether or not the model checked it.
@@ -20,7 +20,7 @@ class TrackRecord:
 
     def __init__(self, priors: Sequence[float]) -> None:
         self.rates = list(priors)
-        self.latest = Guess([], [])
+        self.latest = Draft([], [])
         self._priors = priors
         self._hits = [0.0] * len(priors)
         self._trials = [0.0] * len(priors)
@@ -36,15 +36,15 @@ class TrackRecord:
             self.count(kind, outcomes[-1])
             if not outcomes[-1]:
                 break
-        self.latest, self._kinds, self._start = Guess([], []), [], len(tokens)
+        self.latest, self._kinds, self._start = Draft([], []), [], len(tokens)
         return outcomes
 
     def add(self, token: int, kind: int) -> float:
         """Extend the guess, and return the chance that all of it is right."""
-        tokens, chances = self.latest
-        chance = self.rates[kind] * (chances[-1] if chances else 1)
+        tokens, accept_probs = self.latest
+        chance = self.rates[kind] * (accept_probs[-1] if accept_probs else 1)
         tokens.append(token)
-        chances.append(chance)
+        accept_probs.append(chance)
         self._kinds.append(kind)
         return chance
 

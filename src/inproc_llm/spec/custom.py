@@ -10,8 +10,8 @@ from typing import Any
 
 from ..drafts import DraftRequest, Proposer
 from ..engine.drafter import Draftable
-from .acceptance import TrackRecord
-from .base import Guess, Terms, draft_limit
+from .acceptance import AcceptanceStats
+from .base import Draft, DraftBudget, draft_limit
 
 logger = logging.getLogger(__name__)
 
@@ -19,21 +19,21 @@ logger = logging.getLogger(__name__)
 _PRIORS = (0.8, 0.85)
 
 
-class Custom:
+class CustomProposer:
     is_cheap = False
 
     def __init__(self, proposer: Proposer, vocab_size: int) -> None:
         self._proposer = proposer
         self._vocab_size = vocab_size
-        self._records: dict[int, TrackRecord] = {}
+        self._records: dict[int, AcceptanceStats] = {}
         self._has_warned = False
 
-    def guess(self, samples: Sequence[Draftable], terms: Terms) -> list[Guess]:
+    def propose(self, samples: Sequence[Draftable], budget: DraftBudget) -> list[Draft]:
         requests = []
         for sample in samples:
-            record = self._records.setdefault(sample.id, TrackRecord(_PRIORS))
+            record = self._records.setdefault(sample.id, AcceptanceStats(_PRIORS))
             record.begin(sample.tokens)
-            limit = _worthwhile(record, draft_limit(sample, terms), terms.least_chance)
+            limit = _worthwhile(record, draft_limit(sample, budget), budget.min_accept_prob)
             if limit:
                 requests.append(DraftRequest(sample.id, sample.tokens[:], limit))
             else:
@@ -69,9 +69,9 @@ class Custom:
         return tokens
 
 
-def _worthwhile(record: TrackRecord, limit: int, least_chance: float) -> int:
+def _worthwhile(record: AcceptanceStats, limit: int, min_accept_prob: float) -> int:
     """How many tokens are likely enough to pay for their rows."""
     length, chance = 0, record.rates[0]
-    while length < limit and chance >= least_chance:
+    while length < limit and chance >= min_accept_prob:
         length, chance = length + 1, chance * record.rates[1]
     return length

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import time
 from array import array
-from collections.abc import Collection, Iterator, Sequence
+from collections import abc
+from collections.abc import Collection, Iterator
 
 from ..engine.drafter import Draftable
 from ..engine.limits import PAGE_SIZE, pages_for
 from ..engine.models.base import Model
-from ..engine.output_queue import Channel
-from ..engine.runner.model_runner import Runner
-from ..engine.scheduler.page_pool import PUBLIC_ROOT, PagePool, extend_digests
-from ..engine.scheduler.scheduler import Chunk
-from ..engine.scheduler.sequence import Request
-from ..engine.scheduler.sequence import Sequence as Shadow
+from ..engine.output_queue import OutputQueue
+from ..engine.runner.model_runner import ModelRunner
+from ..engine.scheduler.page_pool import PUBLIC_SALT, PagePool, extend_page_hashes
+from ..engine.scheduler.scheduler import ScheduledSeq
+from ..engine.scheduler.sequence import Sequence, SequenceGroup
 from ..engine.sizing import Sizes
-from ..engine.types import Job
-from ..options import Sampling
+from ..engine.types import EngineRequest
+from ..options import SamplingParams
 from ..settings import Settings
 from .cost import StepCost
 
@@ -32,36 +32,36 @@ class DraftRunner:
         self.limits = sizes.step
         self.cost = StepCost()
         self._model = model
-        self.steps = Runner(model, sizes.step, sizes.max_pages, settings.graphs)
+        self.steps = ModelRunner(model, sizes.step, sizes.max_pages, settings.graphs)
         self.pool = PagePool(sizes.max_pages, sizes.idle_pages, self.steps.cache.grow_pages)
         self._prefix_cache = settings.prefix_cache
-        self._shadows: dict[int, Shadow] = {}
+        self._sequences: dict[int, Sequence] = {}
 
-    def reserve(self, sample: Draftable, draft: int, wanted: Collection[int]) -> Shadow | None:
+    def reserve(self, sample: Draftable, draft: int, wanted: Collection[int]) -> Sequence | None:
         """A shadow with pages for a sample and its draft. Those not `wanted` may lose theirs."""
-        shadow = self._shadows.get(sample.id) or self._new_shadow(sample)
-        shadow.computed = min(shadow.computed, len(sample.tokens) - 1)
-        missing = max(pages_for(len(sample.tokens) + draft) - len(shadow.pages), 0)
+        seq = self._sequences.get(sample.id) or self._new_sequence(sample)
+        seq.num_computed_tokens = min(seq.num_computed_tokens, len(sample.tokens) - 1)
+        missing = max(pages_for(len(sample.tokens) + draft) - len(seq.page_table), 0)
         while (pages := self.pool.take(missing)) is None:
-            unwanted = next((id for id in self._shadows if id not in wanted), None)
+            unwanted = next((id for id in self._sequences if id not in wanted), None)
             if unwanted is None:
                 self.release(sample.id)
                 return None
             self.release(unwanted)
-        shadow.pages.extend(pages)
-        return shadow
+        seq.page_table.extend(pages)
+        return seq
 
-    def catch_up(self, shadows: Sequence[Shadow]) -> list[tuple[int, float]]:
+    def catch_up(self, seqs: abc.Sequence[Sequence]) -> list[tuple[int, float]]:
         """Run the real tokens that each shadow lacks, and predict the next."""
         predictions = []
-        for plan in self._plans(shadows):
+        for plan in self._plans(seqs):
             predictions += self.predict(plan)
-            for shadow, start, token_ids, _ in plan:
-                shadow.computed = start + len(token_ids)
-                self._publish(shadow)
+            for seq, start, token_ids, _ in plan:
+                seq.num_computed_tokens = start + len(token_ids)
+                self._cache_full_pages(seq)
         return predictions
 
-    def predict(self, plan: Sequence[Chunk]) -> list[tuple[int, float]]:
+    def predict(self, plan: abc.Sequence[ScheduledSeq]) -> list[tuple[int, float]]:
         """Each output row's token, with the logprob that the draft model gives it."""
         started, ops = time.monotonic(), self._model.ops
         vocab_size = self._model.vocab_size
@@ -82,57 +82,61 @@ class DraftRunner:
         return list(zip(tokens, logprobs, strict=True))
 
     def release(self, sample_id: int) -> None:
-        if (shadow := self._shadows.pop(sample_id, None)) is not None:
-            self.pool.release(shadow.pages)
+        if (seq := self._sequences.pop(sample_id, None)) is not None:
+            self.pool.release(seq.page_table)
 
     def free_memory(self) -> None:
         self.pool.shrink()
         self.steps.cache.release()
 
-    def _new_shadow(self, sample: Draftable) -> Shadow:
+    def _new_sequence(self, sample: Draftable) -> Sequence:
         own = sample.sampling
-        sampling = Sampling(
+        sampling = SamplingParams(
             temperature=own.temperature, top_p=own.top_p, top_k=own.top_k, min_p=own.min_p, seed=0
         )
-        request = Request(Job(sample.tokens, sampling), Channel(None, _ignore), False)
-        shadow = self._shadows[sample.id] = Shadow(request, 0, sample.id, self.limits.context)
+        request = SequenceGroup(
+            EngineRequest(sample.tokens, sampling), OutputQueue(None, _ignore), False
+        )
+        seq = self._sequences[sample.id] = Sequence(
+            request, 0, sample.id, self.limits.max_model_len
+        )
         # With the target's own noise, a close distribution mostly draws the same token.
-        shadow.seed = sample.seed
-        hits = self.pool.lookup(self._digests(shadow, (len(sample.tokens) - 1) // PAGE_SIZE))
+        seq.seed = sample.seed
+        hits = self.pool.lookup(self._page_hashes(seq, (len(sample.tokens) - 1) // PAGE_SIZE))
         self.pool.share(hits)
-        shadow.pages.extend(hits)
-        shadow.published_pages = len(hits)
-        shadow.computed = len(hits) * PAGE_SIZE
-        return shadow
+        seq.page_table.extend(hits)
+        seq.num_cached_pages = len(hits)
+        seq.num_computed_tokens = len(hits) * PAGE_SIZE
+        return seq
 
-    def _plans(self, shadows: Sequence[Shadow]) -> Iterator[list[Chunk]]:
-        plan: list[Chunk] = []
-        budget = self.limits.tokens
-        for shadow in shadows:
-            start, length = shadow.computed, len(shadow.tokens)
+    def _plans(self, seqs: abc.Sequence[Sequence]) -> Iterator[list[ScheduledSeq]]:
+        plan: list[ScheduledSeq] = []
+        budget = self.limits.max_num_batched_tokens
+        for seq in seqs:
+            start, length = seq.num_computed_tokens, len(seq.tokens)
             while start < length:
                 end = min(length, start + budget)
-                plan.append(Chunk(shadow, start, shadow.tokens[start:end], int(end == length)))
+                plan.append(ScheduledSeq(seq, start, seq.tokens[start:end], int(end == length)))
                 budget -= end - start
                 start = end
                 if not budget:
                     yield plan
-                    plan, budget = [], self.limits.tokens
+                    plan, budget = [], self.limits.max_num_batched_tokens
         if plan:
             yield plan
 
-    def _digests(self, shadow: Shadow, pages: int) -> list[bytes]:
+    def _page_hashes(self, seq: Sequence, pages: int) -> list[bytes]:
         if self._prefix_cache:
-            extend_digests(shadow.digests, PUBLIC_ROOT, shadow.tokens, pages)
-        return shadow.digests
+            extend_page_hashes(seq.page_hashes, PUBLIC_SALT, seq.tokens, pages)
+        return seq.page_hashes
 
-    def _publish(self, shadow: Shadow) -> None:
-        full = shadow.computed // PAGE_SIZE
-        digests = self._digests(shadow, full)
-        for index in range(shadow.published_pages, min(full, len(digests))):
-            self.pool.publish(shadow.pages[index], digests[index])
-        shadow.published_pages = full
+    def _cache_full_pages(self, seq: Sequence) -> None:
+        full = seq.num_computed_tokens // PAGE_SIZE
+        page_hashes = self._page_hashes(seq, full)
+        for index in range(seq.num_cached_pages, min(full, len(page_hashes))):
+            self.pool.cache_full_page(seq.page_table[index], page_hashes[index])
+        seq.num_cached_pages = full
 
 
-def _ignore(channel: Channel) -> None:
+def _ignore(channel: OutputQueue) -> None:
     pass

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..engine.drafter import Draftable
-from .base import Guess, Terms, draft_limit
+from .base import Draft, DraftBudget, draft_limit
 
 # The text is certain, but the model may split it into other tokens.
 _CHANCE = 0.95
 
 
-class Forced:
+class JumpForwardProposer:
     is_cheap = True
 
-    def guess(self, samples: Sequence[Draftable], terms: Terms) -> list[Guess | None]:
-        return [None if sample.guide is None else _forced(sample, terms) for sample in samples]
+    def propose(self, samples: Sequence[Draftable], budget: DraftBudget) -> list[Draft | None]:
+        return [None if sample.guide is None else _forced(sample, budget) for sample in samples]
 
     def release(self, sample: Draftable) -> None:
         pass
@@ -24,7 +24,7 @@ class Forced:
         pass
 
 
-def _forced(sample: Draftable, terms: Terms) -> Guess:
+def _forced(sample: Draftable, budget: DraftBudget) -> Draft:
     assert sample.guide is not None
-    tokens = list(sample.guide.forced()[: max(draft_limit(sample, terms), 0)])
-    return Guess(tokens, [_CHANCE**count for count in range(1, len(tokens) + 1)])
+    tokens = list(sample.guide.forced()[: max(draft_limit(sample, budget), 0)])
+    return Draft(tokens, [_CHANCE**count for count in range(1, len(tokens) + 1)])

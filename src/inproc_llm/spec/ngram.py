@@ -6,8 +6,8 @@ from bisect import bisect_right
 from collections.abc import Sequence
 
 from ..engine.drafter import Draftable
-from .acceptance import TrackRecord
-from .base import Guess, Terms, draft_limit
+from .acceptance import AcceptanceStats
+from .base import Draft, DraftBudget, draft_limit
 from .token_index import LONGEST_MATCH, TokenIndex
 
 # The longer a match, the likelier it goes on. Each kind starts at one of these lengths.
@@ -40,13 +40,13 @@ class _Follower:
     """One sample's best match, which is searched for again only when it breaks or is short."""
 
     def __init__(self, tokens: list[int]) -> None:
-        self.record = TrackRecord(_PRIORS)
+        self.record = AcceptanceStats(_PRIORS)
         self._tokens = tokens
         self._own = TokenIndex(tokens)
         self._text: Sequence[int] = tokens
         self._length = self._end = self._seen = 0
 
-    def guess(self, recent: RecentOutputs, limit: int, least_chance: float) -> Guess:
+    def propose(self, recent: RecentOutputs, limit: int, min_accept_prob: float) -> Draft:
         self.record.begin(self._tokens)
         self._follow(recent)
         text, record = self._text, self.record
@@ -57,7 +57,10 @@ class _Follower:
             token = text[place] if place < len(text) else draft[place - len(text)]
             if token == _BOUNDARY:
                 break
-            if record.add(token, _KINDS[min(self._length + count, LONGEST_MATCH)]) < least_chance:
+            if (
+                record.add(token, _KINDS[min(self._length + count, LONGEST_MATCH)])
+                < min_accept_prob
+            ):
                 break
         return record.latest
 
@@ -81,22 +84,22 @@ class _Follower:
                 self._text, self._length, self._end = index.tokens, length, end
 
 
-class Lookup:
+class NgramProposer:
     is_cheap = True
 
     def __init__(self) -> None:
         self._recent = RecentOutputs()
         self._followers: dict[int, _Follower] = {}
 
-    def guess(self, samples: Sequence[Draftable], terms: Terms) -> list[Guess]:
-        guesses = []
+    def propose(self, samples: Sequence[Draftable], budget: DraftBudget) -> list[Draft]:
+        drafts = []
         for sample in samples:
             follower = self._followers.get(sample.id)
             if follower is None:
                 follower = self._followers[sample.id] = _Follower(sample.tokens)
-            limit = draft_limit(sample, terms)
-            guesses.append(follower.guess(self._recent, limit, terms.least_chance))
-        return guesses
+            limit = draft_limit(sample, budget)
+            drafts.append(follower.propose(self._recent, limit, budget.min_accept_prob))
+        return drafts
 
     def release(self, sample: Draftable) -> None:
         self._followers.pop(sample.id, None)

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..engine.drafter import Draftable
-from .base import Guess, Source, Terms
+from .base import Draft, DraftBudget, DraftSource
 from .cost import StepCost
 
 if TYPE_CHECKING:
-    from ..engine.runner.model_runner import Runner
+    from ..engine.runner.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,10 @@ class Policy:
     """A `Drafter` over sources, cheapest first. `fixed_length` turns the adapting off."""
 
     def __init__(
-        self, sources: Sequence[Source], fixed_length: int | None, runners: Sequence[Runner] = ()
+        self,
+        sources: Sequence[DraftSource],
+        fixed_length: int | None,
+        runners: Sequence[ModelRunner] = (),
     ) -> None:
         self.runners = runners
         self._sources = sources
@@ -45,9 +48,9 @@ class Policy:
         if room <= 0:
             return
         if self._fixed_length is not None:
-            terms = Terms(min(self._fixed_length, room), 0, 0)
-            for sample, guess in self._guesses(decoding, terms):
-                sample.draft = guess.tokens[:]
+            budget = DraftBudget(min(self._fixed_length, room), 0, 0)
+            for sample, propose in self._propose(decoding, budget):
+                sample.draft = propose.tokens[:]
             return
         for sample, draft in self._plan(decoding, room, len(decoding) + prompt_rows)[1]:
             sample.draft = draft
@@ -92,15 +95,15 @@ class Policy:
         if not probing and (price >= 1 or self._resting_steps > 0):
             return 1, []
         seconds = self._cost.seconds(rows)
-        least_chance = min(price, _CONFIDENT) if probing else price
-        terms = Terms(min(_LONGEST, room), least_chance, rows / seconds if seconds else 0)
-        guesses = self._guesses(decoding, terms)
+        min_accept_prob = min(price, _CONFIDENT) if probing else price
+        budget = DraftBudget(min(_LONGEST, room), min_accept_prob, rows / seconds if seconds else 0)
+        drafts = self._propose(decoding, budget)
         # A draft's chances fall along it, so every prefix of this ranking is a set of drafts.
         ranked = sorted(
             (-chance, index)
-            for index, (_, guess) in enumerate(guesses)
-            for chance in guess.chances
-            if chance >= least_chance
+            for index, (_, propose) in enumerate(drafts)
+            for chance in propose.accept_probs
+            if chance >= min_accept_prob
         )[:room]
         speed_up, count = self._best_prefix([-chance for chance, _ in ranked], rows)
         if probing:
@@ -109,13 +112,13 @@ class Policy:
         if speed_up < 1.02:  # For a large batch, looking is itself a cost.
             self._resting_steps = len(decoding) // _SAMPLES_FOR_A_STEP_OF_REST
         lengths = Counter(index for _, index in ranked[:count])
-        return speed_up, [(guesses[i][0], guesses[i][1].tokens[:n]) for i, n in lengths.items()]
+        return speed_up, [(drafts[i][0], drafts[i][1].tokens[:n]) for i, n in lengths.items()]
 
-    def _best_prefix(self, chances: list[float], rows: int) -> tuple[float, int]:
+    def _best_prefix(self, accept_probs: list[float], rows: int) -> tuple[float, int]:
         relative = self._cost.relative
         plain_rate = rows / relative(rows)
         tokens, best = float(rows), (1.0, 0)
-        for count, chance in enumerate(chances, 1):
+        for count, chance in enumerate(accept_probs, 1):
             tokens += chance - _ROW_OVERHEAD
             speed_up = tokens / relative(rows + count) / plain_rate
             if speed_up < best[0]:
@@ -123,22 +126,26 @@ class Policy:
             best = (speed_up, count)
         return best
 
-    def _guesses(self, samples: Sequence[Draftable], terms: Terms) -> list[tuple[Draftable, Guess]]:
-        best: dict[int, tuple[Draftable, Guess]] = {}
+    def _propose(
+        self, samples: Sequence[Draftable], budget: DraftBudget
+    ) -> list[tuple[Draftable, Draft]]:
+        best: dict[int, tuple[Draftable, Draft]] = {}
         for source in self._sources:
             try:
-                guesses = source.guess(samples, terms) if samples else ()
+                drafts = source.propose(samples, budget) if samples else ()
             except BaseException as error:  # Even SystemExit from a proposer costs only speed.
                 self._warn(error)
                 continue
             unsure = []
-            for sample, guess in zip(samples, guesses, strict=True):
-                if guess is None or not guess.tokens:
+            for sample, propose in zip(samples, drafts, strict=True):
+                if propose is None or not propose.tokens:
                     unsure.append(sample)
                     continue
-                if sample.id not in best or sum(guess.chances) > sum(best[sample.id][1].chances):
-                    best[sample.id] = (sample, guess)
-                if guess.chances[0] < _CONFIDENT:
+                if sample.id not in best or sum(propose.accept_probs) > sum(
+                    best[sample.id][1].accept_probs
+                ):
+                    best[sample.id] = (sample, propose)
+                if propose.accept_probs[0] < _CONFIDENT:
                     unsure.append(sample)
             samples = unsure
         return list(best.values())

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inproc_llm.chat.formats import FORMATS
-from inproc_llm.chat.output.parser import Layout, Parser, Phase
+from inproc_llm.chat.output.parser import OutputLayout, Parser, Phase
 from inproc_llm.chat.tokenizer.detokenizer import Markers
 from inproc_llm.chat.tokenizer.vocabulary import Vocabulary
 from tests.chat.outputs import ARGUMENTS, CALLS, FAMILIES
@@ -27,7 +27,7 @@ def read(name, output, markers="tokens", cut_off=False, **options):
 @both_kinds
 def test_reasoning_answer_and_calls(name, markers):
     family = FAMILIES[name]
-    assert small_chat(name, markers).codec.format_name == family.format
+    assert small_chat(name, markers).chat_processor.format_name == family.format
     reasoning = "Six twos." if family.thought else ""
     for tools in (TOOLS, None):
         found = read(name, family.thought + family.answer.format("12 é"), markers, tools=tools)
@@ -114,7 +114,7 @@ def test_whatever_the_models_own_template_writes_is_read_back(name):
         }
         text = chat.tokenizer.apply_chat_template([question, turn], tokenize=False)
         opener = {"llama3_1": '{"name": "set-it"', "gptoss": " to=functions"}.get(name)
-        start = text.rindex(opener or FORMATS[chat.codec.format_name].calls.opener)
+        start = text.rindex(opener or FORMATS[chat.chat_processor.format_name].calls.opener)
         prompt = chat.prompt(tools=tools, thinking=None)
         ids = chat.ids(text[start:])
         ends = {*prompt.end_token_ids, *chat.ids("<｜end▁of▁sentence｜>")[: "deepseek" in name]}
@@ -130,7 +130,9 @@ def test_whatever_the_models_own_template_writes_is_read_back(name):
 def parse(format_name, chunks, cut_off):
     vocabulary = Vocabulary(small_tokenizer("smollm2"), 400)
     tools = {tool["function"]["name"]: tool["function"]["parameters"] for tool in TOOLS}
-    parser = Parser(Layout(FORMATS[format_name], Markers(vocabulary), Phase.OPENING, (), tools))
+    parser = Parser(
+        OutputLayout(FORMATS[format_name], Markers(vocabulary), Phase.OPENING, (), tools)
+    )
     for chunk in chunks:
         parser.push(chunk)
     parser.close(cut_off=cut_off)
@@ -332,4 +334,4 @@ def test_nothing_is_scanned_twice(name):
     output = family.thought.replace("twos", "<" * 300) + family.one_call.replace("hall", "<" * 300)
     for token in chat.ids(output):
         reader.feed([token])
-        assert len(reader.parser.source.unread) < 40
+        assert len(reader.parser.cursor.unread) < 40

@@ -289,7 +289,7 @@ def test_under_ignore_eos_a_finished_grammar_allows_only_end_tokens():
     guide.advance(*chat.ids("a"))
     for _ in range(3):
         allowed = {t for t in range(chat.width) if allows(guide.mask(), t)}
-        assert allowed == chat.codec.end_token_ids
+        assert allowed == chat.chat_processor.end_token_ids
         guide.advance(chat.end)
 
 

@@ -149,4 +149,7 @@ def test_generate_parses_nothing_and_checks_ids():
     assert chat.read(chat.text_prompt("<think>"), output).text == output
     with pytest.raises(InvalidRequestError, match="out of range"):
         chat.text_prompt([chat.width])
-    assert [chat.codec.token_text(t) for t in (*chat.ids("Q"), chat.width - 1)] == ["Q", ""]
+    assert [chat.chat_processor.token_text(t) for t in (*chat.ids("Q"), chat.width - 1)] == [
+        "Q",
+        "",
+    ]

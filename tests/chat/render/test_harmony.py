@@ -39,11 +39,16 @@ def said(role, content, **more):
 
 
 def test_detection(chat):
-    assert (chat.codec.format_name, chat.codec.end_token_ids) == ("harmony", {200_002, 200_012})
-    assert harmony_chat(chat_format="harmony").codec.format_name == "harmony"
+    assert (chat.chat_processor.format_name, chat.chat_processor.end_token_ids) == (
+        "harmony",
+        {200_002, 200_012},
+    )
+    assert harmony_chat(chat_format="harmony").chat_processor.format_name == "harmony"
     off = harmony_chat(model_type="gpt_oss", chat_format="template")
-    assert off.codec.format_name == "harmony-template"
-    assert Chat(small_tokenizer("smollm2"), model_type="gpt_oss").codec.format_name == "plain"
+    assert off.chat_processor.format_name == "harmony-template"
+    assert (
+        Chat(small_tokenizer("smollm2"), model_type="gpt_oss").chat_processor.format_name == "plain"
+    )
 
 
 def test_the_vocabulary_is_rebuilt_and_the_environment_restored(chat, monkeypatch, tmp_path):

@@ -195,7 +195,7 @@ def test_a_template_for_one_call_brings_its_own_format(tmp_path):
     prompt = chat.prompt(tools=TOOLS, chat_template=str(path))
     output = "<tool_call>\n<function=list_rooms>\n</function>\n</tool_call>"
     assert chat.read(prompt, output).calls == [("list_rooms", {})]
-    assert Chat(chat.tokenizer, chat_template=path).codec.format_name == "qwen-xml"
+    assert Chat(chat.tokenizer, chat_template=path).chat_processor.format_name == "qwen-xml"
 
 
 def test_a_tokenizer_with_a_separate_template_for_tools():
@@ -340,7 +340,7 @@ def test_a_huge_prompt_is_refused_before_it_is_tokenized():
 def test_text_far_beyond_the_context_is_refused_after_reading_a_part():
     chat = small_chat("qwen3")
     assert len(chat.prompt("z" * 20_000).token_ids) > 20_000
-    for encode in (chat.prompt, chat.text_prompt, chat.codec.encode_plain):
+    for encode in (chat.prompt, chat.text_prompt, chat.chat_processor.encode_plain):
         with pytest.raises(ContextLengthError, match=r"over 100,000 tokens.*holds 8,192"):
             encode("zzzzzzzzzz<|im_end|>" * 50_000)
 

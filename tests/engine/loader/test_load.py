@@ -423,9 +423,9 @@ def test_recurrent_state_limits_how_many_requests_run(tmp_path, monkeypatch):
     model = load_model(tmp_path, Settings()).model
     monkeypatch.setattr(sizing, "available_bytes", lambda device: 400_000)
     sizes = sizing.choose_sizes(model, 512, Settings())
-    counts = {"slot": sizes.step.sequences + 1, "page": sizes.max_pages + 1}
-    assert 1 < sizes.step.sequences < 20
-    assert sum(part.entry_bytes * counts[part.per] for part in model.cache_parts) < 400_000
+    counts = {"slot": sizes.step.max_num_seqs + 1, "page": sizes.max_pages + 1}
+    assert 1 < sizes.step.max_num_seqs < 20
+    assert sum(part.entry_bytes * counts[part.per] for part in model.cache_specs) < 400_000
 
 
 # Side effects

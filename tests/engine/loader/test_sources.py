@@ -7,7 +7,7 @@ from transformers import AutoModel, GPTQConfig, LlamaForCausalLM
 from inproc_llm import LLM, InvalidRequestError, ModelLoadError, UnsupportedModelError
 from inproc_llm.engine.loader.load import load_model
 from inproc_llm.engine.models.decoder import Decoder
-from inproc_llm.engine.models.transformers_backend import Adapter
+from inproc_llm.engine.models.transformers_backend import TransformersModel
 from inproc_llm.settings import Settings
 from tests.engine.loader.test_load import GREEDY, assert_serves
 from tests.engine.models import test_decoder
@@ -17,7 +17,10 @@ from tests.transformers_families import CHECKPOINTS
 MODELS = {
     "llama": (save_tiny, Decoder),
     "qwen3_moe": (test_decoder.CHECKPOINTS["qwen3_moe"], Decoder),
-    **{name: (CHECKPOINTS[name], Adapter) for name in ("gpt2", "mixtral", "gemma3-published")},
+    **{
+        name: (CHECKPOINTS[name], TransformersModel)
+        for name in ("gpt2", "mixtral", "gemma3-published")
+    },
 }
 
 

@@ -14,10 +14,15 @@ from inproc_llm.engine.loader import load
 from inproc_llm.engine.loader.load import load_model
 from inproc_llm.engine.models.decoder import Decoder
 from inproc_llm.engine.models.placement import Placement
-from inproc_llm.engine.models.transformers_backend import Adapter, Skeleton, device_map, model_types
+from inproc_llm.engine.models.transformers_backend import (
+    MetaModel,
+    TransformersModel,
+    device_map,
+    model_types,
+)
 from inproc_llm.engine.models.transformers_backend.device_map import infer_device_map, place
 from inproc_llm.engine.ops import Ops
-from inproc_llm.engine.ops.types import Batch
+from inproc_llm.engine.ops.types import ForwardBatch
 from inproc_llm.settings import Settings
 from tests.engine.models.test_decoder import CROWDED, PROMPTS, generate_together
 from tests.families import save_family, save_mxfp4
@@ -42,14 +47,14 @@ class MetaOps(Ops):
 
 def skeleton_of(model_type="llama", **changes):
     config = {**SMALL, **CONFIGS.get(model_type, {}), **changes}
-    return Skeleton(AutoConfig.for_model(model_type, **config), max_context=None)
+    return MetaModel(AutoConfig.for_model(model_type, **config), max_context=None)
 
 
 def run_step(model, device):
     """The logits of a three-token prompt, whose batch lies on `device`."""
     values = ([5, 6, 7], [0, 1, 2], [16, 17, 18], [0, 3], [3], [0], [0], [1])
-    batch = Batch(*(torch.tensor(each, dtype=torch.int32, device=device) for each in values))
-    cache = [torch.zeros(2, *part.shape, device=part.device) for part in model.cache_parts]
+    batch = ForwardBatch(*(torch.tensor(each, dtype=torch.int32, device=device) for each in values))
+    cache = [torch.zeros(2, *part.shape, device=part.device) for part in model.cache_specs]
     return model.logits(model.forward(batch, cache))
 
 
@@ -60,7 +65,7 @@ def prepare(model):
 
 
 def on_meta(model_type, **changes):
-    model = Adapter(
+    model = TransformersModel(
         skeleton_of(model_type, **changes), Placement({"": META}), {META: MetaOps()}, None
     )
     prepare(model)
@@ -80,7 +85,9 @@ def test_longrope_reads_no_tensor_on_the_host():
 
 
 def test_experts_do_read_one_and_are_never_recorded():
-    model = Adapter(skeleton_of("mixtral"), Placement({"": META}), {META: MetaOps()}, None)
+    model = TransformersModel(
+        skeleton_of("mixtral"), Placement({"": META}), {META: MetaOps()}, None
+    )
     assert not model.recordable
     with pytest.raises(UnsupportedModelError, match=r"nonzero|meta"):
         prepare(model)
@@ -96,9 +103,9 @@ def meta_is_a_device(monkeypatch):
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])
 def test_each_layer_runs_and_caches_on_its_own_device(model_type, meta_is_a_device, monkeypatch):
-    skeleton = skeleton_of(model_type, tie_word_embeddings=False)
+    meta_model = skeleton_of(model_type, tie_word_embeddings=False)
     ops = {CPU: Ops(CPU, torch.float32), META: MetaOps()}
-    model = Adapter(skeleton, place(skeleton, SPLIT), ops, None)
+    model = TransformersModel(meta_model, place(meta_model, SPLIT), ops, None)
     assert model.ops is ops[META]
     # Nothing can be copied back from the meta device, so the inputs start on the CPU.
     run_trunk = model._run_trunk
@@ -106,7 +113,7 @@ def test_each_layer_runs_and_caches_on_its_own_device(model_type, meta_is_a_devi
     with monkeypatch.context() as patch:
         patch.setattr(model, "_run_trunk", lambda *args: run_trunk(zero, zero, False))
         model.prepare(context=512)
-    assert [part.device for part in model.cache_parts] == [CPU, META]
+    assert [part.device for part in model.cache_specs] == [CPU, META]
     assert not model.recordable
     assert run_step(model, CPU).is_meta
 
@@ -122,7 +129,7 @@ def two_cpus(monkeypatch):
 
 def test_a_spread_model_matches_transformers(two_cpus, tmp_path, make_llm):
     oracle = save_family(tmp_path, "qwen3", tie_word_embeddings=True)
-    assert isinstance(load_model(tmp_path, Settings(device_map=two_cpus)).model, Adapter)
+    assert isinstance(load_model(tmp_path, Settings(device_map=two_cpus)).model, TransformersModel)
     for reply in generate_together(make_llm(tmp_path, device_map=two_cpus, **CROWDED), PROMPTS[:3]):
         assert_greedy_matches(oracle, reply)
 
@@ -150,11 +157,11 @@ def test_a_strategy_is_worked_out_by_accelerate(tiny_folder, monkeypatch):
 
 @pytest.mark.parametrize("strategy", ["auto", "balanced", "sequential"])
 def test_layers_are_spread_whole_and_within_each_devices_room(strategy, meta_is_a_device):
-    skeleton = skeleton_of(num_hidden_layers=8)
+    meta_model = skeleton_of(num_hidden_layers=8)
     room = {0: 700_000, 1: 700_000, "cpu": 10**9}
-    placement = place(skeleton, infer_device_map(skeleton, strategy, room, torch.float32))
-    sizes = skeleton.weight_bytes(placement, 4)
-    assert sum(sizes.values()) == 4 * skeleton.module.num_parameters()
+    placement = place(meta_model, infer_device_map(meta_model, strategy, room, torch.float32))
+    sizes = meta_model.weight_bytes(placement, 4)
+    assert sum(sizes.values()) == 4 * meta_model.module.num_parameters()
     assert all(0 < sizes[torch.device("cuda", gpu)] <= room[gpu] for gpu in (0, 1))
 
 
@@ -184,5 +191,5 @@ def test_a_map_may_name_the_parts_of_a_model_that_also_sees_images(meta_is_a_dev
         "model.language_model.layers.1": "meta",
         "lm_head": "cpu",
     }
-    placement = place(Skeleton(config, max_context=None), given)
+    placement = place(MetaModel(config, max_context=None), given)
     assert placement.devices == {"model": CPU, "model.layers.1": META, "lm_head": CPU}

@@ -16,7 +16,7 @@ from inproc_llm import LLM, DraftModel, ModelLoadError, UnsupportedModelError
 from inproc_llm.engine.loader import load
 from inproc_llm.engine.loader.load import load_model
 from inproc_llm.engine.models.hf_config import is_known
-from inproc_llm.engine.models.transformers_backend import Adapter, model_types
+from inproc_llm.engine.models.transformers_backend import TransformersModel, model_types
 from inproc_llm.settings import Settings
 from tests.engine.models import test_decoder
 from tests.engine.models.test_decoder import CROWDED, GREEDY, PROMPTS, generate_together
@@ -144,7 +144,7 @@ def test_asking_for_recordings_that_cannot_be_made_is_not_ignored(tmp_path, make
 def test_layers_that_share_keys_share_their_pages(tmp_path):
     CHECKPOINTS["gemma4_text"](tmp_path)
     model = load_model(tmp_path, Settings(backend="reference")).model
-    assert [part.shape[-1] for part in model.cache_parts] == [8, 16]
+    assert [part.shape[-1] for part in model.cache_specs] == [8, 16]
 
 
 @pytest.mark.parametrize(
@@ -302,7 +302,7 @@ def test_dropping_the_model_frees_its_weights_without_the_collector(tmp_path):
     gc.disable()
     try:
         model = load_model(tmp_path, Settings()).model
-        assert isinstance(model, Adapter)
+        assert isinstance(model, TransformersModel)
         tensors = [weakref.ref(tensor) for tensor in model.weights.tensors]
         del model
         assert not any(tensor() is not None for tensor in tensors)

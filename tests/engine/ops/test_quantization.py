@@ -4,7 +4,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from inproc_llm.engine.ops import quantization
 from inproc_llm.engine.ops.quantization import dequantize, quantize
-from inproc_llm.engine.ops.types import Matrix
+from inproc_llm.engine.ops.types import LinearWeight
 
 
 def random_weights(outputs, inputs):
@@ -41,6 +41,6 @@ def test_a_product_in_blocks_equals_the_whole(monkeypatch):
     monkeypatch.setattr(quantization, "_BLOCK_WEIGHTS", 1)
     codes, scales = quantize(random_weights(100, 40), "int8")
     x, bias = random_weights(3, 40), torch.arange(100.0)
-    found = quantization.linear(x, Matrix(codes, bias, 100, 40, "int8", scales), 10, 85)
+    found = quantization.linear(x, LinearWeight(codes, bias, 100, 40, "int8", scales), 10, 85)
     expected = x @ dequantize(codes, scales, "int8").T + bias
     torch.testing.assert_close(found, expected[:, 10:95])

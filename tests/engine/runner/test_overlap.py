@@ -55,7 +55,7 @@ def test_a_mixed_chunked_batch_matches_transformers(on_gpu, tiny_oracle):
     rig = on_gpu(max_batch_tokens=24, max_running=4)
     for (prompt, sampling), updates in zip(requests, rig.run(requests), strict=True):
         assert_greedy(tiny_oracle, prompt, tokens_of(updates), sampling["max_tokens"])
-    assert rig.loop.totals["generated_tokens"] == sum(count for _, count in shapes)
+    assert rig.core.totals["generated_tokens"] == sum(count for _, count in shapes)
 
 
 def test_the_next_step_is_launched_before_the_wait_with_one_copy_each_way(on_gpu):
@@ -67,7 +67,7 @@ def test_the_next_step_is_launched_before_the_wait_with_one_copy_each_way(on_gpu
     assert rig.gpu.log == ["copy", "launch", "launch", "copy", "wait"] * 3
     assert len(rig.gpu.pending) == 4
     rig.drain()
-    assert rig.loop.totals["steps"] == 12  # None is wasted on a sample that ends by length.
+    assert rig.core.totals["steps"] == 12  # None is wasted on a sample that ends by length.
 
 
 @pytest.mark.parametrize("stop_at", [0, 1, 10, 11])
@@ -78,10 +78,10 @@ def test_the_row_after_a_stop_token_leaves_no_trace(on_gpu, model, stop_at):
     rig = on_gpu()
     [updates] = rig.run([(prompt, {"stop_token_ids": (text[stop_at],)})])
     assert tokens_of(updates) == expected
-    assert updates[-1].outcome.reason == "stop"
-    assert rig.loop.totals["generated_tokens"] == len(expected)
+    assert updates[-1].finish_info.reason == "stop"
+    assert rig.core.totals["generated_tokens"] == len(expected)
     [updates] = rig.run([(prompt + expected, {"max_tokens": 20 - len(expected)})])
-    assert updates[-1].outcome.cached_tokens >= 16
+    assert updates[-1].finish_info.cached_tokens >= 16
     assert tokens_of(updates) == text[len(expected) :]
 
 
@@ -90,7 +90,7 @@ def test_pages_of_a_request_aborted_in_flight_can_be_reused_at_once(on_gpu, tiny
     doomed = rig.submit(random_prompt(20), max_tokens=10)
     rig.step(4)
     doomed.abort()
-    assert rig.loop.has_work  # Or else weights could be replaced under the step.
+    assert rig.core.has_work  # Or else weights could be replaced under the step.
     prompt = random_prompt(22, seed=1)
     assert_greedy(tiny_oracle, prompt, tokens_of(rig.run([(prompt, {"max_tokens": 9})])[0]), 9)
 
@@ -112,18 +112,18 @@ def test_a_drafter_costs_overlap_only_while_it_drafts(on_gpu, model):
     text = prompt + tokens_of(Rig(model).run([(prompt, {"max_tokens": 30})])[0])
     drafter = Drafts(text, active=False)
     rig = on_gpu(drafter=drafter)
-    channel = rig.submit(prompt, max_tokens=30)
+    output_queue = rig.submit(prompt, max_tokens=30)
     rig.step(6)
-    assert rig.loop.totals["steps"] == 5
+    assert rig.core.totals["steps"] == 5
     assert rig.gpu.pending
     drafter.active = True
     rig.step(7)
-    assert rig.loop.totals["accepted_tokens"] == 9
+    assert rig.core.totals["accepted_tokens"] == 9
     drafter.active = False
     rig.drain()
-    assert prompt + tokens_of(channel.receive_blocking()) == text
+    assert prompt + tokens_of(output_queue.receive_blocking()) == text
     # All but the first prompt, decode and draft steps, whose times include making graphs.
-    assert drafter.observed == rig.loop.totals["steps"] - 3
+    assert drafter.observed == rig.core.totals["steps"] - 3
 
 
 def test_graphs_made_at_load_are_the_only_ones(on_gpu, tiny_oracle):
@@ -166,13 +166,13 @@ ARRIVALS = st.tuples(st.integers(0, 4), st.integers(1, 40), st.integers(0, 20), 
 )
 def test_any_mix_equals_blocking_steps(model, arrivals, cache_tokens, batch_tokens):
     def play(rig):
-        channels = []
+        output_queues = []
         for delay, length, count, options in arrivals:
             prompt = random_prompt(40, seed=length % 2)[:length]  # Many share a prefix.
-            channels.append(rig.submit(prompt, max_tokens=count, seed=3, **options))
+            output_queues.append(rig.submit(prompt, max_tokens=count, seed=3, **options))
             rig.step(delay)
         rig.drain()
-        results = [channel.receive_blocking() for channel in channels]
+        results = [output_queue.receive_blocking() for output_queue in output_queues]
         entries = [entry for updates in results for u in updates for entry in u.logprobs or ()]
         tokens = [(tokens_of(updates, 0), tokens_of(updates, 1)) for updates in results]
         return tokens, torch.tensor([entry.logprobs for entry in entries])
@@ -187,7 +187,7 @@ def test_any_mix_equals_blocking_steps(model, arrivals, cache_tokens, batch_toke
 
 def test_a_step_says_whether_it_made_a_graph(on_gpu, monkeypatch):
     rig, steps = on_gpu(), []
-    runner, collect = rig.loop.runner, rig.loop.runner.collect
+    runner, collect = rig.core.runner, rig.core.runner.collect
     monkeypatch.setattr(runner, "collect", lambda step: steps.append(step) or collect(step))
     rig.run([([1, 2, 3], {"max_tokens": 4})])
     assert [step.recorded for step in steps] == [True, True, False, False]

@@ -94,13 +94,13 @@ def assert_drawn_from(samples, probabilities):
     ids=str,
 )
 def test_greedy_with_penalties_and_bias_is_transformers(llm, tiny_oracle, options):
-    plain, steered = together(
+    plain, needs_logit_processing = together(
         llm, [llm.generate(PROMPT, max_tokens=60, **given) for given in ({}, options)]
     )
-    expected = distributions(tiny_oracle, steered.token_ids, options).argmax(-1)
-    assert steered.token_ids == expected[:-1].tolist() != plain.token_ids
+    expected = distributions(tiny_oracle, needs_logit_processing.token_ids, options).argmax(-1)
+    assert needs_logit_processing.token_ids == expected[:-1].tolist() != plain.token_ids
     if "min_tokens" in options:
-        assert (len(steered.token_ids), steered.finish_reason) == (
+        assert (len(needs_logit_processing.token_ids), needs_logit_processing.finish_reason) == (
             options["min_tokens"] + 1,
             "stop",
         )

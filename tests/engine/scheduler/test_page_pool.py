@@ -6,14 +6,14 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from inproc_llm.engine.scheduler.page_pool import PUBLIC_ROOT, PagePool, page_digest
+from inproc_llm.engine.scheduler.page_pool import PUBLIC_SALT, PagePool, hash_page
 
 
 def digests_of(text):
     """A page for each letter."""
-    chain = [PUBLIC_ROOT]
+    chain = [PUBLIC_SALT]
     for letter in text.encode():
-        chain.append(page_digest(chain[-1], [letter]))
+        chain.append(hash_page(chain[-1], [letter]))
     return chain[1:]
 
 
@@ -37,12 +37,12 @@ class Pool(RuleBasedStateMachine):
 
     @rule(
         text=st.lists(st.sampled_from("ab"), min_size=1, max_size=4).map("".join),
-        publish=st.booleans(),
+        cache_full_page=st.booleans(),
     )
-    def acquire(self, text, publish):
-        digests = digests_of(text)
-        hits = self.pool.lookup(digests)
-        assert [self.contents[page] for page in hits] == digests[: len(hits)]
+    def acquire(self, text, cache_full_page):
+        page_hashes = digests_of(text)
+        hits = self.pool.lookup(page_hashes)
+        assert [self.contents[page] for page in hits] == page_hashes[: len(hits)]
         self.pool.share(hits)
         taken = self.held().keys() | hits
         wanted = len(taken) + len(text) - len(hits)
@@ -54,12 +54,12 @@ class Pool(RuleBasedStateMachine):
             self.pool.release(hits)
             return
         assert len(taken | set(fresh)) == wanted
-        for page, digest in zip(fresh, digests[len(hits) :], strict=True):
+        for page, page_hash in zip(fresh, page_hashes[len(hits) :], strict=True):
             assert 1 <= page <= self.backed
-            self.contents[page] = digest if publish else None
-            if publish:
-                self.pool.publish(page, digest)
-        assert not publish or len(self.pool.lookup(digests)) == len(text)
+            self.contents[page] = page_hash if cache_full_page else None
+            if cache_full_page:
+                self.pool.cache_full_page(page, page_hash)
+        assert not cache_full_page or len(self.pool.lookup(page_hashes)) == len(text)
         self.holdings.append(hits + fresh)
 
     @precondition(lambda self: self.holdings)
@@ -97,8 +97,8 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_tail():
     pool = PagePool(4, 4, lambda wanted: wanted)
     for text in ("ab", "cd"):
         pages = pool.take(2)
-        for page, digest in zip(pages, digests_of(text), strict=True):
-            pool.publish(page, digest)
+        for page, page_hash in zip(pages, digests_of(text), strict=True):
+            pool.cache_full_page(page, page_hash)
         pool.release(pages)
     used_again = pool.lookup(digests_of("ab"))
     pool.share(used_again)

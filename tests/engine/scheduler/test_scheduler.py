@@ -11,9 +11,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from inproc_llm.engine.limits import PAGE_SIZE, StepLimits, pages_for
 from inproc_llm.engine.scheduler.page_pool import PagePool
 from inproc_llm.engine.scheduler.scheduler import Scheduler
-from inproc_llm.engine.scheduler.sequence import Request, Sequence
-from inproc_llm.engine.types import Job
-from inproc_llm.options import Sampling
+from inproc_llm.engine.scheduler.sequence import Sequence, SequenceGroup
+from inproc_llm.engine.types import EngineRequest
+from inproc_llm.options import SamplingParams
 
 STOP = 0
 # Few letters in long runs, so that prompts share pages, and differ in a page's middle too.
@@ -57,11 +57,13 @@ class Scheduling(RuleBasedStateMachine):
 
     @rule(prompt=PROMPTS, max_tokens=st.sampled_from([0, 1, 2, 20, 40]), n=st.integers(1, 3))
     def submit(self, prompt, max_tokens, n):
-        prompt = prompt[: self.limits.context - 1]
-        job = Job(prompt, Sampling(max_tokens=max_tokens, n=n), frozenset([STOP]))
-        request = Request(job, None, self.prefix_cache)
+        prompt = prompt[: self.limits.max_model_len - 1]
+        request = EngineRequest(
+            prompt, SamplingParams(max_tokens=max_tokens, n=n), frozenset([STOP])
+        )
+        group = SequenceGroup(request, None, self.prefix_cache)
         for index in range(n):
-            self.open.append(Sequence(request, index, next(self.ids), self.limits.context))
+            self.open.append(Sequence(group, index, next(self.ids), self.limits.max_model_len))
             self.scheduler.add(self.open[-1])
 
     @precondition(lambda self: self.open)
@@ -112,13 +114,13 @@ class Scheduling(RuleBasedStateMachine):
         return plan
 
     def slot(self, seq, position):
-        return seq.pages[position // PAGE_SIZE], position % PAGE_SIZE
+        return seq.page_table[position // PAGE_SIZE], position % PAGE_SIZE
 
     def run(self, plan, earlier=()):
         """Write every row and then read, as a layer does. `earlier` is the last step's samples."""
-        assert len({chunk.sequence for chunk in plan}) == len(plan) <= self.limits.sequences
+        assert len({chunk.sequence for chunk in plan}) == len(plan) <= self.limits.max_num_seqs
         assert sum(len(chunk.token_ids) for chunk in plan) <= self.scheduler.step_tokens
-        assert sum(chunk.outputs for chunk in plan) <= self.limits.outputs
+        assert sum(chunk.outputs for chunk in plan) <= self.limits.max_num_logits
         written, runs = set(), []
         for seq, start, token_ids, _ in plan:
             assert token_ids and start + len(token_ids) <= seq.max_length
@@ -147,8 +149,8 @@ class Scheduling(RuleBasedStateMachine):
                 if token != drafted or seq.finish_reason:
                     break
             self.scheduler.commit(chunk)
-            if seq.finish_reason or seq.computed == seq.max_length:
-                prompt = seq.request.job.prompt
+            if seq.finish_reason or seq.num_computed_tokens == seq.max_length:
+                prompt = seq.group.request.prompt
                 due = continuation(prompt, seq.max_length - len(prompt))
                 assert seq.tokens == prompt + (due[: due.index(STOP) + 1] if STOP in due else due)
                 self.remove(seq)
@@ -163,11 +165,11 @@ class Scheduling(RuleBasedStateMachine):
         running, waiting = self.scheduler.running, self.scheduler.waiting
         # Nobody is lost, and nobody overtakes.
         assert [*running, *waiting] == self.open
-        assert self.pool.used == len({page for seq in running for page in seq.pages})
-        assert all(len(seq.pages) <= pages_for(len(seq.tokens)) for seq in running)
-        assert not any(seq.pages for seq in waiting)
-        slots = {seq.state_slot for seq in running}
-        assert len(slots) == len(running) and slots <= set(range(1, self.limits.sequences + 1))
+        assert self.pool.used == len({page for seq in running for page in seq.page_table})
+        assert all(len(seq.page_table) <= pages_for(len(seq.tokens)) for seq in running)
+        assert not any(seq.page_table for seq in waiting)
+        slots = {seq.slot for seq in running}
+        assert len(slots) == len(running) and slots <= set(range(1, self.limits.max_num_seqs + 1))
 
     def teardown(self):
         if hasattr(self, "open") and sys.exc_info()[0] is None:

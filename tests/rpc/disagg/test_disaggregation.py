@@ -87,7 +87,7 @@ def test_each_leg_reports_the_positions_that_it_ran(pair):
     prefill, decode = pair()
     room = new_room(prefill)
     fields = {"return_logprob": True, "logprob_start_len": 0, "return_hidden_states": True}
-    first, second = (leg.complete(PROMPT, room=room, **fields) for leg in (prefill, decode))
+    first, second = (role.complete(PROMPT, room=room, **fields) for role in (prefill, decode))
     whole = prefill.complete(PROMPT, **fields)
     assert first.input_logprobs == whole.input_logprobs
     assert [*first.all_hidden_states, *second.all_hidden_states] == list(whole.all_hidden_states)
@@ -171,7 +171,7 @@ def test_a_busy_peer_is_waited_for_with_no_slot_held(pair, lose_patience, slow):
     room = new_room(legs[0])
     with held(legs[slow].llm):
         lose_patience()
-        started = [leg.start(PROMPT, room=room) for leg in legs]
+        started = [role.start(PROMPT, room=room) for role in legs]
         assert not any(next(call).chunk.token_ids for call in started)
         time.sleep(calls.STALL_SECONDS + 0.5)
         stats = legs[1 - slow].llm.stats()
@@ -188,7 +188,7 @@ def test_a_pair_speaks_while_a_slow_grammar_compiles(pair, monkeypatch):
     legs = pair()
     room = new_room(legs[0])
     try:
-        started = [leg.start(PROMPT, room=room, regex="a{9}") for leg in legs]
+        started = [role.start(PROMPT, room=room, regex="a{9}") for role in legs]
         assert all(next(call).HasField("chunk") for call in started)
     finally:
         compiled.set()

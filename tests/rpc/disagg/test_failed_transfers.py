@@ -58,11 +58,11 @@ def test_a_pair_that_is_aborted_leg_by_leg_is_no_fallback(pair, monkeypatch):
     prefill, decode = pair()
     room = new_room(prefill)
     with held(prefill.llm):
-        started = [leg.start(PROMPT, room=room) for leg in (prefill, decode)]
+        started = [role.start(PROMPT, room=room) for role in (prefill, decode)]
         assert all(next(call).HasField("chunk") for call in started)
         time.sleep(0.2)
-        for leg, call in zip((prefill, decode), started, strict=True):
-            leg.ask("Abort", request_id=f"room-{room[1]}")
+        for role, call in zip((prefill, decode), started, strict=True):
+            role.ask("Abort", request_id=f"room-{room[1]}")
             with fails_with("ABORTED"):
                 list(call)
             time.sleep(0.2)
@@ -196,9 +196,9 @@ def test_other_mix_ups_are_errors(pair, sglang):
     prefill.complete(PROMPT, room=room)
     with fails_with("FAILED_PRECONDITION", "different prompts"):
         decode.complete([0, *PROMPT[1:]], room=room)
-    for leg in (prefill, decode):
+    for role in (prefill, decode):
         with fails_with("INVALID_ARGUMENT", "512 tokens"):
-            next(leg.start([1] * 512, room=room))
+            next(role.start([1] * 512, room=room))
 
 
 @pytest.mark.slow

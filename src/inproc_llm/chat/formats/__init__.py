@@ -6,16 +6,16 @@ from dataclasses import replace
 
 from ..tokenizer.vocabulary import Vocabulary
 from . import harmony
-from .base import Format, Thinking
+from .base import ChatFormat, Thinking
 from .gemma import GemmaCalls
-from .json_calls import BareEnvelopes, ListedEnvelopes, TaggedEnvelopes
+from .json_calls import BareJsonCalls, ListedJsonCalls, TaggedJsonCalls
 from .named_json import NamedJson
-from .xml_calls import KeyValues
+from .xml_calls import XmlCalls
 
 THINK = Thinking("<think>", "</think>")
 _DEEPSEEK_SECTION = ("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>")
 
-HARMONY = Format(
+HARMONY = ChatFormat(
     "harmony",
     harmony.HarmonyCalls(),
     Thinking(harmony.ANALYSIS, harmony.END),
@@ -23,19 +23,19 @@ HARMONY = Format(
     channels=True,
 )
 # For templates with no tools, or with calls that we cannot read: we write the tool prompt.
-PLAIN = Format("plain", TaggedEnvelopes(bare=True), THINK)
+PLAIN = ChatFormat("plain", TaggedJsonCalls(bare=True), THINK)
 
 # The first whose signs are all in a template is its format.
 _DETECTED = (
     replace(HARMONY, name="harmony-template", signs=(harmony.CHANNEL, harmony.START, harmony.CALL)),
-    Format(
+    ChatFormat(
         "gemma4",
         GemmaCalls(),
         Thinking("<|channel>", "<channel|>", label="thought"),
         ends=("<turn|>", "<|tool_response>"),
         signs=("<|tool_call>",),
     ),
-    Format(
+    ChatFormat(
         "kimi",
         NamedJson(
             head=("<|tool_call_begin|>", "functions."),
@@ -48,7 +48,7 @@ _DETECTED = (
         ends=("<|im_end|>",),
         signs=("<|tool_calls_section_begin|>",),
     ),
-    Format(
+    ChatFormat(
         "deepseek-r1",
         NamedJson(
             head=("<｜tool▁call▁begin｜>", "function", "<｜tool▁sep｜>"),
@@ -59,7 +59,7 @@ _DETECTED = (
         THINK,
         signs=(_DEEPSEEK_SECTION[0], "```json"),
     ),
-    Format(
+    ChatFormat(
         "deepseek",
         NamedJson(
             head=("<｜tool▁call▁begin｜>",),
@@ -70,16 +70,16 @@ _DETECTED = (
         THINK,
         signs=(_DEEPSEEK_SECTION[0],),
     ),
-    Format(
+    ChatFormat(
         "mistral",
         NamedJson(head=("[TOOL_CALLS]",), middle=("[ARGS]",)),
         Thinking("[THINK]", "[/THINK]"),
         signs=("[TOOL_CALLS]", "[ARGS]"),
     ),
-    Format("mistral-nemo", ListedEnvelopes(), None, signs=("[TOOL_CALLS]",)),
-    Format(
+    ChatFormat("mistral-nemo", ListedJsonCalls(), None, signs=("[TOOL_CALLS]",)),
+    ChatFormat(
         "glm",
-        KeyValues(
+        XmlCalls(
             head=("<tool_call>",),
             after_name=("\n",),
             key=("<arg_key>", "</arg_key>"),
@@ -91,9 +91,9 @@ _DETECTED = (
         ends=("<|user|>", "<|observation|>"),
         signs=("<tool_call>", "<arg_key>"),
     ),
-    Format(
+    ChatFormat(
         "qwen-xml",
-        KeyValues(
+        XmlCalls(
             head=("<tool_call>", "\n", "<function="),
             after_name=(">", "\n"),
             key=("<parameter=", ">"),
@@ -106,16 +106,16 @@ _DETECTED = (
         ends=("<|im_end|>",),
         signs=("<tool_call>", "<function=", "<parameter="),
     ),
-    Format(
+    ChatFormat(
         "hermes",
-        TaggedEnvelopes(),
+        TaggedJsonCalls(),
         THINK,
         ends=("<|im_end|>",),
         signs=("<tool_call>", "arguments"),
     ),
-    Format(
+    ChatFormat(
         "llama3",
-        BareEnvelopes(),
+        BareJsonCalls(),
         THINK,
         ends=("<|eot_id|>", "<|eom_id|>"),
         signs=("<|start_header_id|>", "ipython"),
@@ -124,7 +124,7 @@ _DETECTED = (
 FORMATS = {format_.name: format_ for format_ in (HARMONY, *_DETECTED, PLAIN)}
 
 
-def choose(name: str, template: str, vocabulary: Vocabulary) -> Format:
+def choose(name: str, template: str, vocabulary: Vocabulary) -> ChatFormat:
     """The format of that name, or else the template's, with reasoning if it knows of any."""
     if name in FORMATS:
         return FORMATS[name]

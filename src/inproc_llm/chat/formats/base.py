@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from ..grammar.lark import Lark
 from ..schemas import Schema
 from ..tools import NAME_CHARACTER
-from .cursor import Source, Steps
+from .cursor import Cursor, Steps
 
 NAME = re.compile(NAME_CHARACTER + "*")
 Call = tuple[str, dict[str, Any]]
@@ -47,7 +47,7 @@ class CallSyntax(ABC):
         """Every literal that may be a token of its own."""
 
     @abstractmethod
-    def read(self, source: Source, calls: CallSink) -> Steps[None]:
+    def read(self, cursor: Cursor, calls: CallSink) -> Steps[None]:
         """Read from the opener to the end of what it opened, or raise MalformedError."""
 
     @abstractmethod
@@ -69,7 +69,7 @@ class Thinking:
 
 
 @dataclass(frozen=True)
-class Format:
+class ChatFormat:
     """How a family of models writes reasoning and calls."""
 
     name: str

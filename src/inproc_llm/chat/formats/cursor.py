@@ -1,6 +1,6 @@
 """A cursor over output that is still arriving.
 
-Parsers are generators that read from a `Source` with `yield from`, and so look like parsers of
+Parsers are generators that read from a `Cursor` with `yield from`, and so look like parsers of
 finished text. A step that needs more text than has come suspends until `push` or `close`. Nothing
 is read twice, so parsing takes linear time, and no step decides before it can, so the result does
 not depend on how the text was cut up.
@@ -29,7 +29,7 @@ class MalformedError(Exception):
     """The text is not the call that it began as. It never leaves the parser."""
 
 
-class Source:
+class Cursor:
     """Literals given to it are unfolded, and so is the text that it hands back."""
 
     def __init__(self, markers: Markers) -> None:
@@ -121,14 +121,16 @@ class Source:
 
     def until(self, literals: tuple[str, ...], sink: Sink) -> Steps[str | None]:
         """Pass text to `sink` up to one of `literals`, and return that one untaken."""
-        needles = self._markers.needles(literals)
+        string_matcher = self._markers.string_matcher(literals)
         while True:
-            found = needles.find(self._text, self._place)
+            found = string_matcher.find(self._text, self._place)
             if found is not None:
                 end = found[0]
             else:
                 last = len(self._text)
-                end = last if self.closed else needles.undecided_from(self._text, self._place)
+                end = (
+                    last if self.closed else string_matcher.undecided_from(self._text, self._place)
+                )
             if end > self._place:
                 sink(self._take(end - self._place))
             if found is not None:

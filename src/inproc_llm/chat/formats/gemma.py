@@ -12,7 +12,7 @@ from ..grammar.lark import Lark, UnenforceableError, either, quoted
 from ..grammar.schema_rules import Values
 from ..schemas import Schema
 from .base import NAME, Call, CallSink, CallSyntax
-from .cursor import MalformedError, Sink, Source, Steps, load_json
+from .cursor import Cursor, MalformedError, Sink, Steps, load_json
 
 _OPEN, _CLOSE, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _KEY = re.compile("[^:,{}<\ud800-\udfff]*")
@@ -25,17 +25,17 @@ class GemmaCalls(CallSyntax):
     opener = _OPEN
     markers = (_OPEN, _CLOSE, _QUOTE)
 
-    def read(self, source: Source, calls: CallSink) -> Steps[None]:
-        yield from source.expect(_OPEN, "call:")
-        name = yield from source.run(NAME)
+    def read(self, cursor: Cursor, calls: CallSink) -> Steps[None]:
+        yield from cursor.expect(_OPEN, "call:")
+        name = yield from cursor.run(NAME)
         calls.begin(name)
-        arguments = yield from _read_value(source, calls.preview, 0)
-        yield from source.expect_end(_CLOSE)
+        arguments = yield from _read_value(cursor, calls.preview, 0)
+        yield from cursor.expect_end(_CLOSE)
         calls.commit(name, arguments)
 
     def rule(self, lark: Lark, tools: Mapping[str, Schema], *, parallel: bool) -> str:
         named = either(
-            f"{quoted(name)} {_Rules(Values(lark, schema)).arguments()}"
+            f"{quoted(name)} {_ValueRules(Values(lark, schema)).arguments()}"
             for name, schema in tools.items()
         )
         call = f"{lark.text(_OPEN, 'call:')} {named} {lark.text(_CLOSE)}"
@@ -45,18 +45,18 @@ class GemmaCalls(CallSyntax):
         return "".join(f"{_OPEN}call:{name}{_written(value)}{_CLOSE}" for name, value in calls)
 
 
-def _read_value(source: Source, preview: Sink, depth: int) -> Steps[Any]:
+def _read_value(cursor: Cursor, preview: Sink, depth: int) -> Steps[Any]:
     """Read a value, and pass it on as JSON text."""
-    yield from source.space()
-    opening = yield from source.accept(_QUOTE, "{", "[")
+    yield from cursor.space()
+    opening = yield from cursor.accept(_QUOTE, "{", "[")
     if opening is None:
-        word = yield from source.run(_SCALAR)
+        word = yield from cursor.run(_SCALAR)
         value = load_json("null" if word == "None" else word)
         preview(json.dumps(value))
         return value
     if opening == _QUOTE:
         preview('"')
-        text = yield from source.text_before(
+        text = yield from cursor.text_before(
             _QUOTE, sink=lambda part: preview(json.dumps(part, ensure_ascii=False)[1:-1])
         )
         preview('"')
@@ -67,27 +67,27 @@ def _read_value(source: Source, preview: Sink, depth: int) -> Steps[Any]:
     keys: list[str] = []
     members: list[Any] = []
     preview(opening)
-    yield from source.space()
-    while not (yield from source.accept(closing)):
+    yield from cursor.space()
+    while not (yield from cursor.accept(closing)):
         if members:
-            yield from source.expect(",")
+            yield from cursor.expect(",")
             preview(", ")
         if opening == "{":
-            keys.append((yield from _read_key(source)))
+            keys.append((yield from _read_key(cursor)))
             preview(json.dumps(keys[-1], ensure_ascii=False) + ": ")
-        members.append((yield from _read_value(source, preview, depth + 1)))
-        yield from source.space()
+        members.append((yield from _read_value(cursor, preview, depth + 1)))
+        yield from cursor.space()
     preview(closing)
     return dict(zip(keys, members, strict=True)) if opening == "{" else members
 
 
-def _read_key(source: Source) -> Steps[str]:
-    yield from source.space()
-    if (yield from source.accept(_QUOTE)):
-        key = yield from source.text_before(_QUOTE)
+def _read_key(cursor: Cursor) -> Steps[str]:
+    yield from cursor.space()
+    if (yield from cursor.accept(_QUOTE)):
+        key = yield from cursor.text_before(_QUOTE)
     else:
-        key = (yield from source.run(_KEY)).strip()
-    yield from source.expect(":")
+        key = (yield from cursor.run(_KEY)).strip()
+    yield from cursor.expect(":")
     return key
 
 
@@ -110,7 +110,7 @@ def _in_order(keys: list[str]) -> list[str]:
     return sorted(keys, key=str.lower)
 
 
-class _Rules:
+class _ValueRules:
     """A rule for each part of one function's schema."""
 
     def __init__(self, values: Values) -> None:

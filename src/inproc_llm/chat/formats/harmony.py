@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ..grammar.lark import SPACE, Lark, either, quoted
 from ..schemas import Schema
 from .base import NAME, Call, CallSink, CallSyntax
-from .cursor import Source, Steps
+from .cursor import Cursor, Steps
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
@@ -31,22 +31,22 @@ class Header:
     """Whitespace taken in search of a header, where the model wrote none."""
 
 
-def read_header(source: Source) -> Steps[Header]:
+def read_header(cursor: Cursor) -> Steps[Header]:
     """Read a header's parts in any order, up to its message or to text that is no such part."""
     header = Header()
     marked = False
     while True:
-        space = yield from source.space()
+        space = yield from cursor.space()
         # Words count as parts of a header only once it has begun.
         words = ("json", "code") if header.recipient else ()
-        part = yield from source.accept(MESSAGE, START, CHANNEL, CONSTRAIN, "to=", *words)
+        part = yield from cursor.accept(MESSAGE, START, CHANNEL, CONSTRAIN, "to=", *words)
         if part is None or part == MESSAGE:
             header.loose_text = space if part is None and not marked else ""
             return header
         marked = True
         if part in words:
             continue
-        word = yield from source.run(NAME if part == "to=" else _WORD)
+        word = yield from cursor.run(NAME if part == "to=" else _WORD)
         if part == CHANNEL:
             header.channel = header.channel or word
         elif part == "to=" and word != "assistant":
@@ -57,13 +57,13 @@ def call_header(name: str) -> str:
     return f"{CHANNEL}commentary to=functions.{name} {CONSTRAIN}json{MESSAGE}"
 
 
-def read_arguments(source: Source, calls: CallSink, recipient: str) -> Steps[None]:
+def read_arguments(cursor: Cursor, calls: CallSink, recipient: str) -> Steps[None]:
     name = recipient.removeprefix("functions.")
     calls.begin(name)
-    arguments = yield from source.json(calls.preview)
-    yield from source.space()
-    if not (yield from source.sees(*ENDINGS, START, CHANNEL)):
-        yield from source.expect_end(CALL)
+    arguments = yield from cursor.json(calls.preview)
+    yield from cursor.space()
+    if not (yield from cursor.sees(*ENDINGS, START, CHANNEL)):
+        yield from cursor.expect_end(CALL)
     calls.commit(name, arguments)
 
 
@@ -81,9 +81,9 @@ class HarmonyCalls(CallSyntax):
     opener = CHANNEL
     markers = MARKERS
 
-    def read(self, source: Source, calls: CallSink) -> Steps[None]:
-        header = yield from read_header(source)
-        yield from read_arguments(source, calls, header.recipient)
+    def read(self, cursor: Cursor, calls: CallSink) -> Steps[None]:
+        header = yield from read_header(cursor)
+        yield from read_arguments(cursor, calls, header.recipient)
 
     def rule(self, lark: Lark, tools: Mapping[str, Schema], *, parallel: bool) -> str:
         rest = f"{SPACE} {lark.text(CONSTRAIN, 'json', MESSAGE)}"

@@ -9,25 +9,25 @@ from dataclasses import dataclass
 from ..grammar.lark import EMPTY, GAP, SPACE, Lark, either, quoted
 from ..schemas import Schema
 from .base import Call, CallSink, CallSyntax
-from .cursor import MalformedError, Source, Steps, load_json
+from .cursor import Cursor, MalformedError, Steps, load_json
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
 @dataclass(frozen=True)
-class TaggedEnvelopes(CallSyntax):
+class TaggedJsonCalls(CallSyntax):
     """`<tool_call>{"name": N, "arguments": {...}}</tool_call>`, repeated."""
 
     bare: bool = False
     opener = "<tool_call>"
     markers = ("<tool_call>", "</tool_call>")
 
-    def read(self, source: Source, calls: CallSink) -> Steps[None]:
-        yield from source.expect(self.opener)
-        call = yield from _read_envelope(source, calls, needs_arguments=False)
-        yield from source.space()
-        if not (yield from source.sees(self.opener)):
-            yield from source.expect_end("</tool_call>")
+    def read(self, cursor: Cursor, calls: CallSink) -> Steps[None]:
+        yield from cursor.expect(self.opener)
+        call = yield from _read_envelope(cursor, calls, needs_arguments=False)
+        yield from cursor.space()
+        if not (yield from cursor.sees(self.opener)):
+            yield from cursor.expect_end("</tool_call>")
         calls.commit(*call)
 
     def rule(self, lark: Lark, tools: Mapping[str, Schema], *, parallel: bool) -> str:
@@ -40,16 +40,16 @@ class TaggedEnvelopes(CallSyntax):
         return "\n".join(f"<tool_call>\n{_envelope(call)}\n</tool_call>" for call in calls)
 
 
-class BareEnvelopes(CallSyntax):
+class BareJsonCalls(CallSyntax):
     """`{"name": N, "parameters": {...}}` as the whole reply, perhaps after `<|python_tag|>`."""
 
     bare = True
     opener = "<|python_tag|>"
     markers = ("<|python_tag|>",)
 
-    def read(self, source: Source, calls: CallSink) -> Steps[None]:
-        yield from source.expect(self.opener)
-        yield from read_bare(source, calls)
+    def read(self, cursor: Cursor, calls: CallSink) -> Steps[None]:
+        yield from cursor.expect(self.opener)
+        yield from read_bare(cursor, calls)
 
     def rule(self, lark: Lark, tools: Mapping[str, Schema], *, parallel: bool) -> str:
         envelope = _envelope_rule(lark, tools, "parameters")
@@ -60,19 +60,19 @@ class BareEnvelopes(CallSyntax):
         return "; ".join(_envelope(call, "parameters") for call in calls)
 
 
-class ListedEnvelopes(CallSyntax):
+class ListedJsonCalls(CallSyntax):
     """`[TOOL_CALLS][{"name": N, "arguments": {...}, "id": I}, ...]`."""
 
     opener = "[TOOL_CALLS]"
     markers = ("[TOOL_CALLS]",)
 
-    def read(self, source: Source, calls: CallSink) -> Steps[None]:
-        yield from source.expect(self.opener, "[")
+    def read(self, cursor: Cursor, calls: CallSink) -> Steps[None]:
+        yield from cursor.expect(self.opener, "[")
         while True:
-            calls.commit(*(yield from _read_envelope(source, calls, needs_arguments=False)))
-            yield from source.space()
-            if not (yield from source.accept(",")):
-                return (yield from source.expect_end("]"))
+            calls.commit(*(yield from _read_envelope(cursor, calls, needs_arguments=False)))
+            yield from cursor.space()
+            if not (yield from cursor.accept(",")):
+                return (yield from cursor.expect_end("]"))
 
     def rule(self, lark: Lark, tools: Mapping[str, Schema], *, parallel: bool) -> str:
         call_id = rf'("," {SPACE} "\"id\":" {SPACE} /"[a-zA-Z0-9]{{9}}"/)?'
@@ -84,42 +84,42 @@ class ListedEnvelopes(CallSyntax):
         return f"[TOOL_CALLS][{', '.join(map(_envelope, calls))}]"
 
 
-def read_bare(source: Source, calls: CallSink) -> Steps[None]:
+def read_bare(cursor: Cursor, calls: CallSink) -> Steps[None]:
     """Calls with no marker count only if nothing else follows them."""
     found: list[Call] = []
-    while not found or (yield from source.peek()):
-        found.append((yield from _read_envelope(source, calls, needs_arguments=True)))
-        yield from source.space()
-        yield from source.accept(";", ",")
-        yield from source.space()
+    while not found or (yield from cursor.peek()):
+        found.append((yield from _read_envelope(cursor, calls, needs_arguments=True)))
+        yield from cursor.space()
+        yield from cursor.accept(";", ",")
+        yield from cursor.space()
     for call in found:
         calls.commit(*call)
 
 
-def _read_envelope(source: Source, calls: CallSink, *, needs_arguments: bool) -> Steps[Call]:
+def _read_envelope(cursor: Cursor, calls: CallSink, *, needs_arguments: bool) -> Steps[Call]:
     """The keys may come in any order. Arguments are previewed if the name came first."""
-    yield from source.expect("{")
+    yield from cursor.expect("{")
     name = arguments = None
     previewed = False
     while True:
-        key = yield from source.json()
-        yield from source.expect(":")
-        yield from source.space()
+        key = yield from cursor.json()
+        yield from cursor.expect(":")
+        yield from cursor.space()
         if key in _ARGUMENT_KEYS and arguments is None:
-            if isinstance(name, str) and (yield from source.sees('"')) is None:
+            if isinstance(name, str) and (yield from cursor.sees('"')) is None:
                 calls.begin(name)
                 previewed = True
-            arguments = yield from source.json(calls.preview if previewed else None)
+            arguments = yield from cursor.json(calls.preview if previewed else None)
         elif key == "name" and name is None:
-            name = yield from source.json()
+            name = yield from cursor.json()
         elif key in ("id", "type"):
-            yield from source.json()
+            yield from cursor.json()
         else:
             raise MalformedError
-        yield from source.space()
-        if not (yield from source.accept(",")):
+        yield from cursor.space()
+        if not (yield from cursor.accept(",")):
             break
-    yield from source.expect("}")
+    yield from cursor.expect("}")
     if arguments is None and not needs_arguments:
         arguments = {}
     if isinstance(arguments, str):

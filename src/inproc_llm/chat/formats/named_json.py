@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ..grammar.lark import GAP, Lark, either, quoted
 from ..schemas import Schema
 from .base import NAME, Call, CallSink, CallSyntax
-from .cursor import Source, Steps
+from .cursor import Cursor, Steps
 
 _NUMBER = re.compile(r"[:\d]*")
 
@@ -35,24 +35,24 @@ class NamedJson(CallSyntax):
         literals = (*self.section, *self.head, *self.middle, *self.tail)
         return tuple(literal for literal in literals if literal[0] in "<[")
 
-    def read(self, source: Source, calls: CallSink) -> Steps[None]:
-        yield from source.expect(*self.section[:1])
+    def read(self, cursor: Cursor, calls: CallSink) -> Steps[None]:
+        yield from cursor.expect(*self.section[:1])
         while True:
-            yield from source.expect(*self.head)
-            yield from source.space()
-            name = yield from source.run(NAME)
+            yield from cursor.expect(*self.head)
+            yield from cursor.space()
+            name = yield from cursor.run(NAME)
             if self.numbered:
-                yield from source.run(_NUMBER)
-            yield from source.expect(*self.middle)
+                yield from cursor.run(_NUMBER)
+            yield from cursor.expect(*self.middle)
             calls.begin(name)
-            arguments = yield from source.json(calls.preview)
-            yield from source.expect_end(*self.tail)
+            arguments = yield from cursor.json(calls.preview)
+            yield from cursor.expect_end(*self.tail)
             calls.commit(name, arguments)
             if not self.section:
                 return
-            yield from source.space()
-            if not (yield from source.sees(self.head[0])):
-                return (yield from source.expect_end(self.section[1]))
+            yield from cursor.space()
+            if not (yield from cursor.sees(self.head[0])):
+                return (yield from cursor.expect_end(self.section[1]))
 
     def rule(self, lark: Lark, tools: Mapping[str, Schema], *, parallel: bool) -> str:
         middle = ("/:[0-9]{1,5}/ " if self.numbered else "") + lark.text(*self.middle)

@@ -11,7 +11,7 @@ from ..grammar.lark import GAP, Lark, UnenforceableError, either, quoted
 from ..grammar.schema_rules import Values
 from ..schemas import Schema, follow, json_type, types_of
 from .base import NAME, Call, CallSink, CallSyntax
-from .cursor import MalformedError, Source, Steps, load_json
+from .cursor import Cursor, MalformedError, Steps, load_json
 
 # Qwen's templates write these the Python way.
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
@@ -19,7 +19,7 @@ _CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 
 
 @dataclass(frozen=True)
-class KeyValues(CallSyntax):
+class XmlCalls(CallSyntax):
     """A call is `head`, the name, `after_name`, the arguments, `tail`.
 
     An argument is its key between the `key` tags, then `before_value`, the value and `after_value`.
@@ -43,36 +43,36 @@ class KeyValues(CallSyntax):
         literals = (*self.head, *self.key, *self.before_value, self.after_value, *self.tail)
         return tuple(literal for literal in literals if literal[0] == "<")
 
-    def read(self, source: Source, calls: CallSink) -> Steps[None]:
-        yield from source.expect(*self.head)
-        yield from source.space()
-        name = yield from source.run(NAME)
-        yield from source.expect(*self.after_name)
-        yield from source.space()
+    def read(self, cursor: Cursor, calls: CallSink) -> Steps[None]:
+        yield from cursor.expect(*self.head)
+        yield from cursor.space()
+        name = yield from cursor.run(NAME)
+        yield from cursor.expect(*self.after_name)
+        yield from cursor.space()
         parameters = calls.begin(name)
         calls.preview("{")
         arguments: dict[str, Any] = {}
-        while (yield from source.accept(self.key[0])):
-            key = (yield from source.text_before(self.key[1])).strip()
-            yield from source.expect(*self.before_value)
+        while (yield from cursor.accept(self.key[0])):
+            key = (yield from cursor.text_before(self.key[1])).strip()
+            yield from cursor.expect(*self.before_value)
             calls.preview(f"{', ' if arguments else ''}{_json(key)}: ")
-            arguments[key] = yield from self._read_value(source, calls, _types(parameters, key))
-            yield from source.space()
+            arguments[key] = yield from self._read_value(cursor, calls, _types(parameters, key))
+            yield from cursor.space()
         # Arguments have no end of their own, so the first closing tag has to be there.
-        yield from source.expect(self.tail[0])
-        yield from source.expect_end(*self.tail[1:])
+        yield from cursor.expect(self.tail[0])
+        yield from cursor.expect_end(*self.tail[1:])
         calls.preview("}")
         calls.commit(name, arguments)
 
-    def _read_value(self, source: Source, calls: CallSink, types: set[str] | None) -> Steps[Any]:
-        yield from source.accept(self.padding)
+    def _read_value(self, cursor: Cursor, calls: CallSink, types: set[str] | None) -> Steps[Any]:
+        yield from cursor.accept(self.padding)
         closers = (self.padding + self.after_value, self.after_value)
         if types != {"string"}:
-            value = _typed((yield from source.text_before(*closers)), types)
+            value = _typed((yield from cursor.text_before(*closers)), types)
             calls.preview(_json(value))
             return value
         calls.preview('"')
-        text = yield from source.text_before(
+        text = yield from cursor.text_before(
             *closers, sink=lambda part: calls.preview(_json(part)[1:-1])
         )
         calls.preview('"')

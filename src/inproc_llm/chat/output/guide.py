@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ...errors import InvalidRequestError
 from ..grammar.compiler import Compiler, Grammar
-from .parser import Layout, Phase
+from .parser import OutputLayout, Phase
 from .reader import Reader
 
 if TYPE_CHECKING:
@@ -44,7 +44,9 @@ class GrammarGuide:
     Alternatives have a matcher each, because one lexer cannot tell where they part.
     """
 
-    def __init__(self, compiler: Compiler, rules: Rules, layout: Layout, reader: Reader) -> None:
+    def __init__(
+        self, compiler: Compiler, rules: Rules, layout: OutputLayout, reader: Reader
+    ) -> None:
         self._compiler = compiler
         self._rules = rules
         self._layout = layout
@@ -147,7 +149,7 @@ class GrammarGuide:
         if not banned:
             return None
         # A closing marker made of ordinary tokens must not end inside one that starts the answer.
-        thinking, held = self._layout.format.thinking, self._reader.parser.source.unread
+        thinking, held = self._layout.format.thinking, self._reader.parser.cursor.unread
         if held and thinking is not None and thinking.close.startswith(held):
             harmless = b"\n" if self._rules.gap_tokens else b""
             banned |= self._compiler.overshooting(thinking.close[len(held) :], harmless)

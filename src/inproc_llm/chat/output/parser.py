@@ -10,10 +10,10 @@ from typing import Any
 
 from ...results import ToolCall, ToolCallFragment
 from ..formats import harmony
-from ..formats.base import Format, Thinking
-from ..formats.cursor import MalformedError, Source, Steps
+from ..formats.base import ChatFormat, Thinking
+from ..formats.cursor import Cursor, MalformedError, Steps
 from ..formats.json_calls import read_bare
-from ..prompt import Piece
+from ..prompt import ParsedDelta
 from ..schemas import Schema
 from ..tokenizer.detokenizer import Markers
 
@@ -29,10 +29,10 @@ class Phase(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Layout:
+class OutputLayout:
     """What one request's output may hold."""
 
-    format: Format
+    format: ChatFormat
     markers: Markers
     start: Phase
     prompt: Sequence[int] = ()
@@ -48,12 +48,12 @@ class Layout:
 
 
 class Parser:
-    """Collects into `piece`, which the caller replaces once it has read it."""
+    """Collects into `delta`, which the caller replaces once it has read it."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.piece = Piece()
+    def __init__(self, layout: OutputLayout) -> None:
+        self.delta = ParsedDelta()
         self.phase = layout.start
-        self.source = Source(layout.markers)
+        self.cursor = Cursor(layout.markers)
         self.blocks = 0
         """How many times the model has begun to write calls."""
         self.in_call = False
@@ -66,17 +66,17 @@ class Parser:
         next(self._steps, None)
 
     def push(self, folded: str) -> None:
-        self.source.push(folded)
+        self.cursor.push(folded)
         next(self._steps, None)
 
     def close(self, *, cut_off: bool) -> None:
-        self.source.close(cut_off=cut_off)
+        self.cursor.close(cut_off=cut_off)
         next(self._steps, None)
 
     @property
     def call_text(self) -> str:
         """The folded text of the calls in progress, in the form that their grammar has."""
-        return self._call_header + self.source.recorded + self.source.unread
+        return self._call_header + self.cursor.recorded + self.cursor.unread
 
     # What call syntaxes report.
 
@@ -84,12 +84,12 @@ class Parser:
         if name not in self._layout.tools or (self._previewed and not self._layout.parallel):
             raise MalformedError
         self._enter_call()
-        self.piece.fragments.append(ToolCallFragment(self._previewed, name, ""))
+        self.delta.fragments.append(ToolCallFragment(self._previewed, name, ""))
         self._previewed += 1
         return self._layout.tools[name]
 
     def preview(self, arguments: str) -> None:
-        self.piece.fragments.append(ToolCallFragment(self._previewed - 1, None, arguments))
+        self.delta.fragments.append(ToolCallFragment(self._previewed - 1, None, arguments))
 
     def commit(self, name: str, arguments: Any) -> None:
         if not isinstance(arguments, dict):
@@ -97,119 +97,119 @@ class Parser:
         # Repeatable, so that equal runs give equal replies, and new in each turn of a chat.
         seed = ascii((self._layout.prompt, self._committed, name, arguments))
         call_id = "call_" + hashlib.blake2b(seed.encode(), digest_size=12).hexdigest()
-        self.piece.tool_calls.append(ToolCall(call_id, name, arguments))
+        self.delta.tool_calls.append(ToolCall(call_id, name, arguments))
         self._committed += 1
         self._call_is_last = True
-        self.source.record()
+        self.cursor.record()
 
     # A turn of reasoning, then text and calls.
 
     def _turn(self) -> Steps[None]:
-        layout, source = self._layout, self.source
+        layout, cursor = self._layout, self.cursor
         thinking = layout.format.thinking
         space = from_calls_on = ""
         if thinking is not None and self.phase is Phase.OPENING:
-            space = yield from source.space()
-            if (yield from source.accept(thinking.open)):
+            space = yield from cursor.space()
+            if (yield from cursor.accept(thinking.open)):
                 self.phase = Phase.REASONING
-                yield from source.accept(thinking.label)
+                yield from cursor.accept(thinking.label)
         if thinking is not None and self.phase is Phase.REASONING:
             from_calls_on = yield from self._reasoning(thinking)
             space = ""
         if self.phase is Phase.AFTER_REASONING and layout.trims_answer:
-            gap = yield from source.space()
+            gap = yield from cursor.space()
             indentation = gap.rpartition("\n")[2] if "\n" in gap else ""
             space = gap.lstrip("\n") if layout.bound else indentation
         if from_calls_on:
-            self._settle_reasoning(from_calls_on, answered=bool((yield from source.peek())))
+            self._settle_reasoning(from_calls_on, answered=bool((yield from cursor.peek())))
         if layout.tools:
             yield from self._answer_with_calls(space)
         else:
             self.phase = Phase.ANSWER
             self._text(space)
-            yield from source.until((), self._text)
+            yield from cursor.until((), self._text)
 
     def _reasoning(self, thinking: Thinking) -> Steps[str]:
         """Returns the folded text from the first call marker on, which is not yet reported."""
-        source = self.source
+        cursor = self.cursor
         if not self._layout.continues:
-            yield from source.space()
+            yield from cursor.space()
         openers = (self._layout.format.calls.opener,) if self._layout.tools else ()
         sink = self._trimmed(self._thought)
-        found = yield from source.until((thinking.close, *openers), sink)
+        found = yield from cursor.until((thinking.close, *openers), sink)
         rest = ""
         if found in openers:
-            source.record()
-            yield from source.until((thinking.close,), len)
-            rest = self._held_space + source.recorded
-            source.stop_recording()
+            cursor.record()
+            yield from cursor.until((thinking.close,), len)
+            rest = self._held_space + cursor.recorded
+            cursor.stop_recording()
         self._held_space = ""
-        if (yield from source.accept(thinking.close)):
+        if (yield from cursor.accept(thinking.close)):
             self.phase = Phase.AFTER_REASONING
         return rest
 
     def _settle_reasoning(self, folded: str, *, answered: bool) -> None:
         """A call inside the reasoning counts if the model then ends its turn without an answer."""
-        if answered or self.source.cut_off:
+        if answered or self.cursor.cut_off:
             return self._thought(self._layout.markers.unfold(folded).rstrip())
         inner = Parser(replace(self._layout, start=Phase.ANSWER, bound=False))
         inner.push(folded)
         inner.close(cut_off=False)
-        self._thought(inner.piece.text.rstrip())
-        self.piece.tool_calls += inner.piece.tool_calls
-        self.piece.fragments += inner.piece.fragments
+        self._thought(inner.delta.text.rstrip())
+        self.delta.tool_calls += inner.delta.tool_calls
+        self.delta.fragments += inner.delta.fragments
         return None
 
     def _answer_with_calls(self, space: str) -> Steps[None]:
-        source, syntax = self.source, self._layout.format.calls
+        cursor, syntax = self.cursor, self._layout.format.calls
         text = self._trimmed(self._text)
-        text(space + (yield from source.space()))
+        text(space + (yield from cursor.space()))
         self.phase = Phase.ANSWER
-        if syntax.bare and (yield from source.sees("{")):
-            yield from self._calls(read_bare(source, self), text)
-        if self._layout.bound and not (yield from source.sees(syntax.opener)):
+        if syntax.bare and (yield from cursor.sees("{")):
+            yield from self._calls(read_bare(cursor, self), text)
+        if self._layout.bound and not (yield from cursor.sees(syntax.opener)):
             self._text("" if self._call_is_last else self._held_space)
-            yield from source.until((), self._text)
+            yield from cursor.until((), self._text)
             return
-        while (yield from source.until((syntax.opener,), text)):
+        while (yield from cursor.until((syntax.opener,), text)):
             self._enter_call()
-            if (yield from self._calls(syntax.read(source, self), text)):
+            if (yield from self._calls(syntax.read(cursor, self), text)):
                 # Whitespace around calls is layout, unless it parts two pieces of text.
-                space = yield from source.space()
+                space = yield from cursor.space()
                 self._held_space = (self._held_space or space) if self._has_text else ""
         self._text("" if self._call_is_last else self._held_space)
 
     def _calls(self, reading: Steps[None], text: Callable[[str], None]) -> Steps[bool]:
         """Whether the calls were sound. What was read of a broken one becomes text."""
-        self.source.record()
+        self.cursor.record()
         try:
             yield from reading
         except MalformedError:
-            text(self.source.stop_recording())
+            text(self.cursor.stop_recording())
             return False
         finally:
             self.in_call = False
             self._previewed = self._committed
-        self.source.stop_recording()
+        self.cursor.stop_recording()
         return True
 
     # Harmony's messages.
 
     def _messages(self) -> Steps[None]:
-        source = self.source
+        cursor = self.cursor
         resumed = {Phase.REASONING: "analysis", Phase.ANSWER: "final"}.get(self.phase)
         header = harmony.Header(resumed) if resumed else None
         written: set[Phase] = set()
-        while header is not None or (yield from source.peek()):
-            source.record()
-            header = header or (yield from harmony.read_header(source))
-            raw_header = source.stop_recording().removeprefix(harmony.NEXT_MESSAGE)
+        while header is not None or (yield from cursor.peek()):
+            cursor.record()
+            header = header or (yield from harmony.read_header(cursor))
+            raw_header = cursor.stop_recording().removeprefix(harmony.NEXT_MESSAGE)
             if header.recipient:
                 header = yield from self._call_message(header, raw_header)
             if header is not None:
                 yield from self._message_body(header, written)
-            while (yield from source.accept(*harmony.ENDINGS)):
-                yield from source.space()
+            while (yield from cursor.accept(*harmony.ENDINGS)):
+                yield from cursor.space()
             header = None
 
     def _call_message(self, header: harmony.Header, raw: str) -> Steps[harmony.Header | None]:
@@ -219,7 +219,7 @@ class Parser:
         if name in self._layout.tools:
             self._call_header = self._layout.markers.fold(harmony.call_header(name))
         broken: list[str] = []
-        reading = harmony.read_arguments(self.source, self, header.recipient)
+        reading = harmony.read_arguments(self.cursor, self, header.recipient)
         if (yield from self._calls(reading, broken.append)):
             return None
         return harmony.Header(loose_text=raw + "".join(broken))
@@ -242,7 +242,7 @@ class Parser:
         ends: tuple[str, ...] = (*harmony.ENDINGS, harmony.START, harmony.CHANNEL)
         if self._layout.bound and not is_reasoning:
             ends = tuple(end for end in ends if self._layout.markers.fold(end) != end)
-        yield from self.source.until(ends, add)
+        yield from self.cursor.until(ends, add)
         self.phase = Phase.AFTER_REASONING
 
     def _enter_call(self) -> None:
@@ -262,8 +262,8 @@ class Parser:
 
     def _text(self, text: str) -> None:
         if text:
-            self.piece.text += text
+            self.delta.text += text
             self._has_text, self._call_is_last = True, False
 
     def _thought(self, text: str) -> None:
-        self.piece.reasoning += text
+        self.delta.reasoning += text

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...options import Sampling
+from ...options import SamplingParams
 from ...results import ToolCallFragment
-from ..prompt import Piece
+from ..prompt import ParsedDelta
 from ..tokenizer.detokenizer import Detokenizer
-from ..tokenizer.stop_strings import Needles, StopCutter
+from ..tokenizer.stop_strings import StopCutter, StringMatcher
 from ..tokenizer.vocabulary import Vocabulary
-from .parser import Layout, Parser, Phase
+from .parser import OutputLayout, Parser, Phase
 
 
 class Reader:
@@ -20,9 +20,9 @@ class Reader:
     def __init__(
         self,
         vocabulary: Vocabulary,
-        layout: Layout,
-        sampling: Sampling,
-        stops: Needles | None,
+        layout: OutputLayout,
+        sampling: SamplingParams,
+        stops: StringMatcher | None,
         *,
         drops_first_space: bool,
     ) -> None:
@@ -42,25 +42,25 @@ class Reader:
         self._read(token)
         return self._matched
 
-    def feed(self, token_ids: Sequence[int]) -> Piece:
+    def feed(self, token_ids: Sequence[int]) -> ParsedDelta:
         # Token by token, so that the result does not depend on how many came in one step.
         return _joined([self._read(token) for token in token_ids if self._matched is None])
 
-    def finish(self, end_token: int | None) -> Piece:
+    def finish(self, end_token: int | None) -> ParsedDelta:
         if self._matched is not None:
-            return Piece()
+            return ParsedDelta()
         self.parser.push(self.detokenizer.flush())
         self.parser.close(cut_off=end_token is None)
-        piece = self._collect()
+        delta = self._collect()
         if self._cutter is not None:
-            piece.text += self._cutter.release()
+            delta.text += self._cutter.release()
         if end_token is not None and self._sampling.include_stop and self._matched is None:
             special = end_token in self._vocabulary.special_ids
             if not (special and self._sampling.skip_special_tokens):
-                piece.text += self._vocabulary.token_bytes(end_token).decode(errors="replace")
-        return _joined([piece])
+                delta.text += self._vocabulary.token_bytes(end_token).decode(errors="replace")
+        return _joined([delta])
 
-    def _read(self, token: int) -> Piece:
+    def _read(self, token: int) -> ParsedDelta:
         self.tokens += 1
         was_reasoning = self.parser.phase is Phase.REASONING
         if text := self.detokenizer.add(token):
@@ -70,28 +70,28 @@ class Reader:
         self.reasoning_tokens += was_reasoning and self.parser.phase is Phase.REASONING
         return self._collect()
 
-    def _collect(self) -> Piece:
-        piece, self.parser.piece = self.parser.piece, Piece()
-        if piece.text and self._cutter is not None:
+    def _collect(self) -> ParsedDelta:
+        delta, self.parser.delta = self.parser.delta, ParsedDelta()
+        if delta.text and self._cutter is not None:
             armed = self.tokens > self._sampling.min_tokens
-            piece.text = self._cutter.feed(piece.text, armed=armed)
+            delta.text = self._cutter.feed(delta.text, armed=armed)
             self._matched = self._cutter.matched
-        return piece
+        return delta
 
 
-def _joined(pieces: list[Piece]) -> Piece:
-    if len(pieces) == 1 and not pieces[0].fragments:
-        return pieces[0]
+def _joined(deltas: list[ParsedDelta]) -> ParsedDelta:
+    if len(deltas) == 1 and not deltas[0].fragments:
+        return deltas[0]
     # A fragment with a name starts a call; those after it go on with that call.
     runs: list[list[ToolCallFragment]] = []
-    for fragment in (fragment for piece in pieces for fragment in piece.fragments):
+    for fragment in (fragment for delta in deltas for fragment in delta.fragments):
         if fragment.name is not None or not runs:
             runs.append([])
         runs[-1].append(fragment)
     merged = [replace(run[0], arguments="".join(part.arguments for part in run)) for run in runs]
-    return Piece(
-        "".join(piece.text for piece in pieces),
-        "".join(piece.reasoning for piece in pieces),
-        [call for piece in pieces for call in piece.tool_calls],
+    return ParsedDelta(
+        "".join(delta.text for delta in deltas),
+        "".join(delta.reasoning for delta in deltas),
+        [call for delta in deltas for call in delta.tool_calls],
         merged,
     )

@@ -15,7 +15,7 @@ from ..grammar.lark import Lark, UnenforceableError, either
 from ..schemas import Schema
 from ..tools import ToolOffer
 from .guide import Rules
-from .parser import Layout, Phase
+from .parser import OutputLayout, Phase
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _MOST_REMEMBERED = 4096
 
 
 @dataclass(frozen=True)
-class Demands:
+class OutputConstraints:
     """What a request asks of its output."""
 
     constraint: Constraint | None = None
@@ -52,23 +52,25 @@ class RuleMaker:
         except UnenforceableError as error:
             raise InvalidRequestError(f"{constraint.option} cannot be enforced: {error}") from None
 
-    def rules(self, layout: Layout, demands: Demands, min_tokens: int) -> Rules | None:
+    def rules(
+        self, layout: OutputLayout, constraints: OutputConstraints, min_tokens: int
+    ) -> Rules | None:
         """None if the output is free throughout."""
-        format_, tools = layout.format, demands.tools
+        format_, tools = layout.format, constraints.tools
         reasons = format_.thinking is not None and layout.start in (Phase.OPENING, Phase.REASONING)
-        budget = demands.budget if reasons else None
-        if not (demands.bind or tools.callable or budget is not None):
+        budget = constraints.budget if reasons else None
+        if not (constraints.bind or tools.callable or budget is not None):
             return None
-        if demands.bind and min_tokens:
+        if constraints.bind and min_tokens:
             raise InvalidRequestError(
                 "min_tokens cannot go with a constraint or a forced tool call, which decide where "
                 "the reply ends. Put the length into the constraint."
             )
-        calls = self._calls_writer(layout, tools) if tools.callable else demands.whole
+        calls = self._calls_writer(layout, tools) if tools.callable else constraints.whole
         answer = None
-        if demands.constraint is not None:
-            answer = self.answer(demands.constraint)
-        answers = demands.whole is None and not tools.forced
+        if constraints.constraint is not None:
+            answer = self.answer(constraints.constraint)
+        answers = constraints.whole is None and not tools.forced
 
         def alternatives(lead: str) -> tuple[Grammar, ...]:
             """For what is not reasoning. `lead` is what Harmony writes before a header."""
@@ -80,7 +82,7 @@ class RuleMaker:
 
         lead = harmony.NEXT_MESSAGE if format_.channels else ""
         entering: dict[Phase, tuple[Grammar, ...]] = {}
-        if demands.bind:
+        if constraints.bind:
             entering[Phase.OPENING] = alternatives("")
             if not format_.channels:
                 entering[Phase.ANSWER] = entering[Phase.OPENING]
@@ -92,15 +94,15 @@ class RuleMaker:
         elif format_.channels and layout.start is Phase.ANSWER:
             raise InvalidRequestError("A forced call or tag cannot continue a Harmony answer.")
 
-        banned = self._compiler.end_token_ids if demands.bind else frozenset()
-        if demands.bind and format_.channels:
+        banned = self._compiler.end_token_ids if constraints.bind else frozenset()
+        if constraints.bind and format_.channels:
             close = layout.markers.fold(harmony.END)
             banned |= {id_ for char, id_ in layout.markers.id_of.items() if char != close}
-        has_gap = demands.bind and reasons and layout.trims_answer and not format_.channels
+        has_gap = constraints.bind and reasons and layout.trims_answer and not format_.channels
         spell = self._compiler.encoder.spell
         return Rules(
             entering,
-            optional_call=self._compile(layout, calls) if calls and not demands.bind else None,
+            optional_call=self._compile(layout, calls) if calls and not constraints.bind else None,
             parallel_calls=tools.parallel,
             banned_in_reasoning=banned,
             gap_tokens=frozenset(spell("\n") + spell("\n\n") if has_gap else ()),
@@ -110,16 +112,16 @@ class RuleMaker:
             min_tokens=min_tokens,
         )
 
-    def _compile(self, layout: Layout, writer: RuleWriter, lead: str = "") -> Grammar:
+    def _compile(self, layout: OutputLayout, writer: RuleWriter, lead: str = "") -> Grammar:
         lark = Lark(layout.markers)
         return self._compiler.compile(lark.source(f"{lark.exact(lead)} ({writer(lark)})"))
 
-    def _closing_tokens(self, layout: Layout) -> tuple[int, ...]:
+    def _closing_tokens(self, layout: OutputLayout) -> tuple[int, ...]:
         close = layout.format.thinking.close if layout.format.thinking else ""
         token = layout.markers.id_of.get(layout.markers.fold(close))
         return (token,) if token is not None else tuple(self._compiler.encoder.spell(close))
 
-    def _calls_writer(self, layout: Layout, tools: ToolOffer) -> RuleWriter:
+    def _calls_writer(self, layout: OutputLayout, tools: ToolOffer) -> RuleWriter:
         def writer(schemas: dict[str, Schema]) -> RuleWriter:
             # As JSON first: the other syntaxes rely on schemas that llguidance has accepted.
             lark = Lark(layout.markers)
@@ -164,7 +166,7 @@ def _arguments_schema(parameters: Schema) -> Schema:
     return schema
 
 
-def _reasoning_opener(layout: Layout) -> RuleWriter:
+def _reasoning_opener(layout: OutputLayout) -> RuleWriter:
     opener = layout.format.thinking.open if layout.format.thinking else ""
     if layout.format.channels:
         return lambda lark: lark.exact(opener)

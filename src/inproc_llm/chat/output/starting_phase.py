@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..formats import harmony
-from ..formats.base import Format
+from ..formats.base import ChatFormat
 from ..tokenizer.vocabulary import Vocabulary
 from .parser import Phase
 
@@ -13,7 +13,7 @@ from .parser import Phase
 _TAIL_TOKENS = 48
 
 
-def starting_phase(ids: Sequence[int], format_: Format, vocabulary: Vocabulary) -> Phase:
+def starting_phase(ids: Sequence[int], format_: ChatFormat, vocabulary: Vocabulary) -> Phase:
     thinking = format_.thinking
     if thinking is None:
         return Phase.OPENING

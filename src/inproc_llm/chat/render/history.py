@@ -15,7 +15,7 @@ from typing import Any
 from ...errors import unknown_name
 from ...results import Message
 from ..formats import PLAIN
-from ..formats.base import CallSyntax, Format
+from ..formats.base import CallSyntax, ChatFormat
 from ..messages import ROLES
 from .template import Template
 
@@ -38,7 +38,7 @@ def add_to_system(messages: list[Message], text: str) -> list[Message]:
 
 
 def fit(
-    messages: list[Message], template: Template, format_: Format, warn: Callable[[str], None]
+    messages: list[Message], template: Template, format_: ChatFormat, warn: Callable[[str], None]
 ) -> list[Message]:
     for role in {message["role"] for message in messages}.difference(ROLES):
         if not template.names_role(role):
@@ -56,7 +56,7 @@ def fit(
 
 
 def _fit_calls(
-    messages: list[Message], template: Template, format_: Format, warn: Callable[[str], None]
+    messages: list[Message], template: Template, format_: ChatFormat, warn: Callable[[str], None]
 ) -> list[Message]:
     native = format_.name != PLAIN.name and template.shows_calls
     if native:

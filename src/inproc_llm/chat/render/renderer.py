@@ -8,7 +8,7 @@ from typing import Any
 from ...errors import InvalidRequestError
 from .. import limits
 from ..formats import PLAIN
-from ..formats.base import Format
+from ..formats.base import ChatFormat
 from ..schemas import simplified
 from ..tokenizer.encoder import Encoder, PromptEncoder
 from . import history
@@ -23,7 +23,7 @@ _MOST_WARNINGS = 100
 class TemplateRenderer:
     """One template with the output format that goes with it."""
 
-    def __init__(self, encoder: Encoder, template: Template, format_: Format) -> None:
+    def __init__(self, encoder: Encoder, template: Template, format_: ChatFormat) -> None:
         self.format = format_
         self._template = template
         thinking = (format_.thinking.open, format_.thinking.close) if format_.thinking else ()

@@ -11,7 +11,7 @@ import codecs
 import re
 from collections.abc import Iterable
 
-from .stop_strings import Needles
+from .stop_strings import StringMatcher
 from .vocabulary import Vocabulary
 
 
@@ -27,7 +27,7 @@ class Markers:
         self.char_of = {ids[text]: char for text, char in self._chars.items()}
         self.id_of = {char: id_ for id_, char in self.char_of.items()}
         self._folded: dict[str, str] = {}
-        self._needles: dict[tuple[str, ...], Needles] = {}
+        self._matchers: dict[tuple[str, ...], StringMatcher] = {}
 
     def fold(self, text: str) -> str:
         """A format's own literal, as it appears in decoded output."""
@@ -35,10 +35,10 @@ class Markers:
             self._folded[text] = self._pattern.sub(lambda found: self._chars[found[0]], text)
         return self._folded[text]
 
-    def needles(self, texts: tuple[str, ...]) -> Needles:
-        if texts not in self._needles:
-            self._needles[texts] = Needles(map(self.fold, texts))
-        return self._needles[texts]
+    def string_matcher(self, texts: tuple[str, ...]) -> StringMatcher:
+        if texts not in self._matchers:
+            self._matchers[texts] = StringMatcher(map(self.fold, texts))
+        return self._matchers[texts]
 
     def unfold(self, text: str) -> str:
         return text if text.isascii() else text.translate(self._texts)

@@ -31,7 +31,7 @@ class Encoder:
         self.unspellable_ids = vocabulary.special_ids | {
             id_ for text, id_ in vocabulary.added.items() if len(text.strip()) > 1
         }
-        self._speller = Speller(vocabulary, self.unspellable_ids)
+        self._speller = PlainTextEncoder(vocabulary, self.unspellable_ids)
 
     def spell(self, text: str) -> list[int]:
         """Text from the middle of an output, in ordinary tokens only."""
@@ -61,7 +61,7 @@ class Encoder:
         return list(batch[0].ids)
 
 
-class Speller:
+class PlainTextEncoder:
     """Encodes text as if some added tokens did not exist."""
 
     def __init__(self, vocabulary: Vocabulary, without: frozenset[int]) -> None:
@@ -108,7 +108,7 @@ class PromptEncoder:
         # Templates cut messages at markers such as </think>, even where those are not tokens.
         guarded = [*controls, *(marker for marker in markers if marker in template)]
         self._pattern = re.compile("|".join(map(re.escape, guarded)) or "(?!)")
-        self._speller = Speller(vocabulary, self._control_ids)
+        self._speller = PlainTextEncoder(vocabulary, self._control_ids)
 
     def escape(self, value: Any) -> Any:
         """A copy of JSON-like data in which no string, key or value, holds a control token."""

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 
 
-class Needles:
+class StringMatcher:
     """Strings to look for."""
 
     def __init__(self, strings: Iterable[str]) -> None:
@@ -38,7 +38,7 @@ class Needles:
 class StopCutter:
     """Passes text on up to the first stop string, withholding what may become one."""
 
-    def __init__(self, stops: Needles, *, include_stop: bool) -> None:
+    def __init__(self, stops: StringMatcher, *, include_stop: bool) -> None:
         self._stops = stops
         self._include_stop = include_stop
         self._held = ""

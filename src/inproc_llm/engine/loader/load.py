@@ -28,10 +28,10 @@ from ..models.weights import Weights
 from ..ops import Ops, select_ops
 from .fingerprint import tensor_digest
 from .info import ModelInfo, describe
-from .sources import Source, open_source
+from .sources import ModelSource, open_source
 
 if TYPE_CHECKING:
-    from ..models.transformers_backend import Skeleton
+    from ..models.transformers_backend import MetaModel
 
 logger = logging.getLogger(__name__)
 
@@ -95,22 +95,26 @@ class _Plan:
     """Which code will run the model, and on which devices."""
 
     def __init__(
-        self, source: Source, settings: Settings, dtype: torch.dtype, device: torch.device | None
+        self,
+        source: ModelSource,
+        settings: Settings,
+        dtype: torch.dtype,
+        device: torch.device | None,
     ) -> None:
         """Without a `device`, the settings' `device_map` decides."""
         self._source, self._settings, self._dtype = source, settings, dtype
         self.digests: dict[str, bytes] = {}
         self._stored_dtype = torch.int8 if settings.quantize else dtype
-        self._skeleton: Skeleton | None = None
+        self._meta_model: MetaModel | None = None
         """Set if transformers' code will run the model, and not our decoder."""
         reason = "It has its own class." if source.custom_class else why_not_native(source.config)
         if device is None and reason is None and self._fits_first_gpu():
             device = torch.device("cuda", 0)
         if reason is not None:
-            self._skeleton = self._make_skeleton(reason)
+            self._meta_model = self._make_meta_model(reason)
         elif device is None:
             try:
-                self._skeleton = self._make_skeleton("device_map may use several devices.")
+                self._meta_model = self._make_meta_model("device_map may use several devices.")
             except UnsupportedModelError as error:
                 raise UnsupportedModelError(
                     f"{source.name} runs on one device only, so device_map cannot spread it. "
@@ -118,14 +122,14 @@ class _Plan:
                 ) from error
         self._placement = self._spread() if device is None else Placement({"": device})
         if reason is None and self._placement.only_device is not None:
-            self._skeleton = None
+            self._meta_model = None
 
     def check_room(self) -> None:
         needs: Mapping[torch.device, int]
-        if self._skeleton is None:
+        if self._meta_model is None:
             needs = {self._placement.device_of(""): self._decoder_bytes()}
         else:
-            needs = self._skeleton.weight_bytes(self._placement, self._stored_dtype.itemsize)
+            needs = self._meta_model.weight_bytes(self._placement, self._stored_dtype.itemsize)
         for device, size in needs.items():
             if size > (room := available_bytes(device)):
                 smaller = "" if self._settings.quantize else "quantize='int8', "
@@ -141,15 +145,15 @@ class _Plan:
             device: select_ops(device, self._dtype, settings.backend)
             for device in set(self._placement.devices.values())
         }
-        if self._skeleton is None:
+        if self._meta_model is None:
             (only_ops,) = ops.values()
             decoder = build_decoder(source.config, only_ops, settings.quantize, tensors)
             self._fill(decoder.weights, tensors)
             return decoder
-        from ..models.transformers_backend import Adapter
+        from ..models.transformers_backend import TransformersModel
 
-        tensors = self._skeleton.adopt(tensors)
-        adapter = Adapter(self._skeleton, self._placement, ops, settings.quantize)
+        tensors = self._meta_model.adopt(tensors)
+        adapter = TransformersModel(self._meta_model, self._placement, ops, settings.quantize)
         self._fill(adapter.weights, tensors)
         adapter.prepare(context)
         return adapter
@@ -178,8 +182,8 @@ class _Plan:
             return False
         return self._decoder_bytes() <= room_for_weights()[0]
 
-    def _make_skeleton(self, reason: str) -> Skeleton:
-        from ..models.transformers_backend import Skeleton
+    def _make_meta_model(self, reason: str) -> MetaModel:
+        from ..models.transformers_backend import MetaModel
 
         source, settings = self._source, self._settings
         if getattr(source.config, "quantization_config", None):
@@ -189,14 +193,14 @@ class _Plan:
             )
         logger.info("%s runs through transformers' modelling code. %s", source.name, reason)
         trusted = source.folder if settings.trust_remote_code else None
-        return Skeleton(source.config, settings.max_context, trusted, source.custom_class)
+        return MetaModel(source.config, settings.max_context, trusted, source.custom_class)
 
     def _spread(self) -> Placement:
         from ..models.transformers_backend.device_map import infer_device_map, place
 
-        assert self._skeleton is not None
+        assert self._meta_model is not None
         device_map = self._settings.device_map
         if isinstance(device_map, str):
             room = room_for_weights()
-            device_map = infer_device_map(self._skeleton, device_map, room, self._stored_dtype)
-        return place(self._skeleton, device_map)
+            device_map = infer_device_map(self._meta_model, device_map, room, self._stored_dtype)
+        return place(self._meta_model, device_map)

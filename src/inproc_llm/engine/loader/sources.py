@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     name: str
     folder: Path | None
     config: Any
@@ -37,7 +37,7 @@ class Source:
     """The class of a model in memory, if it is not one of transformers' own."""
 
 
-def open_source(model: Any, settings: Settings) -> Source:
+def open_source(model: Any, settings: Settings) -> ModelSource:
     given = settings.tokenizer
     if given is not None and not isinstance(given, PreTrainedTokenizerBase):
         wanted = "a transformers tokenizer, such as AutoTokenizer.from_pretrained(name)"
@@ -49,7 +49,7 @@ def open_source(model: Any, settings: Settings) -> Source:
     raise checks.invalid("model", "a hub id, a folder or a transformers model", model)
 
 
-def _from_files(files: ModelFiles, settings: Settings) -> Source:
+def _from_files(files: ModelFiles, settings: Settings) -> ModelSource:
     raw = files.read_config()
     with files.as_plain_text() as folder:
         config = read_config(folder, raw, files.name, settings.trust_remote_code)
@@ -62,7 +62,9 @@ def _from_files(files: ModelFiles, settings: Settings) -> Source:
     # Older models keep their sampling defaults in the config.
     generation = files.read_json("generation_config.json") or raw
     dtype = config.dtype or config.get_text_config().dtype
-    return Source(files.name, files.folder, config, generation, dtype, tokenizer, files.tensors)
+    return ModelSource(
+        files.name, files.folder, config, generation, dtype, tokenizer, files.tensors
+    )
 
 
 def _read_tokenizer(files: ModelFiles, config: Any, trust_remote_code: bool) -> Any:
@@ -85,7 +87,7 @@ def _read_tokenizer(files: ModelFiles, config: Any, trust_remote_code: bool) -> 
     return tokenizer
 
 
-def _from_memory(model: Any, settings: Settings) -> Source:
+def _from_memory(model: Any, settings: Settings) -> ModelSource:
     from transformers import PreTrainedModel  # Slow, but whoever holds a model has imported it.
 
     kind = type(model).__name__
@@ -118,7 +120,7 @@ def _from_memory(model: Any, settings: Settings) -> Source:
     if _has_user_hooks(model):
         logger.warning("The hooks on %s are not copied: the engine runs its weights only.", name)
     is_stock = type(model).__module__.startswith("transformers.models.")
-    return Source(
+    return ModelSource(
         name=name,
         folder=None,
         config=config,

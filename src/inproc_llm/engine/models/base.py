@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from ..ops import Ops
-from ..ops.types import Batch
+from ..ops.types import ForwardBatch
 from .weights import Weights
 
 
 @dataclass(frozen=True)
-class CachePart:
+class CacheSpec:
     """A tensor of the cache: one entry of `shape` for each page, or for each running sequence.
 
     State that is kept by slot cannot be rewound or shared, so a model that has any runs without
@@ -37,7 +37,7 @@ class Model(Protocol):
     ops: Ops
     """The back end that takes the step's inputs and samples its logits."""
     weights: Weights
-    cache_parts: Sequence[CachePart]
+    cache_specs: Sequence[CacheSpec]
     layer_count: int
     hidden_size: int
     vocab_size: int
@@ -45,11 +45,14 @@ class Model(Protocol):
     """Whether `forward` and `logits` keep the rules of a `Stage`."""
 
     def forward(
-        self, batch: Batch, cache: Sequence[Tensor], taps: dict[int, Tensor] | None = None
+        self,
+        batch: ForwardBatch,
+        cache: Sequence[Tensor],
+        aux_hidden_states: dict[int, Tensor] | None = None,
     ) -> Tensor:
-        """The final hidden state of each row. `cache` has a tensor for each of `cache_parts`.
+        """The final hidden state of each row. `cache` has a tensor for each of `cache_specs`.
 
-        Each key of `taps` gets that layer's hidden states, numbered as in transformers. A layer
+        Each key of `aux_hidden_states` gets that layer's hidden states, numbered as in transformers. A layer
         must cache the keys of all rows before it attends, since sequences share pages in a step.
         """
 

@@ -19,9 +19,9 @@ _SCALED_ROTARY_TYPES = ("linear", "llama3", "yarn")
 
 
 @dataclass(frozen=True)
-class MixtureShape:
+class MoEShape:
     count: int
-    active: int
+    top_k: int
     size: int
     """The inner width of an expert."""
     renormalize: bool
@@ -49,12 +49,12 @@ class LayerShape:
     """0 is full attention."""
     delta: DeltaShape | None
     """In place of attention."""
-    mixture: MixtureShape | None
+    mixture: MoEShape | None
     """In place of the one MLP."""
 
 
 @dataclass(frozen=True)
-class Architecture:
+class ModelConfig:
     vocab_size: int
     hidden_size: int
     mlp_size: int
@@ -75,7 +75,7 @@ class Architecture:
     rotary_scale: float
 
 
-def read_architecture(outer_config: Any, expanded: bool = False) -> Architecture:
+def read_model_config(outer_config: Any, expanded: bool = False) -> ModelConfig:
     """Raises `UnsupportedModelError`, with the reason, for what our decoder cannot run.
 
     `expanded` weights are plain numbers, even if the config still says MXFP4.
@@ -92,7 +92,7 @@ def read_architecture(outer_config: Any, expanded: bool = False) -> Architecture
     attention_bias = family not in ("mistral", "qwen2") and bool(config.attention_bias)
     frequencies, scale = _rotary(config, head_dim)
     mxfp4 = _is_mxfp4(outer_config) and not expanded
-    return Architecture(
+    return ModelConfig(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         mlp_size=getattr(config, "intermediate_size", 0),
@@ -155,17 +155,17 @@ def _layer(config: Any, index: int, mxfp4: bool) -> LayerShape:
     raise UnsupportedModelError(f"Layers of type {kind!r} are not supported in {family}.")
 
 
-def _mixture(config: Any, index: int, mxfp4: bool) -> MixtureShape | None:
+def _mixture(config: Any, index: int, mxfp4: bool) -> MoEShape | None:
     family = config.model_type
     if family not in ("gpt_oss", "qwen3_moe", "qwen3_5_moe_text") or not config.num_experts:
         return None
-    count, active = config.num_experts, config.num_experts_per_tok
-    if not 0 < active <= count:
-        raise UnsupportedModelError(f"The config sends each token to {active} of {count} experts.")
+    count, top_k = config.num_experts, config.num_experts_per_tok
+    if not 0 < top_k <= count:
+        raise UnsupportedModelError(f"The config sends each token to {top_k} of {count} experts.")
     if family == "gpt_oss":
-        return MixtureShape(
+        return MoEShape(
             count,
-            active,
+            top_k,
             config.intermediate_size,
             renormalize=True,
             gpt_oss=True,
@@ -176,10 +176,10 @@ def _mixture(config: Any, index: int, mxfp4: bool) -> MixtureShape | None:
         )
     size = config.moe_intermediate_size
     if family == "qwen3_5_moe_text":
-        return MixtureShape(count, active, size, True, config.shared_expert_intermediate_size)
+        return MoEShape(count, top_k, size, True, config.shared_expert_intermediate_size)
     if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
         return None
-    return MixtureShape(count, active, size, bool(config.norm_topk_prob))
+    return MoEShape(count, top_k, size, bool(config.norm_topk_prob))
 
 
 def _rotary(config: Any, head_dim: int) -> tuple[Tensor, float]:

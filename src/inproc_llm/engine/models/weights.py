@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...errors import InvalidRequestError, ModelLoadError
 from ..ops import Ops, quantization
-from ..ops.types import Format, Matrix, Norm
+from ..ops.types import LinearWeight, Norm, QuantFormat
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Weights:
     """Allocates a model's weights, empty, and remembers which checkpoint tensor goes where."""
 
     def __init__(self, quantize: str | None = None) -> None:
-        self.format: Format = "int8" if quantize == "int8" else "dense"
+        self.format: QuantFormat = "int8" if quantize == "int8" else "dense"
         self.parameters: dict[str, Parameter] = {}
         """Under the names and in the shapes of a transformers state dict."""
         self.pieces: dict[str, dict[str, Parameter]] = {}
@@ -49,8 +49,8 @@ class Weights:
     # Allocating
 
     def new_matrix(
-        self, ops: Ops, outputs: int, inputs: int, bias: bool, format: Format | None = None
-    ) -> Matrix:
+        self, ops: Ops, outputs: int, inputs: int, bias: bool, format: QuantFormat | None = None
+    ) -> LinearWeight:
         """A matrix that the caller names parameters for."""
         format = format or self.format
         if format == "dense":
@@ -66,8 +66,8 @@ class Weights:
         parts: Mapping[str, int],
         inputs: int,
         bias: bool = False,
-        format: Format | None = None,
-    ) -> Matrix:
+        format: QuantFormat | None = None,
+    ) -> LinearWeight:
         """One matrix for several linear layers on the same input, given as name to outputs."""
         matrix = self.new_matrix(ops, sum(parts.values()), inputs, bias, format)
         first = 0
@@ -150,12 +150,12 @@ class Weights:
         return found
 
 
-def write_weights(ops: Ops, matrix: Matrix, first: int, values: Tensor) -> None:
+def write_weights(ops: Ops, matrix: LinearWeight, first: int, values: Tensor) -> None:
     """Set some outputs from floating-point weights, which are quantised if the matrix is."""
     if matrix.format == "dense":
         ops.write_matrix(matrix, first, values)
         return
-    step = quantization.block_outputs(matrix.inputs)
+    step = quantization.block_outputs(matrix.in_features)
     for start in range(0, len(values), step):
         block = values[start : start + step].to(ops.device)
         codes, scales = quantization.quantize(block, matrix.format)
@@ -163,7 +163,7 @@ def write_weights(ops: Ops, matrix: Matrix, first: int, values: Tensor) -> None:
         ops.write_scales(matrix, first + start, scales)
 
 
-def write_bias(matrix: Matrix, first: int, values: Tensor) -> None:
+def write_bias(matrix: LinearWeight, first: int, values: Tensor) -> None:
     assert matrix.bias is not None
     matrix.bias[first : first + len(values)].copy_(values)
 

@@ -7,10 +7,10 @@ import logging
 import torch
 
 from ..memory import is_out_of_memory
-from .host_io import Lane, OverlappedLane
+from .host_io import AsyncHostIO, HostIO
 from .reference.ops import Ops
 
-__all__ = ["Ops", "select_lane", "select_ops"]
+__all__ = ["Ops", "select_host_io", "select_ops"]
 
 logger = logging.getLogger(__name__)
 
@@ -57,9 +57,9 @@ def _cuda_ops(device: torch.device, dtype: torch.dtype) -> Ops:
     return ops
 
 
-def select_lane(ops: Ops, input_words: int, most_tokens: int) -> Lane:
+def select_host_io(ops: Ops, input_words: int, most_tokens: int) -> HostIO:
     if ops.device.type != "cuda":
-        return Lane(ops, input_words)
-    from .cuda.stream import CudaQueue
+        return HostIO(ops, input_words)
+    from .cuda.stream import CudaStream
 
-    return OverlappedLane(ops, CudaQueue(ops.device), input_words, most_tokens)
+    return AsyncHostIO(ops, CudaStream(ops.device), input_words, most_tokens)

@@ -14,7 +14,7 @@ from ..memory import map_zeros
 from .reference.ops import Ops
 
 
-class Lane:
+class HostIO:
     """For a device whose calls return when their work is done."""
 
     overlaps = False
@@ -45,8 +45,8 @@ class Lane:
         """Return once the device has done all that it was given."""
 
 
-class Marker(Protocol):
-    """A place in a `DeviceQueue`."""
+class DeviceEvent(Protocol):
+    """A place in a `DeviceStream`."""
 
     def set(self) -> None:
         """Move it behind all that is in the queue now."""
@@ -55,7 +55,7 @@ class Marker(Protocol):
         """Return once the device has passed it; at once if it was never set."""
 
 
-class DeviceQueue(Protocol):
+class DeviceStream(Protocol):
     """Work that a device does in order, some time after it is given."""
 
     def attach(self) -> None: ...
@@ -65,7 +65,7 @@ class DeviceQueue(Protocol):
 
     def copy(self, target: Tensor, source: Tensor, words: int) -> None: ...
 
-    def new_marker(self) -> Marker: ...
+    def new_event(self) -> DeviceEvent: ...
 
     def wait(self) -> None:
         """Return once the calling thread's work is done."""
@@ -75,36 +75,36 @@ class DeviceQueue(Protocol):
 class _Buffer:
     tensor: Tensor
     words: memoryview
-    copied: Marker
+    copied: DeviceEvent
 
 
-class OverlappedLane(Lane):
+class AsyncHostIO(HostIO):
     """One transfer each way a step, and no wait but for the tokens. Two steps may be in flight."""
 
     overlaps = True
 
-    def __init__(self, ops: Ops, queue: DeviceQueue, input_words: int, most_tokens: int) -> None:
+    def __init__(self, ops: Ops, stream: DeviceStream, input_words: int, most_tokens: int) -> None:
         super().__init__(ops, input_words)
         self.inputs = torch.zeros_like(self.inputs)  # Never the host's own memory.
-        self._queue = queue
+        self._stream = stream
         self._to_device = itertools.cycle([self._new_buffer(input_words) for _ in range(2)])
         self._token_buffers = [self._new_buffer(most_tokens) for _ in range(2)]
         self._to_host = itertools.cycle(self._token_buffers)
 
     def attach(self) -> None:
-        self._queue.attach()
+        self._stream.attach()
 
     def send(self, count: int) -> None:
         buffer = next(self._to_device)
         buffer.copied.wait()
         buffer.words[:count] = self.words[:count]
-        self._queue.copy(self.inputs, buffer.tensor, count)
+        self._stream.copy(self.inputs, buffer.tensor, count)
         buffer.copied.set()
 
     def fetch(self, tokens: Tensor, count: int) -> Callable[[], list[int]]:
         buffer = next(self._to_host)
         if count:
-            self._queue.copy(buffer.tensor, tokens, count)
+            self._stream.copy(buffer.tensor, tokens, count)
         buffer.copied.set()
 
         def read() -> list[int]:
@@ -116,8 +116,8 @@ class OverlappedLane(Lane):
     def wait(self) -> None:
         for buffer in self._token_buffers:  # Steps, whichever thread launched them.
             buffer.copied.wait()
-        self._queue.wait()
+        self._stream.wait()
 
     def _new_buffer(self, words: int) -> _Buffer:
-        tensor = self._queue.pinned(words)
-        return _Buffer(tensor, tensor.numpy().data, self._queue.new_marker())
+        tensor = self._stream.pinned(words)
+        return _Buffer(tensor, tensor.numpy().data, self._stream.new_event())

@@ -11,14 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .types import GROUP_SIZES, Format, Matrix
+from .types import GROUP_SIZES, LinearWeight, QuantFormat
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _EXPONENT_BIAS = 127
 _BLOCK_WEIGHTS = 2**21
 
 
-def empty(outputs: int, inputs: int, format: Format, device: torch.device) -> tuple[Tensor, Tensor]:
+def empty(
+    outputs: int, inputs: int, format: QuantFormat, device: torch.device
+) -> tuple[Tensor, Tensor]:
     groups = -(-inputs // GROUP_SIZES[format])
     if format == "int8":
         codes = torch.empty(outputs, inputs, dtype=torch.int8, device=device)
@@ -32,7 +34,7 @@ def block_outputs(inputs: int) -> int:
     return max(_BLOCK_WEIGHTS // inputs // 32, 1) * 32
 
 
-def quantize(weights: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+def quantize(weights: Tensor, format: QuantFormat) -> tuple[Tensor, Tensor]:
     """The nearest codes, and their scales."""
     size, inputs = GROUP_SIZES[format], weights.shape[1]
     # The one float32 copy: further ones would take a third of the time.
@@ -50,7 +52,7 @@ def quantize(weights: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     return codes[:, 0::2] | codes[:, 1::2] << 4, (exponents + _EXPONENT_BIAS).to(torch.uint8)
 
 
-def dequantize(codes: Tensor, scales: Tensor, format: Format) -> Tensor:
+def dequantize(codes: Tensor, scales: Tensor, format: QuantFormat) -> Tensor:
     """The weights, in float32."""
     if format == "mxfp4":
         levels = torch.tensor(_E2M1, device=codes.device)
@@ -60,16 +62,16 @@ def dequantize(codes: Tensor, scales: Tensor, format: Format) -> Tensor:
     return codes * scales.repeat_interleave(GROUP_SIZES[format], dim=1)[:, : codes.shape[1]]
 
 
-def read(matrix: Matrix, outputs: slice | Tensor, dtype: torch.dtype) -> Tensor:
+def read(matrix: LinearWeight, outputs: slice | Tensor, dtype: torch.dtype) -> Tensor:
     """Some outputs' weights, of a matrix in any format."""
     if matrix.scales is None:
         return matrix.data[outputs]
     return dequantize(matrix.data[outputs], matrix.scales[outputs], matrix.format).to(dtype)
 
 
-def linear(x: Tensor, matrix: Matrix, first: int, count: int) -> Tensor:
+def linear(x: Tensor, matrix: LinearWeight, first: int, count: int) -> Tensor:
     """The product with `count` outputs from `first`, of a matrix in any format."""
-    end, step = first + count, block_outputs(matrix.inputs)
+    end, step = first + count, block_outputs(matrix.in_features)
     products = []
     for start in range(first, end, step):
         block = slice(start, min(start + step, end))

@@ -12,7 +12,7 @@ SAMPLE_ROW = struct.Struct("=fffiQi4x")
 """A row of `Ops.sample`'s settings: temperature, top_p, min_p, top_k, seed, position."""
 SAMPLE_ROW_WORDS = SAMPLE_ROW.size // 4
 
-Format = Literal["dense", "int8", "mxfp4"]
+QuantFormat = Literal["dense", "int8", "mxfp4"]
 """How a matrix keeps its weights. A quantised weight is its code times its group's scale."""
 GROUP_SIZES = {"int8": 128, "mxfp4": 32}
 """Consecutive inputs of one output that share a scale. The last int8 group may be shorter."""
@@ -21,7 +21,7 @@ EXPERT_ALIGNMENT = 32
 
 
 @dataclass(frozen=True)
-class Batch:
+class ForwardBatch:
     """The layout of a step, in int32 tensors. Sequences lie end to end, a row a token.
 
     Unused sequence entries have no rows. Rows past the last sequence are padding: they have
@@ -30,28 +30,28 @@ class Batch:
 
     token_ids: Tensor
     positions: Tensor
-    slots: Tensor
+    slot_mapping: Tensor
     """Where each row's keys and values go: `page * PAGE_SIZE + offset`."""
-    row_starts: Tensor
-    """Sequence `s` has the rows from `row_starts[s]` to `row_starts[s + 1]`."""
-    lengths: Tensor
+    query_start_loc: Tensor
+    """Sequence `s` has the rows from `query_start_loc[s]` to `query_start_loc[s + 1]`."""
+    seq_lens: Tensor
     """Tokens in each sequence, this step's included."""
-    state_slots: Tensor
+    state_indices: Tensor
     """Each sequence's place in the caches of recurrent layers. Slot 0 is for padding."""
-    page_starts: Tensor
-    """Where each sequence's pages begin in `pages`."""
-    pages: Tensor
+    kv_indptr: Tensor
+    """Where each sequence's pages begin in `kv_indices`."""
+    kv_indices: Tensor
 
 
 @dataclass(frozen=True)
-class Matrix:
+class LinearWeight:
     """The weights of a linear layer. Only the back end that made it knows the layout of `data`."""
 
     data: Tensor
     bias: Tensor | None
-    outputs: int
-    inputs: int
-    format: Format = "dense"
+    out_features: int
+    in_features: int
+    format: QuantFormat = "dense"
     scales: Tensor | None = None
     """Of a quantised matrix, whose `data` holds the codes."""
 
@@ -61,14 +61,14 @@ class Experts:
     """The gated MLPs of a mixture, stacked along the outputs of two matrices."""
 
     count: int
-    active: int
+    top_k: int
     """How many experts each row goes to."""
     renormalize: bool
     """Whether the router's softmax is over the chosen experts, and not over all."""
-    gate_up: Matrix
-    """Expert `e` has `down.inputs` gate outputs from `e * gate_up_stride`, then as many up."""
-    down: Matrix
-    """Expert `e` has `gate_up.inputs` outputs from `e * down_stride`."""
+    gate_up: LinearWeight
+    """Expert `e` has `down.in_features` gate outputs from `e * gate_up_stride`, then as many up."""
+    down: LinearWeight
+    """Expert `e` has `gate_up.in_features` outputs from `e * down_stride`."""
     limit: float = 0.0
     """0: `silu(gate) * up`. Otherwise gate is capped at it and up clamped to plus or minus it,
     and the activation is `gate * sigmoid(alpha * gate) * (up + 1)`."""
@@ -76,29 +76,29 @@ class Experts:
 
     @property
     def gate_up_stride(self) -> int:
-        return self.gate_up.outputs // self.count
+        return self.gate_up.out_features // self.count
 
     @property
     def down_stride(self) -> int:
-        return self.down.outputs // self.count
+        return self.down.out_features // self.count
 
 
 @dataclass(frozen=True)
-class DeltaHeads:
+class DeltaParams:
     """One Gated DeltaNet layer's shape. Neighbouring value heads share a query and key head."""
 
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
-    log_rates: Tensor
+    A_log: Tensor
     """For each value head, in float32, the logarithm of the rate at which its state decays."""
-    step_bias: Tensor
+    dt_bias: Tensor
     """For each value head, in float32."""
 
 
 @dataclass(frozen=True)
-class Heads:
+class AttentionParams:
     """One attention layer's shape and scoring."""
 
     query_heads: int

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..memory import available_bytes, is_out_of_memory, reserve
-from ..models.base import CachePart
+from ..models.base import CacheSpec
 
 # Each move voids the recordings, so the first is a long one.
 _FIRST_SIZE = {"page": 256, "slot": 4}
@@ -21,7 +21,7 @@ def grows_by_copying(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
-class KvCache:
+class KVCache:
     """A tensor for each part, with entry 0 set aside for padding.
 
     On an accelerator a tensor is doubled and copied, one part at a time. `on_move` is told first
@@ -30,7 +30,7 @@ class KvCache:
 
     def __init__(
         self,
-        parts: Sequence[CachePart],
+        parts: Sequence[CacheSpec],
         max_pages: int,
         max_slots: int,
         on_move: Callable[[], None],
@@ -64,7 +64,7 @@ class KvCache:
         self.tensors[:] = [self._smallest(part) for part in self.parts]
         self._return_memory()
 
-    def _smallest(self, part: CachePart) -> Tensor:
+    def _smallest(self, part: CacheSpec) -> Tensor:
         if grows_by_copying(part.device):
             return torch.zeros((1, *part.shape), dtype=part.dtype, device=part.device)
         return reserve((self._most[part.per] + 1, *part.shape), part.dtype)

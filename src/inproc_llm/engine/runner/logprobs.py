@@ -11,16 +11,16 @@ from torch import Tensor
 from ..memory import in_pieces
 from ..models.base import Model
 from ..ops import Ops
-from ..scheduler.scheduler import Chunk
+from ..scheduler.scheduler import ScheduledSeq
 from ..scheduler.sequence import Sequence
 from ..types import RawLogprob
-from .model_runner import Launched
+from .model_runner import InFlightStep
 
 # Logits of a long prompt would not fit in memory at once.
 _PROMPT_ROWS_AT_ONCE = 128
 
 
-def inspect_step(model: Model, step: Launched) -> None:
+def inspect_step(model: Model, step: InFlightStep) -> None:
     """Call once the step's tokens are accepted."""
     wanted: list[tuple[Sequence, int, int]] = []
     first_row = first_output = 0
@@ -46,7 +46,7 @@ def inspect_step(model: Model, step: Launched) -> None:
     in_pieces(add_logprobs, wanted)
 
 
-def _inspect_rows(model: Model, step: Launched, chunk: Chunk, first_row: int) -> None:
+def _inspect_rows(model: Model, step: InFlightStep, chunk: ScheduledSeq, first_row: int) -> None:
     """Take the positions that are new: not rejected drafts, and not run before a preemption."""
     seq, ops = chunk.sequence, model.ops
     begin, end = max(chunk.start, seq.inspected), chunk.valid_end
@@ -55,7 +55,7 @@ def _inspect_rows(model: Model, step: Launched, chunk: Chunk, first_row: int) ->
     seq.inspected = end
     shift = first_row - chunk.start
     for layer, parts in seq.hidden_states.items():
-        rows = step.taps[layer % (model.layer_count + 1)][begin + shift : end + shift]
+        rows = step.aux_hidden_states[layer % (model.layer_count + 1)][begin + shift : end + shift]
         parts.append(rows.to("cpu", torch.float32, copy=True))
     if seq.prompt_logprobs is None:
         return

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
+from collections import abc
 from dataclasses import dataclass
 
 import torch
@@ -13,8 +13,8 @@ from ...errors import LLMError
 from ..memory import in_pieces
 from ..ops import Ops
 from ..ops.types import SAMPLE_ROW_WORDS, LogitEdits
-from ..scheduler.scheduler import Chunk
-from ..scheduler.sequence import Sequence as Sample
+from ..scheduler.scheduler import ScheduledSeq
+from ..scheduler.sequence import Sequence
 from .input_buffers import sample_row
 
 
@@ -22,13 +22,15 @@ from .input_buffers import sample_row
 class _Cursor:
     """A steered sequence's next output row, and the draft that is left to check."""
 
-    seq: Sample
+    seq: Sequence
     row: int
     draft: list[int]
     mask: bytes | None = None
 
 
-def accept_tokens(ops: Ops, plan: Sequence[Chunk], logits: Tensor, sampled: list[int]) -> None:
+def accept_tokens(
+    ops: Ops, plan: abc.Sequence[ScheduledSeq], logits: Tensor, sampled: list[int]
+) -> None:
     """Append to each sequence the tokens that it would have sampled with no draft.
 
     Each row's noise depends on its position alone, so taking the model's own samples for as long
@@ -39,7 +41,7 @@ def accept_tokens(ops: Ops, plan: Sequence[Chunk], logits: Tensor, sampled: list
     for seq, _, token_ids, outputs in plan:
         if not outputs or seq.ended or seq.error is not None:
             pass
-        elif seq.steered:
+        elif seq.needs_logit_processing:
             cursors.append(_Cursor(seq, row, token_ids[len(token_ids) - outputs + 1 :]))
         elif outputs == 1:
             _accept(seq, sampled[row], None)
@@ -50,12 +52,12 @@ def accept_tokens(ops: Ops, plan: Sequence[Chunk], logits: Tensor, sampled: list
         row += outputs
     # Steering depends on the tokens before, so these go one draft position at a time.
     while cursors:
-        steered = [cursor for cursor in cursors if _is_steered_now(cursor)]
-        in_pieces(lambda some: _resample(ops, some, logits, sampled), steered)
+        needs_logit_processing = [cursor for cursor in cursors if _is_steered_now(cursor)]
+        in_pieces(lambda some: _resample(ops, some, logits, sampled), needs_logit_processing)
         cursors = [cursor for cursor in cursors if _advance(cursor, sampled[cursor.row])]
 
 
-def _accept(seq: Sample, token: int, drafted: int | None) -> bool:
+def _accept(seq: Sequence, token: int, drafted: int | None) -> bool:
     """Append a token, and say whether the next row of the draft is still valid."""
     if token < 0:
         seq.error = LLMError(
@@ -90,7 +92,7 @@ def _is_steered_now(cursor: _Cursor) -> bool:
     return cursor.mask is not None or penalised or bool(seq.sampling.logits_processors)
 
 
-def _resample(ops: Ops, cursors: Sequence[_Cursor], logits: Tensor, sampled: list[int]) -> None:
+def _resample(ops: Ops, cursors: abc.Sequence[_Cursor], logits: Tensor, sampled: list[int]) -> None:
     if not cursors:
         return
     rows = ops.upload(array("i", [cursor.row for cursor in cursors]))
@@ -110,7 +112,7 @@ def _resample(ops: Ops, cursors: Sequence[_Cursor], logits: Tensor, sampled: lis
     _resample(ops, stuck, logits, sampled)
 
 
-def _edits(ops: Ops, cursors: Sequence[_Cursor], width: int) -> LogitEdits:
+def _edits(ops: Ops, cursors: abc.Sequence[_Cursor], width: int) -> LogitEdits:
     starts, tokens, penalties, shifts = array("i", [0]), array("i"), array("f"), array("f")
     for cursor in cursors:
         if (own := cursor.seq.penalties) is not None:

@@ -6,13 +6,13 @@ import math
 from array import array
 from collections.abc import Iterable
 
-from ...options import Sampling
+from ...options import SamplingParams
 
 
 class Penalties:
     """Parallel arrays with an entry for each affected token, as `LogitEdits` takes them."""
 
-    def __init__(self, sampling: Sampling, prompt: Iterable[int], stop_tokens: Iterable[int]):
+    def __init__(self, sampling: SamplingParams, prompt: Iterable[int], stop_tokens: Iterable[int]):
         self.tokens = array("i")
         self.penalties = array("f")
         self.shifts = array("f")
@@ -30,7 +30,7 @@ class Penalties:
 
     @classmethod
     def if_needed(
-        cls, sampling: Sampling, prompt: Iterable[int], stop_tokens: Iterable[int]
+        cls, sampling: SamplingParams, prompt: Iterable[int], stop_tokens: Iterable[int]
     ) -> Penalties | None:
         needed = _lasts(sampling) or sampling.min_tokens
         return cls(sampling, prompt, stop_tokens) if needed else None
@@ -71,7 +71,7 @@ class Penalties:
         self.shifts[self._entry(token)] = -math.inf if token in self._banned else shift
 
 
-def _lasts(sampling: Sampling) -> bool:
+def _lasts(sampling: SamplingParams) -> bool:
     return bool(
         sampling.logit_bias
         or sampling.presence_penalty

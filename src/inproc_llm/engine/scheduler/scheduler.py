@@ -10,14 +10,14 @@ from itertools import islice
 from typing import NamedTuple
 
 from ..limits import PAGE_SIZE, StepLimits, pages_for
-from .page_pool import PUBLIC_ROOT, PagePool, extend_digests
+from .page_pool import PUBLIC_SALT, PagePool, extend_page_hashes
 from .sequence import Sequence
 
 # After running out of memory, try twice the tokens this often.
 _STEPS_BEFORE_RETRY = 256
 
 
-class Chunk(NamedTuple):
+class ScheduledSeq(NamedTuple):
     """A sequence's rows in a step. The last `outputs` are sampled; all but one check a draft.
 
     The token id `~row` stands for whatever the step before samples at that output row.
@@ -36,8 +36,8 @@ class Chunk(NamedTuple):
         return self.start + len(self.token_ids)
 
 
-# Half the time of `Chunk(...)`, which counts with hundreds of them a step.
-_new_chunk = partial(tuple.__new__, Chunk)
+# Half the time of `ScheduledSeq(...)`, which counts with hundreds of them a step.
+_new_chunk = partial(tuple.__new__, ScheduledSeq)
 
 
 class Scheduler:
@@ -51,12 +51,12 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}  # Oldest first.
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.preemptions = 0
-        self.step_tokens = limits.tokens
+        self.step_tokens = limits.max_num_batched_tokens
         """The most tokens in a step: below the limit while memory is short."""
         self._steps_since_resize = 0
         self._admitted: list[Sequence] = []  # By the latest plan.
         self._grow_slots = grow_slots
-        self._free_slots = list(range(1, limits.sequences + 1))
+        self._free_slots = list(range(1, limits.max_num_seqs + 1))
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -67,20 +67,20 @@ class Scheduler:
         else:
             self.waiting.pop(sequence, None)
         if not self.running and not self.waiting:
-            self.step_tokens = self.limits.tokens
+            self.step_tokens = self.limits.max_num_batched_tokens
             self._admitted = []
 
     def decoding(self) -> list[Sequence]:
         """The running sequences that owe one token, and so may be given a draft."""
-        return [seq for seq in self.running if seq.computed == len(seq.tokens) - 1]
+        return [seq for seq in self.running if seq.num_computed_tokens == len(seq.tokens) - 1]
 
     def prompt_rows(self) -> int:
         """About how many prompt tokens want to share the next step."""
-        admissible = islice(self.waiting, min(self.limits.sequences - len(self.running), 1))
-        owed = [len(seq.tokens) - seq.computed for seq in (*self.running, *admissible)]
+        admissible = islice(self.waiting, min(self.limits.max_num_seqs - len(self.running), 1))
+        owed = [len(seq.tokens) - seq.num_computed_tokens for seq in (*self.running, *admissible)]
         return sum(owed) - owed.count(1)
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self) -> list[ScheduledSeq]:
         """One token for each decoding sequence, then drafts, then prompts, oldest first.
 
         An empty plan with sequences waiting means that the first cannot get its memory.
@@ -88,16 +88,16 @@ class Scheduler:
         self._admitted = []
         self._steps_since_resize += 1
         if self._steps_since_resize > _STEPS_BEFORE_RETRY:
-            self._resize_steps(min(2 * self.step_tokens, self.limits.tokens))
+            self._resize_steps(min(2 * self.step_tokens, self.limits.max_num_batched_tokens))
         preempted = self._give_pages_to_running()
         decoding = self.decoding()
         budget = self.step_tokens - len(decoding)
         prefilling = len(self.running) - len(decoding)
-        may_admit = min(len(self.waiting), self.limits.sequences - len(self.running))
+        may_admit = min(len(self.waiting), self.limits.max_num_seqs - len(self.running))
         # Drafts leave prompts half of the budget, and an output row each.
         draft_room = min(
             budget // 2 if prefilling or may_admit else budget,
-            self.limits.outputs - len(self.running) - may_admit,
+            self.limits.max_num_logits - len(self.running) - may_admit,
         )
         plan = []
         for seq in decoding:
@@ -108,21 +108,25 @@ class Scheduler:
                 draft_room -= len(draft)
                 budget -= len(draft)
             outputs = len(token_ids) if len(seq.tokens) < seq.max_length else 0
-            plan.append(_new_chunk((seq, seq.computed, token_ids, outputs)))
+            plan.append(_new_chunk((seq, seq.num_computed_tokens, token_ids, outputs)))
         # After a preemption, a newcomer would only take the pages that were just freed.
         admit = not (preempted and self.running)
         for seq in self._prefilling(admit) if budget and (prefilling or may_admit) else ():
-            end = min(len(seq.tokens), seq.computed + budget)
+            end = min(len(seq.tokens), seq.num_computed_tokens + budget)
             outputs = int(end == len(seq.tokens) < seq.max_length)
-            plan.append(Chunk(seq, seq.computed, seq.tokens[seq.computed : end], outputs))
+            plan.append(
+                ScheduledSeq(
+                    seq, seq.num_computed_tokens, seq.tokens[seq.num_computed_tokens : end], outputs
+                )
+            )
             # Later sequences may read these pages in this very step: writes come before reads.
-            self._publish(seq, end)
-            budget -= end - seq.computed
+            self._cache_full_pages(seq, end)
+            budget -= end - seq.num_computed_tokens
             if not budget:
                 break
         return plan
 
-    def schedule_ahead(self, in_flight: Iterable[Chunk]) -> list[Chunk]:
+    def schedule_ahead(self, in_flight: Iterable[ScheduledSeq]) -> list[ScheduledSeq]:
         """As `schedule`, while the plan before, which has no drafts, is not yet committed.
 
         Each of its samples is taken to go on. One that stops instead wastes a row, which writes
@@ -133,8 +137,8 @@ class Scheduler:
         row = 0
         for seq, start, token_ids, outputs in in_flight:
             if not seq.ended:
-                seq.computed = start + len(token_ids)
-                if outputs and seq.computed + 1 < seq.max_length:
+                seq.num_computed_tokens = start + len(token_ids)
+                if outputs and seq.num_computed_tokens + 1 < seq.max_length:
                     seq.tokens.append(~row)
                     presumed.append(seq)
             row += outputs
@@ -144,30 +148,30 @@ class Scheduler:
             for seq in presumed:
                 seq.tokens.pop()
 
-    def admit_arrival(self) -> Sequence | None:
+    def admit_remote_prefill(self) -> Sequence | None:
         """Admit the next in line, if another engine has run its prompt and there is room.
 
         `schedule` leaves these alone: they decode at once, so they must get their drafts first.
         """
         seq = self._next_to_admit()
-        if seq is None or seq.arrival is None:
+        if seq is None or seq.remote_prefill is None:
             return None
         return seq if self._extend_running() and self._admit(seq) else None
 
     def skip_prompt(self, seq: Sequence) -> None:
         """Account for a prompt whose cache was written from outside."""
-        seq.computed = seq.prompt_length
-        self._publish(seq, seq.computed)
+        seq.num_computed_tokens = seq.prompt_length
+        self._cache_full_pages(seq, seq.num_computed_tokens)
 
-    def commit(self, chunk: Chunk) -> None:
+    def commit(self, chunk: ScheduledSeq) -> None:
         """Account for a chunk that has run, once its accepted tokens are appended."""
         seq = chunk.sequence
-        seq.computed = chunk.valid_end
-        if seq.computed // PAGE_SIZE > seq.published_pages:
-            self._publish(seq, seq.computed)
-        if chunk.outputs > 1 and len(seq.pages) > (needed := pages_for(len(seq.tokens))):
-            self.pool.release(seq.pages[needed:])
-            del seq.pages[needed:]
+        seq.num_computed_tokens = chunk.valid_end
+        if seq.num_computed_tokens // PAGE_SIZE > seq.num_cached_pages:
+            self._cache_full_pages(seq, seq.num_computed_tokens)
+        if chunk.outputs > 1 and len(seq.page_table) > (needed := pages_for(len(seq.tokens))):
+            self.pool.release(seq.page_table[needed:])
+            del seq.page_table[needed:]
 
     def undo_step(self, keep_running: bool = False) -> None:
         """After the latest plan failed midway, start everyone again, or only those it admitted.
@@ -179,7 +183,7 @@ class Scheduler:
             if seq in self.running:
                 self._preempt(seq)
         for seq in self.running:
-            seq.published_pages = 0
+            seq.num_cached_pages = 0
 
     def shrink_steps(self, tokens: int) -> None:
         """Plan at most this many tokens a step, for a while."""
@@ -192,7 +196,7 @@ class Scheduler:
         self._steps_since_resize = 0
 
     def _short_of_pages(self) -> list[Sequence]:
-        return [seq for seq in self.running if len(seq.pages) * PAGE_SIZE < len(seq.tokens)]
+        return [seq for seq in self.running if len(seq.page_table) * PAGE_SIZE < len(seq.tokens)]
 
     def _extend_running(self) -> bool:
         return all(self._extend(seq, len(seq.tokens)) for seq in self._short_of_pages())
@@ -206,11 +210,11 @@ class Scheduler:
         return self.preemptions > before
 
     def _extend(self, seq: Sequence, tokens: int) -> bool:
-        missing = pages_for(tokens) - len(seq.pages)
+        missing = pages_for(tokens) - len(seq.page_table)
         pages = self.pool.take(missing) if missing > 0 else []
         if pages is None:
             return False
-        seq.pages.extend(pages)
+        seq.page_table.extend(pages)
         return True
 
     def _fit_draft(self, seq: Sequence, room: int) -> list[int]:
@@ -218,13 +222,15 @@ class Scheduler:
         # Checking a draft gives one token more, which must fit too.
         draft, seq.draft = seq.draft[: max(min(room, seq.max_length - length - 1), 0)], []
         if not self._extend(seq, length + len(draft)):
-            del draft[len(seq.pages) * PAGE_SIZE - length :]
+            del draft[len(seq.page_table) * PAGE_SIZE - length :]
         return draft
 
     def _prefilling(self, admit: bool) -> Iterator[Sequence]:
         """Sequences with a prompt to run. Each newcomer is admitted only when it is asked for."""
-        yield from [seq for seq in self.running if seq.computed < len(seq.tokens) - 1]
-        while admit and (seq := self._next_to_admit()) and not seq.arrival and self._admit(seq):
+        yield from [seq for seq in self.running if seq.num_computed_tokens < len(seq.tokens) - 1]
+        while (
+            admit and (seq := self._next_to_admit()) and not seq.remote_prefill and self._admit(seq)
+        ):
             yield seq
 
     def _next_to_admit(self) -> Sequence | None:
@@ -235,43 +241,43 @@ class Scheduler:
         """Give a sequence pages for all its tokens at once, so that its prefill never stalls."""
         if self._grow_slots(self._free_slots[0]) < self._free_slots[0]:
             return False
-        hits = self.pool.lookup(self._digests(seq, seq.reusable_tokens // PAGE_SIZE))
+        hits = self.pool.lookup(self._page_hashes(seq, seq.reusable_tokens // PAGE_SIZE))
         self.pool.share(hits)
-        fresh = self.pool.take(pages_for(len(seq.tokens) + bool(seq.arrival)) - len(hits))
+        fresh = self.pool.take(pages_for(len(seq.tokens) + bool(seq.remote_prefill)) - len(hits))
         if fresh is None:
             self.pool.release(hits)
             return False
-        seq.pages.extend(hits + fresh)
-        seq.published_pages = len(hits)
-        seq.computed = len(hits) * PAGE_SIZE
-        seq.state_slot = heapq.heappop(self._free_slots)
+        seq.page_table.extend(hits + fresh)
+        seq.num_cached_pages = len(hits)
+        seq.num_computed_tokens = len(hits) * PAGE_SIZE
+        seq.slot = heapq.heappop(self._free_slots)
         if not seq.begun:
-            seq.cached_tokens = seq.computed
+            seq.cached_tokens = seq.num_computed_tokens
             seq.begin()
         del self.waiting[seq]
         self.running[seq] = None
         self._admitted.append(seq)
         return True
 
-    def _digests(self, seq: Sequence, pages: int) -> list[bytes]:
+    def _page_hashes(self, seq: Sequence, pages: int) -> list[bytes]:
         """The digests of a sequence's first pages; none if it may not use the cache."""
-        root = seq.request.cache_root
-        if root is None:
+        salt = seq.group.cache_salt
+        if salt is None:
             return []
-        digests = seq.digests
-        extend_digests(digests, root, seq.tokens, pages)
-        return digests if pages == len(digests) else digests[:pages]
+        page_hashes = seq.page_hashes
+        extend_page_hashes(page_hashes, salt, seq.tokens, pages)
+        return page_hashes if pages == len(page_hashes) else page_hashes[:pages]
 
-    def _publish(self, seq: Sequence, tokens: int) -> None:
-        digests = self._digests(seq, tokens // PAGE_SIZE)
-        listeners = self.pool.listeners if seq.request.cache_root == PUBLIC_ROOT else ()
-        for index in range(seq.published_pages, len(digests)):
-            if self.pool.publish(seq.pages[index], digests[index]):
+    def _cache_full_pages(self, seq: Sequence, tokens: int) -> None:
+        page_hashes = self._page_hashes(seq, tokens // PAGE_SIZE)
+        listeners = self.pool.listeners if seq.group.cache_salt == PUBLIC_SALT else ()
+        for index in range(seq.num_cached_pages, len(page_hashes)):
+            if self.pool.cache_full_page(seq.page_table[index], page_hashes[index]):
                 for listener in listeners:
-                    parent = digests[index - 1] if index else PUBLIC_ROOT
+                    parent = page_hashes[index - 1] if index else PUBLIC_SALT
                     page_tokens = seq.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]
-                    listener.stored(digests[index], parent, page_tokens)
-        seq.published_pages = tokens // PAGE_SIZE
+                    listener.stored(page_hashes[index], parent, page_tokens)
+        seq.num_cached_pages = tokens // PAGE_SIZE
 
     def _preempt(self, seq: Sequence) -> None:
         self._stop_running(seq)
@@ -281,8 +287,8 @@ class Scheduler:
 
     def _stop_running(self, seq: Sequence) -> None:
         del self.running[seq]
-        self.pool.release(seq.pages)
-        del seq.pages[:]
-        heapq.heappush(self._free_slots, seq.state_slot)
-        seq.computed = seq.state_slot = 0
+        self.pool.release(seq.page_table)
+        del seq.page_table[:]
+        heapq.heappush(self._free_slots, seq.slot)
+        seq.num_computed_tokens = seq.slot = 0
         seq.draft = []

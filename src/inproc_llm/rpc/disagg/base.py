@@ -14,7 +14,7 @@ from ..requests import Generation
 from .wire import Bootstrap
 
 
-class Leg(ABC):
+class DisaggRole(ABC):
     """Serves the requests that the router sends to both workers of a pair."""
 
     def __init__(self, runtime: Runtime, calls: Calls) -> None:

@@ -25,7 +25,7 @@ class Budget:
         self.used = 0
         self._limit = limit
         self._waiting: dict[Share, None] = {}
-        self._holders: set[Share] = set()
+        self._ref_counts: set[Share] = set()
 
     def ask(self, size: int) -> Share:
         share = Share(self, size)
@@ -35,17 +35,17 @@ class Budget:
 
     def release(self, share: Share) -> None:
         self._waiting.pop(share, None)
-        if share in self._holders:
-            self._holders.remove(share)
+        if share in self._ref_counts:
+            self._ref_counts.remove(share)
             self.used -= share.size
         self._grant()
 
     def _grant(self) -> None:
         while self._waiting:
             share = next(iter(self._waiting))
-            if self._holders and self.used + share.size > self._limit:
+            if self._ref_counts and self.used + share.size > self._limit:
                 return
             del self._waiting[share]
-            self._holders.add(share)
+            self._ref_counts.add(share)
             self.used += share.size
             share.granted.set_result(None)

@@ -11,7 +11,7 @@ from typing import Any
 
 import grpc
 
-from ...engine.types import Arrival, Job, Outcome, RawLogprob, Update
+from ...engine.types import EngineOutput, EngineRequest, FinishInfo, RawLogprob, RemotePrefill
 from ...frontend.runtime import Runtime
 from ..calls import Calls
 from ..config import WorkerConfig
@@ -19,17 +19,17 @@ from ..protocols import CallError
 from ..requests import Generation
 from ..responses import Responder
 from . import wire
-from .base import Leg
+from .base import DisaggRole
 from .budget import Budget, Share
 from .peers import Peers
-from .wire import Bootstrap, Layout
+from .wire import Bootstrap, KVLayout
 
 # When prefill fails or its client leaves, the router aborts decode too. That is given this long to
 # come, so that no prompt is run, and no fallback counted, for nobody.
 _ABORT_SECONDS = 0.25
 
 
-class DecodeLeg(Leg):
+class DecodeRole(DisaggRole):
     """A request enters the engine only once all of its transfer is here.
 
     It takes memory for that only after prefill has finished, and gives it back when the engine
@@ -39,7 +39,7 @@ class DecodeLeg(Leg):
     def __init__(self, runtime: Runtime, calls: Calls, config: WorkerConfig) -> None:
         super().__init__(runtime, calls)
         self._peers = Peers(config)
-        self._layout = Layout(runtime)
+        self._layout = KVLayout(runtime)
         self._budget = Budget(self._layout.budget_bytes)
         self._fetching = 0
         self._fetched = self._fetched_bytes = 0
@@ -67,39 +67,48 @@ class DecodeLeg(Leg):
     async def generate(self, generation: Generation, bootstrap: Bootstrap, context: Any) -> None:
         target = self._peers.target(bootstrap)
         # Whatever concerns the prompt's own positions is reported by the prefill leg.
-        job = dataclasses.replace(
-            generation.job,
-            sampling=dataclasses.replace(generation.job.sampling, prompt_logprobs=None),
-            inspect_from=len(generation.job.prompt),
+        engine_request = dataclasses.replace(
+            generation.engine_request,
+            sampling=dataclasses.replace(generation.engine_request.sampling, prompt_logprobs=None),
+            inspect_from=len(generation.engine_request.prompt),
         )
-        responder = Responder(dataclasses.replace(generation, job=job))
+        responder = Responder(dataclasses.replace(generation, engine_request=engine_request))
         await self._accept(generation, context)
-        if job.sampling.max_tokens == 0:
-            nothing = Outcome("length", None, 0, 0, 0, 0.0, 0.0, None, None)
+        if engine_request.sampling.max_tokens == 0:
+            nothing = FinishInfo("length", None, 0, 0, 0, 0.0, 0.0, None, None)
             await responder.send(
-                [Update(n, [], None, nothing) for n in range(job.sampling.n)], context
+                [EngineOutput(n, [], None, nothing) for n in range(engine_request.sampling.n)],
+                context,
             )
             return
         with contextlib.ExitStack() as cleanup:
             self._fetching += 1
             try:
                 ask = {"room": bootstrap.room, "request_id": generation.id}
-                arrival = await self._fetch_or_fall_back(target, ask, job, cleanup)
+                remote_prefill = await self._fetch_or_fall_back(
+                    target, ask, engine_request, cleanup
+                )
             finally:
                 self._fetching -= 1
-            channel = self._engine.submit(dataclasses.replace(job, arrival=arrival))
-            await responder.relay(channel, context)
+            output_queue = self._engine.submit(
+                dataclasses.replace(engine_request, remote_prefill=remote_prefill)
+            )
+            await responder.relay(output_queue, context)
 
     async def _fetch_or_fall_back(
-        self, target: str, ask: dict[str, Any], job: Job, cleanup: contextlib.ExitStack
-    ) -> Arrival | None:
+        self,
+        target: str,
+        ask: dict[str, Any],
+        engine_request: EngineRequest,
+        cleanup: contextlib.ExitStack,
+    ) -> RemotePrefill | None:
         try:
             async with self._peers.call(target) as call:
                 try:
                     # A write that crosses a refusal makes gRPC lose the refusal's status.
                     await wire.receive(call)
                     await wire.send_json(call, format=wire.FORMAT, **ask)
-                    return await self._fetch(call, job, cleanup)
+                    return await self._fetch(call, engine_request, cleanup)
                 except (grpc.RpcError, asyncio.InvalidStateError):  # The second: it had ended.
                     raise CallError(await call.code(), await call.details()) from None
         except CallError as error:
@@ -113,30 +122,34 @@ class DecodeLeg(Leg):
         self._engine.note_failed_transfer(reason)
         return None
 
-    async def _fetch(self, call: Any, job: Job, cleanup: contextlib.ExitStack) -> Arrival:
+    async def _fetch(
+        self, call: Any, engine_request: EngineRequest, cleanup: contextlib.ExitStack
+    ) -> RemotePrefill:
         header = await wire.receive_json(call, layout=dict, prompt=str, first_tokens=list)
-        layout, prompt = self._layout.describe(), job.prompt
+        layout, prompt = self._layout.describe(), engine_request.prompt
         _check_pair(header, layout, prompt)
-        first_tokens = _first_tokens(header["first_tokens"], job, self._engine.vocab_size)
+        first_tokens = _first_tokens(
+            header["first_tokens"], engine_request, self._engine.vocab_size
+        )
         # The whole prompt's worth, since pages that are promised may have to be copied here too.
         share = self._budget.ask(sum(self._layout.sizes(len(prompt))))
         cleanup.callback(share.release)
         await wire.beat_until(share.granted, call)
-        promised = asyncio.wrap_future(self._engine.find_local_prefix(prompt))
-        cleanup.callback(promised.cancel)
-        await wire.beat_until(promised, call)
-        promise = promised.result()
+        reserved = asyncio.wrap_future(self._engine.find_local_prefix(prompt))
+        cleanup.callback(reserved.cancel)
+        await wire.beat_until(reserved, call)
+        local_hit = reserved.result()
 
-        started, sizes = time.monotonic(), self._layout.sizes(len(prompt), len(promise.pages))
-        await wire.send_json(call, first_page=len(promise.pages))
+        started, sizes = time.monotonic(), self._layout.sizes(len(prompt), len(local_hit.pages))
+        await wire.send_json(call, first_page=len(local_hit.pages))
         entries = await wire.receive_entries(call, sizes)
         self._fetched += 1
         self._fetched_bytes += sum(sizes)
         self._fetch_seconds += time.monotonic() - started
 
         engine, loop = self._engine, asyncio.get_running_loop()
-        return Arrival(
-            promise,
+        return RemotePrefill(
+            local_hit,
             entries,
             first_tokens,
             is_current=lambda: engine.weights_id == layout["weights"],
@@ -161,10 +174,10 @@ def _check_pair(header: dict[str, Any], layout: dict[str, str], prompt: list[int
 
 
 def _first_tokens(
-    sent: list[Any], job: Job, vocab_size: int
+    sent: list[Any], engine_request: EngineRequest, vocab_size: int
 ) -> list[tuple[int, RawLogprob | None]]:
     """Each sample's `[token, None]`, or `[token, [[ids, logprobs]]]` if logprobs were asked for."""
-    top = job.sampling.logprobs
+    top = engine_request.sampling.logprobs
 
     def are_ids(*values: Any) -> bool:
         return all(type(value) is int and 0 <= value < vocab_size for value in values)
@@ -181,6 +194,6 @@ def _first_tokens(
                 return token, RawLogprob(ids, values)
         raise wire.broken(f"the first token {reprlib.repr(sample)} does not fit the request")
 
-    if len(sent) != job.sampling.n:
-        raise wire.broken(f"it has {len(sent)} first tokens for n={job.sampling.n}")
+    if len(sent) != engine_request.sampling.n:
+        raise wire.broken(f"it has {len(sent)} first tokens for n={engine_request.sampling.n}")
     return list(map(read, sent))

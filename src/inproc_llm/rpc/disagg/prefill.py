@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from ...engine.limits import pages_for
-from ...engine.types import Job, Update
+from ...engine.types import EngineOutput, EngineRequest
 from ...errors import QueueFullError
 from ...frontend.runtime import Runtime
 from .. import calls
@@ -21,13 +21,13 @@ from ..protocols import CallError, with_status
 from ..requests import Generation
 from ..responses import Responder
 from . import wire
-from .base import Leg
+from .base import DisaggRole
 from .budget import Budget, Share
-from .wire import Bootstrap, Layout
+from .wire import Bootstrap, KVLayout
 
 
 @dataclass(frozen=True)
-class _Parcel:
+class _KVPayload:
     header: dict[str, Any]
     prompt_tokens: int
     entries: list[memoryview]
@@ -44,12 +44,12 @@ class _Room:
         """Decode has come."""
         self.settled: asyncio.Future[None] = loop.create_future()
         """The parcel is there, or never will be."""
-        self.parcel: _Parcel | None = None
+        self.payload: _KVPayload | None = None
         self.share: Share | None = None
         self.expiry: asyncio.TimerHandle | None = None
 
 
-class PrefillLeg(Leg):
+class PrefillRole(DisaggRole):
     """A prompt runs only once there is host memory for its cache, from one of two budgets.
 
     One is kept for requests whose decode worker has come. Their parcels are always fetched, so
@@ -59,7 +59,7 @@ class PrefillLeg(Leg):
     def __init__(self, runtime: Runtime, calls: Calls) -> None:
         super().__init__(runtime, calls)
         self._rooms: dict[tuple[int, str], _Room] = {}
-        self._layout = Layout(runtime)
+        self._layout = KVLayout(runtime)
         self._for_any = Budget(self._layout.budget_bytes)
         self._for_wanted = Budget(self._layout.budget_bytes)
 
@@ -72,7 +72,7 @@ class PrefillLeg(Leg):
         return self._for_any.used + self._for_wanted.used
 
     def metrics(self) -> dict[str, Any]:
-        ready = sum(room.parcel is not None for room in self._rooms.values())
+        ready = sum(room.payload is not None for room in self._rooms.values())
         return {
             "mode": "prefill",
             "prefill_prealloc_queue_reqs": len(self._rooms) - ready,
@@ -88,10 +88,12 @@ class PrefillLeg(Leg):
             self._close(room)
 
     async def generate(self, generation: Generation, bootstrap: Bootstrap, context: Any) -> None:
-        responder, job = Responder(generation), generation.job
-        if job.sampling.max_tokens == 0:  # Decode has nothing to do, and fetches nothing.
+        responder, engine_request = Responder(generation), generation.engine_request
+        if (
+            engine_request.sampling.max_tokens == 0
+        ):  # Decode has nothing to do, and fetches nothing.
             await self._accept(generation, context)
-            await responder.relay(self._engine.submit(job), context)
+            await responder.relay(self._engine.submit(engine_request), context)
             return
         room = self._room(bootstrap.room, generation.id)
         if room.has_prefill:
@@ -99,25 +101,27 @@ class PrefillLeg(Leg):
         room.has_prefill = True
         try:
             await self._accept(generation, context)
-            updates = await self._prefill(job, room)
+            outputs = await self._prefill(engine_request, room)
         finally:
             # Once the parcel is there, the router may cancel or abort this call as it likes.
-            if room.parcel is None:
+            if room.payload is None:
                 self._close(room)
-        await responder.send(updates, context)
+        await responder.send(outputs, context)
 
-    async def _prefill(self, job: Job, room: _Room) -> list[Update]:
-        await self._reserve(room, sum(self._layout.sizes(len(job.prompt))))
-        sampling = dataclasses.replace(job.sampling, max_tokens=1)
-        job = dataclasses.replace(job, sampling=sampling, exports_cache=not room.settled.done())
+    async def _prefill(self, engine_request: EngineRequest, room: _Room) -> list[EngineOutput]:
+        await self._reserve(room, sum(self._layout.sizes(len(engine_request.prompt))))
+        sampling = dataclasses.replace(engine_request.sampling, max_tokens=1)
+        engine_request = dataclasses.replace(
+            engine_request, sampling=sampling, exports_cache=not room.settled.done()
+        )
         layout, updates_before = self._layout.describe(), self._engine.num_weight_updates
-        channel = self._engine.submit(job)
-        updates: list[Update] = []
-        while more := await channel.receive():
-            updates += more
-        updates.sort(key=lambda update: update.sample)
-        assert updates[0].outcome is not None
-        entries = updates[0].outcome.exported_cache
+        output_queue = self._engine.submit(engine_request)
+        outputs: list[EngineOutput] = []
+        while more := await output_queue.receive():
+            outputs += more
+        outputs.sort(key=lambda output: output.sample)
+        assert outputs[0].finish_info is not None
+        entries = outputs[0].finish_info.exported_cache
         # If the weights changed meanwhile, there is no telling which ones made the entries.
         if (
             entries
@@ -126,15 +130,15 @@ class PrefillLeg(Leg):
         ):
             header = {
                 "layout": layout,
-                "prompt": wire.prompt_hash(job.prompt),
-                "first_tokens": [[update.token_ids[0], update.logprobs] for update in updates],
+                "prompt": wire.prompt_hash(engine_request.prompt),
+                "first_tokens": [[output.token_ids[0], output.logprobs] for output in outputs],
             }
-            room.parcel = _Parcel(header, len(job.prompt), entries)
+            room.payload = _KVPayload(header, len(engine_request.prompt), entries)
             room.settled.set_result(None)
             if not room.wanted.done():
                 loop = asyncio.get_running_loop()
                 room.expiry = loop.call_later(calls.STALL_SECONDS, self._close, room)
-        return updates
+        return outputs
 
     async def _reserve(self, room: _Room, size: int) -> None:
         """Return with a share of either budget, or once decode has given up."""
@@ -165,9 +169,9 @@ class PrefillLeg(Leg):
         came = time.monotonic()
         try:
             await wire.beat_until(room.settled, context, lambda: self._check_hope(room, came))
-            if room.parcel is None:
+            if room.payload is None:
                 raise CallError(grpc.StatusCode.NOT_FOUND, "The prefill ended without a result.")
-            await self._hand_over(room.parcel, context)
+            await self._hand_over(room.payload, context)
         finally:
             self._close(room)
 
@@ -180,13 +184,13 @@ class PrefillLeg(Leg):
                 details = f"No prefill request came within {calls.STALL_SECONDS:g} seconds."
                 raise CallError(grpc.StatusCode.NOT_FOUND, details)
 
-    async def _hand_over(self, parcel: _Parcel, context: Any) -> None:
-        await wire.send_json(context, **parcel.header)
+    async def _hand_over(self, payload: _KVPayload, context: Any) -> None:
+        await wire.send_json(context, **payload.header)
         first_page = (await wire.receive_json(context, first_page=int))["first_page"]
-        if not 0 <= first_page < pages_for(parcel.prompt_tokens):
+        if not 0 <= first_page < pages_for(payload.prompt_tokens):
             raise wire.broken(f"the prompt has no page {first_page}")
-        sizes = self._layout.sizes(parcel.prompt_tokens, first_page)
-        tails = (entry[-size:] for entry, size in zip(parcel.entries, sizes, strict=True))
+        sizes = self._layout.sizes(payload.prompt_tokens, first_page)
+        tails = (entry[-size:] for entry, size in zip(payload.entries, sizes, strict=True))
         for piece in wire.pieces(tails):
             await send(context, piece)
 
@@ -206,7 +210,7 @@ class PrefillLeg(Leg):
     def _close(self, room: _Room) -> None:
         if self._rooms.get(room.key) is room:
             del self._rooms[room.key]
-        room.parcel = None
+        room.payload = None
         if room.share is not None:
             room.share.release()
         if room.expiry is not None:

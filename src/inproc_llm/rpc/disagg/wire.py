@@ -45,12 +45,12 @@ class Bootstrap:
     room: int
 
 
-class Layout:
+class KVLayout:
     """What two engines must have in common for one to go on from the other's cache."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        parts = runtime.engine.cache_parts
+        parts = runtime.engine.cache_specs
         self._parts = [(part.per, str(part.dtype), part.shape, part.entry_bytes) for part in parts]
         whole_cache = sum(self.sizes(runtime.engine.sizes.max_pages * PAGE_SIZE))
         self.budget_bytes = min(whole_cache, _MAX_BUDGET_BYTES)

@@ -10,7 +10,7 @@ import torch
 from inproc_llm.engine.models.weights import write_weights
 from inproc_llm.engine.ops import Ops
 from inproc_llm.engine.ops.cpu import CpuOps, instruction_sets
-from inproc_llm.engine.ops.types import Batch, DeltaHeads, Experts, Norm
+from inproc_llm.engine.ops.types import DeltaParams, Experts, ForwardBatch, Norm
 
 REFERENCE = Ops(torch.device("cpu"), torch.float32)
 
@@ -90,12 +90,12 @@ def test_an_int8_embedding_is_exact(ops):
         ops.embed(new_matrix(ops, 75, 131, "int8"), ints([75]))
 
 
-def new_experts(ops, format, hidden, inner, count=7, active=3, renormalize=True, **activation):
+def new_experts(ops, format, hidden, inner, count=7, top_k=3, renormalize=True, **activation):
     gate_up, down = (
         new_matrix(ops, count * (outputs + -outputs % 32), inputs, format, bias=bool(activation))
         for outputs, inputs in ((2 * inner, hidden), (hidden, inner))
     )
-    return Experts(count, active, renormalize, gate_up, down, **activation)
+    return Experts(count, top_k, renormalize, gate_up, down, **activation)
 
 
 @pytest.mark.parametrize(
@@ -113,27 +113,27 @@ def test_experts_match_and_ignore_other_rows(ops, settings):
     experts, x, logits = new_experts(ops, **settings), randn(40, settings["hidden"]), randn(40, 7)
     logits[:, 2] -= 50  # An expert with no rows, and then ties.
     logits[5], logits[6] = 0, logits[6].round()
-    found = ops.mix_experts(x, logits, experts)
-    assert_close(found, REFERENCE.mix_experts(x, logits, new_experts(REFERENCE, **settings)), 2e-4)
+    found = ops.fused_moe(x, logits, experts)
+    assert_close(found, REFERENCE.fused_moe(x, logits, new_experts(REFERENCE, **settings)), 2e-4)
     for rows in (slice(0, 1), slice(3, 9), slice(9, 40)):
-        assert ops.mix_experts(x[rows], logits[rows], experts).equal(found[rows])
+        assert ops.fused_moe(x[rows], logits[rows], experts).equal(found[rows])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_experts_in_16_bits(ops, dtype):
-    narrow = CpuOps(dtype, ops.machine.instruction_set, threads=2)
+    narrow = CpuOps(dtype, ops.runtime.instruction_set, threads=2)
     x, logits = randn(15, 70), randn(15, 7)
     found, expected = (
-        o.mix_experts(x, logits, new_experts(o, "dense", 70, 45)) for o in (narrow, REFERENCE)
+        o.fused_moe(x, logits, new_experts(o, "dense", 70, 45)) for o in (narrow, REFERENCE)
     )
     assert_close(found, expected, 2e-2)
 
 
 def test_nan_router_logits_spoil_only_their_row(ops):
     experts, x, logits = new_experts(ops, "dense", 37, 21), randn(4, 37), randn(4, 7)
-    expected = ops.mix_experts(x, logits, experts)
+    expected = ops.fused_moe(x, logits, experts)
     logits[1] = math.nan
-    found = ops.mix_experts(x, logits, experts)
+    found = ops.fused_moe(x, logits, experts)
     assert found[1].isnan().all()
     assert found[[0, 2, 3]].equal(expected[[0, 2, 3]])
 
@@ -143,7 +143,7 @@ def test_experts_that_do_not_fit_their_matrices_are_refused(ops):
     for wrong in ({"count": 14}, {"count": 6}, {"active": 8}):
         changed = dataclasses.replace(experts, **wrong)
         with pytest.raises(ValueError, match=r"do not stack|Cannot choose"):
-            ops.mix_experts(randn(2, 37), randn(2, changed.count), changed)
+            ops.fused_moe(randn(2, 37), randn(2, changed.count), changed)
 
 
 @pytest.mark.parametrize("width", [1, 19, 64])
@@ -158,11 +158,11 @@ def test_gates(ops, width):
 def recurrent_batch(chunks):
     """From each sequence's slot, start and end, with two unused entries after them."""
     starts = [0, *itertools.accumulate(end - start for _, start, end in chunks)]
-    fields = dict.fromkeys((field.name for field in dataclasses.fields(Batch)), ints([]))
-    fields["row_starts"] = ints(starts + starts[-1:] * 2)
+    fields = dict.fromkeys((field.name for field in dataclasses.fields(ForwardBatch)), ints([]))
+    fields["query_start_loc"] = ints(starts + starts[-1:] * 2)
     fields["lengths"] = ints([end for _, _, end in chunks] + [0, 0])
-    fields["state_slots"] = ints([slot for slot, _, _ in chunks] + [0, 0])
-    return Batch(**fields)
+    fields["state_indices"] = ints([slot for slot, _, _ in chunks] + [0, 0])
+    return ForwardBatch(**fields)
 
 
 def run_in_steps(operation, inputs, state_shape, steps):
@@ -208,7 +208,7 @@ def test_the_convolution_however_it_is_chunked(ops, taps, width):
 @pytest.mark.parametrize("shape", [(1, 1, 3, 5), (2, 6, 17, 83), (2, 2, 128, 128)])
 def test_the_delta_rule_however_it_is_chunked(ops, shape):
     key_heads, count, key_dim, value_dim = shape
-    heads = DeltaHeads(*shape, randn(count) - 1, torch.linspace(-3, 25, count))
+    heads = DeltaParams(*shape, randn(count) - 1, torch.linspace(-3, 25, count))
     width = 2 * key_heads * key_dim + count * value_dim
 
     def operation_of(ops):

@@ -11,7 +11,14 @@ from inproc_llm.engine.limits import PAGE_SIZE, pages_for
 from inproc_llm.engine.ops.cpu import CpuOps, instruction_sets
 from inproc_llm.engine.ops.reference.ops import Ops
 from inproc_llm.engine.ops.replay import Stage
-from inproc_llm.engine.ops.types import SAMPLE_ROW, SAMPLE_ROW_WORDS, Batch, Heads, LogitEdits, Norm
+from inproc_llm.engine.ops.types import (
+    SAMPLE_ROW,
+    SAMPLE_ROW_WORDS,
+    AttentionParams,
+    ForwardBatch,
+    LogitEdits,
+    Norm,
+)
 
 REFERENCE = Ops(torch.device("cpu"), torch.float32)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -73,13 +80,13 @@ def test_row_operations(ops, width):
         expected = REFERENCE.add_rms_norm(x, added, norm)
         torch.testing.assert_close(ops.add_rms_norm(x, added, norm), expected)
     gate_up = torch.randn(5, 2 * width) * torch.tensor([0.01, 1, 10, 100, 1000])[:, None]
-    torch.testing.assert_close(ops.gated_activation(gate_up), REFERENCE.gated_activation(gate_up))
+    torch.testing.assert_close(ops.silu_and_mul(gate_up), REFERENCE.silu_and_mul(gate_up))
     assert ops.gather_rows(x, ints([4, 0, 4])).equal(x[[4, 0, 4]])
 
 
 def test_rotary_angles_far_into_the_context(ops):
     arguments = (ints([0, 1, 4095, 262_143]), 1e6 ** -torch.linspace(0, 1, 11), 1.3)
-    torch.testing.assert_close(ops.rotary_angles(*arguments), REFERENCE.rotary_angles(*arguments))
+    torch.testing.assert_close(ops.rope_cos_sin(*arguments), REFERENCE.rope_cos_sin(*arguments))
 
 
 def attend_in_steps(ops, heads, qkvs, step_tokens, seed):
@@ -98,19 +105,19 @@ def attend_in_steps(ops, heads, qkvs, step_tokens, seed):
         }
         rows = [(s, position) for s, span in spans.items() for position in span]
         counts = [len(span) for span in spans.values()]
-        batch = Batch(
+        batch = ForwardBatch(
             token_ids=ints([0] * len(rows)),
             positions=ints([position for _, position in rows]),
             slots=ints([tables[s][p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for s, p in rows]),
-            row_starts=ints([0, *counts, 0]).cumsum(0).int(),
+            query_start_loc=ints([0, *counts, 0]).cumsum(0).int(),
             lengths=ints([*(span.stop for span in spans.values()), 0]),
-            state_slots=ints([0] * (len(live) + 1)),
-            page_starts=ints([0, *(len(tables[s]) for s in live)]).cumsum(0).int(),
+            state_indices=ints([0] * (len(live) + 1)),
+            kv_indptr=ints([0, *(len(tables[s]) for s in live)]).cumsum(0).int(),
             pages=ints([page for s in live for page in tables[s]]),
         )
         qkv = torch.stack([qkvs[s][position] for s, position in rows])
-        angles = ops.rotary_angles(batch.positions, frequencies, 1.0)
-        queries = ops.rotate_and_cache(qkv, angles, norms, heads, cache, batch.slots)
+        angles = ops.rope_cos_sin(batch.positions, frequencies, 1.0)
+        queries = ops.rotate_and_cache(qkv, angles, norms, heads, cache, batch.slot_mapping)
         attended = ops.attention(queries, heads, cache, batch)
         for s, part in zip(live, attended.split(counts), strict=True):
             outputs[s].append(part)
@@ -122,11 +129,11 @@ def attend_in_steps(ops, heads, qkvs, step_tokens, seed):
 @pytest.mark.parametrize(
     "heads",
     [
-        Heads(15, 5, 64, 0.125),
-        Heads(2, 2, 6, 0.4, window=1),
-        Heads(14, 1, 20, 0.3, window=21),
-        Heads(4, 2, 80, 0.5, soft_cap=3.0),
-        Heads(8, 1, 48, 0.2, window=32, sinks=torch.linspace(-3, 6, 8)),
+        AttentionParams(15, 5, 64, 0.125),
+        AttentionParams(2, 2, 6, 0.4, window=1),
+        AttentionParams(14, 1, 20, 0.3, window=21),
+        AttentionParams(4, 2, 80, 0.5, soft_cap=3.0),
+        AttentionParams(8, 1, 48, 0.2, window=32, sinks=torch.linspace(-3, 6, 8)),
     ],
     ids=lambda heads: f"{heads.query_heads}x{heads.head_dim}",
 )
@@ -215,7 +222,7 @@ def test_a_recording_replays_any_number_of_rows_without_its_python(ops):
         runs.append(rows)
         hidden = x[:rows]
         for _ in range(4):
-            hidden = ops.gated_activation(ops.linear(hidden, matrix))
+            hidden = ops.silu_and_mul(ops.linear(hidden, matrix))
         return (hidden,)
 
     stage, replayer = Stage(layers, 30), ops.new_replayer()
@@ -227,14 +234,14 @@ def test_a_recording_replays_any_number_of_rows_without_its_python(ops):
 
 
 def test_bad_shapes_and_indices_raise_and_harm_nothing(ops):
-    matrix, heads = filled_matrix(ops, torch.ones(5, 3)), Heads(1, 1, 4, 1.0)
+    matrix, heads = filled_matrix(ops, torch.ones(5, 3)), AttentionParams(1, 1, 4, 1.0)
     cache = torch.zeros(2, *ops.page_shape(heads))
     for x in (torch.ones(2, 4), torch.ones(2, 3).double(), torch.ones(3, 2).T):
         with pytest.raises(ValueError, match="contiguous"):
             ops.linear(x, matrix)
     one = ints([0])
-    stray_page = Batch(one, one, one, ints([0, 1]), ints([1]), one, one, ints([2]))
-    too_long = Batch(one, one, one, ints([0, 1]), ints([17]), one, one, ints([1]))
+    stray_page = ForwardBatch(one, one, one, ints([0, 1]), ints([1]), one, one, ints([2]))
+    too_long = ForwardBatch(one, one, one, ints([0, 1]), ints([17]), one, one, ints([1]))
     for call in (
         lambda: ops.embed(matrix, ints([5])),
         lambda: ops.embed(matrix, ints([-1])),

@@ -16,7 +16,7 @@ from inproc_llm.engine.ops.cuda.kernels import paged_attention
 from inproc_llm.engine.ops.cuda.ops import CudaOps
 from inproc_llm.engine.ops.cuda.self_test import disagreement, random_batch, sample_settings
 from inproc_llm.engine.ops.reference.ops import Ops
-from inproc_llm.engine.ops.types import DeltaHeads, Experts, Heads, Matrix, Norm
+from inproc_llm.engine.ops.types import AttentionParams, DeltaParams, Experts, LinearWeight, Norm
 
 CPU = torch.device("cpu")
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -50,7 +50,7 @@ def test_norms_gates_and_activation(dtype, offset):
     assert_agrees("add_rms_norm", x, other, norm)
     assert_agrees("add_rms_norm", x, None, norm)
     assert_agrees("gated_rms_norm", x[:, :60].clone(), other[:, :60].clone(), Norm(x[0, :20], 0.1))
-    assert_agrees("gated_activation", torch.cat([x, other], dim=1))
+    assert_agrees("silu_and_mul", torch.cat([x, other], dim=1))
     assert_agrees("sigmoid_gate", x, other, None)
     assert_agrees("sigmoid_gate", x, normal(3, 1, dtype=dtype), other)
 
@@ -60,24 +60,24 @@ def test_norms_gates_and_activation(dtype, offset):
     [(F32, 24, True), (F32, 12, True), (F32, 0, False), (F16, 24, False), (BF16, 24, True)],
 )
 def test_rotate_and_cache(dtype, rotated, normed):
-    heads = Heads(6, 2, 24, 1.0)
+    heads = AttentionParams(6, 2, 24, 1.0)
     batch = random_batch([(14, 4), (0, 1)], 6, CPU)
     norms = Norm(normal(24, dtype=dtype), 0.1, 1.0), Norm(normal(24, dtype=dtype), 0.3)
     angles = normal(6, rotated) if rotated else None
     cache = normal(4, 2, 2, 16, 24, dtype=dtype)
     qkv = normal(6, 240, dtype=dtype)
     assert_agrees(
-        "rotate_and_cache", qkv, angles, norms if normed else None, heads, cache, batch.slots
+        "rotate_and_cache", qkv, angles, norms if normed else None, heads, cache, batch.slot_mapping
     )
 
 
 def attention_inputs(heads, spans, rows, dtype=F32):
     """Whatever lies in the cache beyond a sequence's end is NaN."""
     batch = random_batch(spans, rows, CPU)
-    cache = normal(len(batch.pages) + 1, 2, heads.kv_heads, 16, heads.head_dim, dtype=dtype)
+    cache = normal(len(batch.kv_indices) + 1, 2, heads.kv_heads, 16, heads.head_dim, dtype=dtype)
     cache[0] = math.nan
-    for span, end in zip(spans, batch.page_starts[1:], strict=True):
-        cache[batch.pages[end - 1], :, :, (sum(span) - 1) % 16 + 1 :] = math.nan
+    for span, end in zip(spans, batch.kv_indptr[1:], strict=True):
+        cache[batch.kv_indices[end - 1], :, :, (sum(span) - 1) % 16 + 1 :] = math.nan
     return normal(rows, heads.query_heads * heads.head_dim, dtype=dtype), heads, cache, batch
 
 
@@ -85,12 +85,12 @@ def attention_inputs(heads, spans, rows, dtype=F32):
 @pytest.mark.parametrize(
     ("dtype", "heads"),
     [
-        (F32, Heads(6, 2, 12, 0.4)),
-        (F32, Heads(1, 1, 16, 0.4, window=9, soft_cap=2.0)),
-        (F32, Heads(4, 2, 16, 0.4, window=70, sinks=torch.tensor([0.0, 3.0, -2.0, 1.0]))),
-        (F32, Heads(20, 1, 16, 0.4, window=1)),
-        (F16, Heads(4, 1, 96, 0.1)),
-        (BF16, Heads(4, 1, 128, 0.1)),
+        (F32, AttentionParams(6, 2, 12, 0.4)),
+        (F32, AttentionParams(1, 1, 16, 0.4, window=9, soft_cap=2.0)),
+        (F32, AttentionParams(4, 2, 16, 0.4, window=70, sinks=torch.tensor([0.0, 3.0, -2.0, 1.0]))),
+        (F32, AttentionParams(20, 1, 16, 0.4, window=1)),
+        (F16, AttentionParams(4, 1, 96, 0.1)),
+        (BF16, AttentionParams(4, 1, 128, 0.1)),
     ],
 )
 def test_attention_on_prompt_decode_and_draft_rows(monkeypatch, dtype, heads, splits):
@@ -102,29 +102,29 @@ def test_attention_on_prompt_decode_and_draft_rows(monkeypatch, dtype, heads, sp
 def test_attention_with_tall_tiles(monkeypatch):
     monkeypatch.setattr(paged_attention, "MOST_DECODE_ROWS", 100)
     monkeypatch.setattr(paged_attention, "_PROGRAMS_WANTED", 100)
-    heads = Heads(3, 1, 16, 0.3, window=80)
+    heads = AttentionParams(3, 1, 16, 0.3, window=80)
     assert_agrees("attention", *attention_inputs(heads, [(3, 1), (70, 75), (0, 22)], 128, F16))
 
 
 def test_attention_with_the_most_splits():
     assert paged_attention.split_count(1, 1) == 32
-    assert_agrees("attention", *attention_inputs(Heads(2, 1, 16, 0.3), [(2100, 1)], 1))
+    assert_agrees("attention", *attention_inputs(AttentionParams(2, 1, 16, 0.3), [(2100, 1)], 1))
 
 
 def test_attention_finds_sequences_past_its_first_block(monkeypatch):
     monkeypatch.setattr(paged_attention, "_SEQUENCES_AT_ONCE", paged_attention.tl.constexpr(4))
     monkeypatch.setattr(paged_attention, "_PROGRAMS_WANTED", 1)
     spans = [(past, 1) for past in range(10)]
-    assert_agrees("attention", *attention_inputs(Heads(2, 1, 16, 0.3), spans, 12))
+    assert_agrees("attention", *attention_inputs(AttentionParams(2, 1, 16, 0.3), spans, 12))
 
 
 def test_cache_offsets_past_32_bits():
-    heads, page = Heads(1, 1, 16, 0.3), 2**31 // 512 + 5
+    heads, page = AttentionParams(1, 1, 16, 0.3), 2**31 // 512 + 5
     cache = reserve((page + 1, 2, 1, 16, 16), F16)  # Untouched pages take no memory.
     batch = random_batch([(0, 1)], 1, CPU)
-    batch.pages[0], batch.slots[0] = page, page * 16
+    batch.kv_indices[0], batch.slot_mapping[0] = page, page * 16
     qkv = normal(1, 48, dtype=F16)
-    queries = kernels.rotate_and_cache(qkv, None, None, heads, cache, batch.slots)
+    queries = kernels.rotate_and_cache(qkv, None, None, heads, cache, batch.slot_mapping)
     assert cache[page, 1, 0, 0].equal(qkv[0, 32:])
     assert kernels.attention(queries, heads, cache, batch).equal(qkv[:, 32:])
 
@@ -172,9 +172,9 @@ def matrix(outputs, inputs, format, dtype, bias=True):
     weights = normal(outputs, inputs) * torch.rand(outputs, 1) * 3 * inputs**-0.5
     vector = normal(outputs, dtype=dtype) if bias else None
     if format == "dense":
-        return Matrix(weights.to(dtype), vector, outputs, inputs)
+        return LinearWeight(weights.to(dtype), vector, outputs, inputs)
     codes, scales = quantization.quantize(weights, format)
-    return Matrix(codes.contiguous(), vector, outputs, inputs, format, scales)
+    return LinearWeight(codes.contiguous(), vector, outputs, inputs, format, scales)
 
 
 @every_dtype
@@ -187,7 +187,7 @@ def test_int8_products(dtype, rows):
 def test_every_mxfp4_code_is_unpacked_exactly():
     codes = torch.arange(256, dtype=torch.uint8).view(8, 32)
     scales = torch.randint(100, 140, (8, 2), dtype=torch.uint8)
-    found = kernels.linear(torch.eye(64), Matrix(codes, None, 8, 64, "mxfp4", scales))
+    found = kernels.linear(torch.eye(64), LinearWeight(codes, None, 8, 64, "mxfp4", scales))
     assert found.T.equal(quantization.dequantize(codes, scales, "mxfp4"))
 
 
@@ -212,21 +212,21 @@ def test_experts(format, dtype, rows, hidden, width, options):
     logits = torch.randint(4, (rows, 5)).to(dtype)  # With ties.
     logits[:, 2] += 2  # More than a tile's worth of rows for one expert.
     mixture = experts(format, dtype, hidden, width, **options)
-    assert_agrees("mix_experts", normal(rows, hidden, dtype=dtype), logits, mixture)
+    assert_agrees("fused_moe", normal(rows, hidden, dtype=dtype), logits, mixture)
 
 
 def test_a_row_of_nan_spoils_no_other_row():
     x, logits = normal(3, 40), normal(3, 5)
     x[1] = logits[1] = math.nan
     logits[2, :4] = -math.inf
-    assert_agrees("mix_experts", x, logits, experts("dense", F32, 40, 20, renormalize=True))
+    assert_agrees("fused_moe", x, logits, experts("dense", F32, 40, 20, renormalize=True))
 
 
 def recurrent_inputs(*shape, dtype):
     """The second sequence is new, in a slot that holds NaN."""
     batch = random_batch([(5, 1), (0, 2), (1, 17)], 22, CPU)
     state = normal(5, *shape, dtype=dtype)
-    state[batch.state_slots[1]] = math.nan
+    state[batch.state_indices[1]] = math.nan
     return state, batch
 
 
@@ -240,7 +240,7 @@ def test_causal_conv(dtype, taps):
 @pytest.mark.parametrize(("dtype", "key_heads", "value_dim"), [(F32, 2, 8), (BF16, 1, 20)])
 def test_delta_rule(dtype, key_heads, value_dim):
     count = key_heads**2
-    heads = DeltaHeads(key_heads, count, 12, value_dim, normal(count) - 1, normal(count))
+    heads = DeltaParams(key_heads, count, 12, value_dim, normal(count) - 1, normal(count))
     qkv = normal(22, 24 * key_heads + count * value_dim, dtype=dtype)
     state, batch = recurrent_inputs(count, 12, value_dim, dtype=F32)
     assert_agrees("delta_rule", qkv, normal(22, 2 * count, dtype=dtype), heads, state, batch)
@@ -257,14 +257,14 @@ def raising(gate_up):
 @pytest.mark.parametrize(("kernel", "reason"), [(wrong, "values differ"), (raising, "shared")])
 def test_a_kernel_that_fails_its_trial_is_replaced(monkeypatch, caplog, kernel, reason):
     ops, x = CudaOps(CPU, F32), normal(2, 8)
-    monkeypatch.setattr(kernels, "gated_activation", kernel)
+    monkeypatch.setattr(kernels, "silu_and_mul", kernel)
     ops.sigmoid_gate(x, x)
     assert ops.name == "cuda"
     for rows in (x, x, x[:, :4]):
-        assert ops.gated_activation(rows).equal(Ops(CPU, F32).gated_activation(rows))
-    assert (ops.name, list(ops.fallbacks)) == ("reference", ["gated_activation"])
+        assert ops.silu_and_mul(rows).equal(Ops(CPU, F32).silu_and_mul(rows))
+    assert (ops.name, list(ops.fallbacks)) == ("reference", ["silu_and_mul"])
     [warning] = caplog.messages
-    assert "gated_activation" in warning
+    assert "silu_and_mul" in warning
     assert reason in warning
 
 

@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from ...ops import Ops
-from ...ops.types import Batch, DeltaHeads
-from ..base import CachePart
-from ..config import Architecture, DeltaShape
+from ...ops.types import DeltaParams, ForwardBatch
+from ..base import CacheSpec
+from ..config import DeltaShape, ModelConfig
 from ..weights import Parameter, Weights
 
 
-class DeltaNet:
+class GatedDeltaNet:
     """Linear attention: a sequence's whole past is a matrix of fixed size for each head."""
 
     def __init__(
-        self, arch: Architecture, ops: Ops, weights: Weights, name: str, shape: DeltaShape
+        self, model_config: ModelConfig, ops: Ops, weights: Weights, name: str, shape: DeltaShape
     ):
         self.ops = ops
-        hidden, count = arch.hidden_size, shape.value_heads
+        hidden, count = model_config.hidden_size, shape.value_heads
         values = count * shape.value_dim
         channels = 2 * shape.key_heads * shape.key_dim + values
         self.qkv = weights.matrix(ops, {f"{name}.in_proj_qkv": channels}, hidden)
@@ -34,24 +34,26 @@ class DeltaNet:
         weights.parameters[f"{name}.conv1d.weight"] = Parameter(
             (channels, 1, shape.conv_taps), lambda stored: conv.copy_(stored[:, 0].T)
         )
-        self.heads = DeltaHeads(
+        self.heads = DeltaParams(
             shape.key_heads,
             count,
             shape.key_dim,
             shape.value_dim,
-            log_rates=weights.vector(ops, f"{name}.A_log", count, torch.float32),
-            step_bias=weights.vector(ops, f"{name}.dt_bias", count, torch.float32),
+            A_log=weights.vector(ops, f"{name}.A_log", count, torch.float32),
+            dt_bias=weights.vector(ops, f"{name}.dt_bias", count, torch.float32),
         )
-        self.norm = weights.norm(ops, f"{name}.norm", shape.value_dim, arch.norm_eps)
+        self.norm = weights.norm(ops, f"{name}.norm", shape.value_dim, model_config.norm_eps)
         self.output = weights.matrix(ops, {f"{name}.out_proj": hidden}, values)
-        self.cache_parts = [
-            CachePart((shape.conv_taps - 1, channels), ops.activation_dtype, ops.device, "slot"),
-            CachePart((count, shape.key_dim, shape.value_dim), torch.float32, ops.device, "slot"),
+        self.cache_specs = [
+            CacheSpec((shape.conv_taps - 1, channels), ops.activation_dtype, ops.device, "slot"),
+            CacheSpec((count, shape.key_dim, shape.value_dim), torch.float32, ops.device, "slot"),
         ]
 
-    def __call__(self, x: Tensor, angles: Tensor, caches: Iterator[Tensor], batch: Batch) -> Tensor:
-        ops, history, memory = self.ops, next(caches), next(caches)
-        qkv = ops.causal_conv(ops.linear(x, self.qkv), self.conv, history, batch)
-        mixed = ops.delta_rule(qkv, ops.linear(x, self.gates), self.heads, memory, batch)
+    def __call__(
+        self, x: Tensor, angles: Tensor, caches: Iterator[Tensor], batch: ForwardBatch
+    ) -> Tensor:
+        ops, conv_state, recurrent_state = self.ops, next(caches), next(caches)
+        qkv = ops.causal_conv(ops.linear(x, self.qkv), self.conv, conv_state, batch)
+        mixed = ops.delta_rule(qkv, ops.linear(x, self.gates), self.heads, recurrent_state, batch)
         gated = ops.gated_rms_norm(mixed, ops.linear(x, self.output_gate), self.norm)
         return ops.linear(gated, self.output)

@@ -5,18 +5,18 @@ from __future__ import annotations
 from torch import Tensor
 
 from ...ops import Ops
-from ..config import Architecture
+from ..config import ModelConfig
 from ..weights import Weights
 
 
 class GatedMlp:
-    def __init__(self, arch: Architecture, ops: Ops, weights: Weights, name: str, size: int):
+    def __init__(self, model_config: ModelConfig, ops: Ops, weights: Weights, name: str, size: int):
         self.ops = ops
-        hidden = arch.hidden_size
+        hidden = model_config.hidden_size
         parts = {f"{name}.gate_proj": size, f"{name}.up_proj": size}
-        self.gate_up = weights.matrix(ops, parts, hidden, arch.mlp_bias)
-        self.down = weights.matrix(ops, {f"{name}.down_proj": hidden}, size, arch.mlp_bias)
+        self.gate_up = weights.matrix(ops, parts, hidden, model_config.mlp_bias)
+        self.down = weights.matrix(ops, {f"{name}.down_proj": hidden}, size, model_config.mlp_bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         ops = self.ops
-        return ops.linear(ops.gated_activation(ops.linear(x, self.gate_up)), self.down)
+        return ops.linear(ops.silu_and_mul(ops.linear(x, self.gate_up)), self.down)

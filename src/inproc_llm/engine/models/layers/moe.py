@@ -9,25 +9,25 @@ import torch
 from torch import Tensor
 
 from ...ops import Ops
-from ...ops.types import EXPERT_ALIGNMENT, GROUP_SIZES, Experts, Matrix
-from ..config import Architecture, MixtureShape
+from ...ops.types import EXPERT_ALIGNMENT, GROUP_SIZES, Experts, LinearWeight
+from ..config import ModelConfig, MoEShape
 from ..weights import Parameter, Weights, write_bias, write_weights
 from .mlp import GatedMlp
 
 
-class Mixture:
+class MoE:
     def __init__(
-        self, arch: Architecture, ops: Ops, weights: Weights, name: str, shape: MixtureShape
+        self, model_config: ModelConfig, ops: Ops, weights: Weights, name: str, shape: MoEShape
     ):
         self.ops = ops
-        hidden = arch.hidden_size
+        hidden = model_config.hidden_size
         # Gates are small, and a little error in one changes the expert: they are never quantised.
         router = {f"{name}.router" if shape.gpt_oss else f"{name}.gate": shape.count}
         self.router = weights.matrix(ops, router, hidden, shape.gpt_oss, "dense")
         stack = partial(_gpt_oss_stack if shape.gpt_oss else _qwen_stack, ops, weights, shape)
         self.experts = Experts(
             shape.count,
-            shape.active,
+            shape.top_k,
             shape.renormalize,
             gate_up=stack(f"{name}.experts", ("gate", "up"), shape.size, hidden),
             down=stack(f"{name}.experts", ("down",), hidden, shape.size),
@@ -37,13 +37,13 @@ class Mixture:
         self.shared = None
         if shape.shared_size:
             self.shared = (
-                GatedMlp(arch, ops, weights, f"{name}.shared_expert", shape.shared_size),
+                GatedMlp(model_config, ops, weights, f"{name}.shared_expert", shape.shared_size),
                 weights.matrix(ops, {f"{name}.shared_expert_gate": 1}, hidden, format="dense"),
             )
 
     def __call__(self, x: Tensor) -> Tensor:
         ops = self.ops
-        mixed = ops.mix_experts(x, ops.linear(x, self.router), self.experts)
+        mixed = ops.fused_moe(x, ops.linear(x, self.router), self.experts)
         if self.shared is None:
             return mixed
         mlp, gate = self.shared
@@ -57,12 +57,12 @@ def _stride(outputs: int) -> int:
 def _qwen_stack(
     ops: Ops,
     weights: Weights,
-    shape: MixtureShape,
+    shape: MoEShape,
     name: str,
     parts: tuple[str, ...],
     part_outputs: int,
     inputs: int,
-) -> Matrix:
+) -> LinearWeight:
     """Stored as `[experts, outputs, inputs]`, or as a tensor for each expert and part."""
     outputs = len(parts) * part_outputs
     stride = _stride(outputs)
@@ -88,12 +88,12 @@ def _qwen_stack(
 def _gpt_oss_stack(
     ops: Ops,
     weights: Weights,
-    shape: MixtureShape,
+    shape: MoEShape,
     name: str,
     parts: tuple[str, ...],
     part_outputs: int,
     inputs: int,
-) -> Matrix:
+) -> LinearWeight:
     """Stored as `[experts, inputs, outputs]` or as MXFP4, with gate and up outputs alternating."""
     outputs = len(parts) * part_outputs
     stride = _stride(outputs)
@@ -101,7 +101,7 @@ def _gpt_oss_stack(
         ops, shape.count * stride, inputs, True, "mxfp4" if shape.mxfp4 else None
     )
 
-    def write_all(write: Callable[[Matrix, int, Tensor], None], values: Tensor) -> None:
+    def write_all(write: Callable[[LinearWeight, int, Tensor], None], values: Tensor) -> None:
         for expert, own in enumerate(values):
             in_order = torch.cat([own[place :: len(parts)] for place in range(len(parts))])
             write(matrix, expert * stride, in_order)

@@ -3,7 +3,7 @@
 Importing this package imports that code, which is slow, so the loader does it on first need.
 """
 
-from .meta_model import Skeleton
-from .model import Adapter
+from .meta_model import MetaModel
+from .model import TransformersModel
 
-__all__ = ["Adapter", "Skeleton"]
+__all__ = ["MetaModel", "TransformersModel"]

@@ -20,28 +20,28 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from ...limits import PAGE_SIZE
 from ...ops import Ops
-from ...ops.types import Batch, Heads
-from ..base import CachePart
+from ...ops.types import AttentionParams, ForwardBatch
+from ..base import CacheSpec
 from ..placement import using
 
-PAGED, SURVEY = "inproc_llm", "inproc_llm_survey"
+PAGED, TRACE = "inproc_llm", "inproc_llm_trace"
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window"}
 _IRRELEVANT = {"dropout", "position_ids", "cache_position", "is_causal", "return_dict"}
 
 Handler = Callable[[nn.Module, Tensor, Tensor, Tensor, Any, Mapping[str, Any]], Tensor]
 
 
-class Socket:
+class AttentionHook:
     """Where one model's attention calls arrive. Not every family forwards keywords to them."""
 
     def __init__(self, model: nn.Module) -> None:
         self.handler: Handler | None = None
         for module in model.modules():
-            vars(module)["inproc_llm_socket"] = self
+            vars(module)["inproc_llm_attention_hook"] = self
         # The functions hold no state and only our names reach them, so this may be repeated.
         AttentionInterface.register(PAGED, _attend)
-        AttentionInterface.register(SURVEY, _attend)
-        AttentionMaskInterface.register(SURVEY, MaskRule)
+        AttentionInterface.register(TRACE, _attend)
+        AttentionMaskInterface.register(TRACE, MaskRule)
 
     @contextlib.contextmanager
     def plugged(self, handler: Handler) -> Iterator[None]:
@@ -56,7 +56,7 @@ def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **keywords: Any
 ) -> tuple[Tensor, None]:
     """Takes `[1, heads, rows, size]` tensors and returns `[1, rows, heads, size]`."""
-    handler = module.inproc_llm_socket.handler
+    handler = module.inproc_llm_attention_hook.handler
     return handler(module, query, key, value, attention_mask, keywords), None
 
 
@@ -83,19 +83,19 @@ class Call:
     """One attention call of a forward pass."""
 
     ops: Ops
-    heads: Heads
+    heads: AttentionParams
     part: int
     """Its tensor in the cache."""
     reuses_part: bool
     """Whether its keys and values are an earlier layer's."""
 
 
-class Survey:
+class AttentionTracer:
     """A handler that records each call, and refuses any that our attention would get wrong."""
 
     def __init__(self, ops: Mapping[torch.device, Ops], context: int) -> None:
         self.calls: list[Call] = []
-        self.parts: list[CachePart] = []
+        self.parts: list[CacheSpec] = []
         self._ops, self._context = ops, context
         self._cached: list[tuple[Tensor, Tensor]] = []
         self._windows: dict[MaskRule, int] = {}
@@ -120,11 +120,11 @@ class Survey:
             self._windows[mask] = mask.window(self._context)
         size = query.shape[-1]
         scale, soft_cap = keywords.get("scaling") or size**-0.5, keywords.get("softcap") or 0
-        heads = Heads(
+        heads = AttentionParams(
             query.shape[1], key.shape[1], size, float(scale), self._windows[mask], float(soft_cap)
         )
         ops = self._ops[query.device]
-        part = CachePart(ops.page_shape(heads), ops.dtype, ops.device)
+        part = CacheSpec(ops.page_shape(heads), ops.dtype, ops.device)
         earlier = [
             index
             for index, (old_key, old_value) in enumerate(self._cached)
@@ -146,10 +146,10 @@ def _is_off(setting: Any) -> bool:
 class Step:
     """A handler that runs the surveyed calls, in order, on one batch."""
 
-    def __init__(self, calls: Sequence[Call], batch: Batch, cache: Sequence[Tensor]) -> None:
+    def __init__(self, calls: Sequence[Call], batch: ForwardBatch, cache: Sequence[Tensor]) -> None:
         self._calls, self._cache = iter(calls), cache
         self._batch = batch
-        self._copies = {batch.slots.device: batch}
+        self._copies = {batch.slot_mapping.device: batch}
 
     def __call__(
         self,
@@ -175,14 +175,14 @@ class Step:
         rows = rows.to(ops.activation_dtype).flatten(1).contiguous()
         with using(ops.device):
             if not call.reuses_part:
-                rows = ops.rotate_and_cache(rows, None, None, heads, cache, batch.slots)
+                rows = ops.rotate_and_cache(rows, None, None, heads, cache, batch.slot_mapping)
             result = ops.attention(rows, heads, cache, batch)
         result = result.view(1, -1, heads.query_heads, heads.head_dim)[..., :value_size]
         return result.to(query.dtype).contiguous()
 
 
-def _copy_to(batch: Batch, device: torch.device) -> Batch:
+def _copy_to(batch: ForwardBatch, device: torch.device) -> ForwardBatch:
     # The page table has room for every sequence at full length, and little of it is in use.
-    used = int((batch.page_starts + batch.lengths // PAGE_SIZE + 1).max())
-    fields = vars(batch) | {"pages": batch.pages[:used]}
-    return Batch(**{name: tensor.to(device) for name, tensor in fields.items()})
+    used = int((batch.kv_indptr + batch.seq_lens // PAGE_SIZE + 1).max())
+    fields = vars(batch) | {"kv_indices": batch.kv_indices[:used]}
+    return ForwardBatch(**{name: tensor.to(device) for name, tensor in fields.items()})

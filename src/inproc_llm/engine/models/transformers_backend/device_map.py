@@ -11,16 +11,16 @@ from torch import nn
 from ....errors import InvalidRequestError, ModelLoadError
 from ...memory import format_bytes
 from ..placement import Placement, resolve_device
-from .meta_model import Skeleton
+from .meta_model import MetaModel
 
 
 def infer_device_map(
-    skeleton: Skeleton, strategy: str, room: Mapping[int | str, int], dtype: torch.dtype
+    meta_model: MetaModel, strategy: str, room: Mapping[int | str, int], dtype: torch.dtype
 ) -> dict[str, Any]:
     """accelerate's map, for weights of `dtype` and the bytes that each device has for them."""
     from accelerate.utils import get_balanced_memory, infer_auto_device_map
 
-    module = skeleton.module
+    module = meta_model.module
     shared = {"no_split_module_classes": list(module._no_split_modules), "dtype": dtype}
     limits = dict(room)
     if strategy != "sequential":
@@ -38,13 +38,13 @@ def infer_device_map(
     return device_map
 
 
-def place(skeleton: Skeleton, device_map: Mapping[str, Any]) -> Placement:
+def place(meta_model: MetaModel, device_map: Mapping[str, Any]) -> Placement:
     """Check a map of module names to devices."""
-    parts = [path for path, _ in placed_modules(skeleton.module)]
+    parts = [path for path, _ in placed_modules(meta_model.module)]
     devices = {}
     for key, device in device_map.items():
         # A whole model's map also places its vision tower, which is not loaded.
-        prefix = "" if key in ("", "model") else skeleton.rename(f"{key}.")
+        prefix = "" if key in ("", "model") else meta_model.rename(f"{key}.")
         if prefix is None:
             continue
         path = prefix.rstrip(".") or key
@@ -55,7 +55,7 @@ def place(skeleton: Skeleton, device_map: Mapping[str, Any]) -> Placement:
             )
         devices[path] = resolve_device(device, "device_map")
     placement = Placement(devices)
-    for path, part in placed_modules(skeleton.module):
+    for path, part in placed_modules(meta_model.module):
         if not placement.covers(path):
             if any(True for _ in part.parameters()):
                 raise InvalidRequestError(f"device_map gives no device for {path!r}.")

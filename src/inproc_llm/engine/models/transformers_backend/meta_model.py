@@ -18,7 +18,7 @@ from .model_types import check_config, refusal
 from .weight_names import ConvertedTensors, renamer
 
 
-class Skeleton:
+class MetaModel:
     """Unlike `from_pretrained`, this prints nothing and leaves torch's defaults and RNG alone."""
 
     def __init__(

@@ -11,38 +11,38 @@ import torch
 from torch import Tensor, nn
 
 from ...ops import Ops
-from ...ops.types import Batch
-from ..base import CachePart
+from ...ops.types import ForwardBatch
+from ..base import CacheSpec
 from ..placement import Placement
 from ..weights import Weights
-from .attention import PAGED, SURVEY, Call, MaskRule, Socket, Step, Survey
+from .attention import PAGED, TRACE, AttentionHook, AttentionTracer, Call, MaskRule, Step
 from .device_map import placed_modules
-from .meta_model import Skeleton
+from .meta_model import MetaModel
 from .model_types import RECORDABLE, TESTED, refusal
 from .parity import compare_with_eager
 from .weight_proxy import Allocator
 
 
-class Adapter:
+class TransformersModel:
     """Takes over a skeleton, with empty weights. Fill them, and then call `prepare`."""
 
     def __init__(
         self,
-        skeleton: Skeleton,
+        meta_model: MetaModel,
         placement: Placement,
         ops: Mapping[torch.device, Ops],
         quantize: str | None,
     ) -> None:
-        self._module = module = skeleton.module
-        self._config = config = skeleton.config
+        self._module = module = meta_model.module
+        self._config = config = meta_model.config
         self._all_ops = ops
-        self._is_tested = skeleton.is_stock and config.model_type in TESTED
-        self._trunk = module.get_decoder()
-        head = module.get_output_embeddings()
+        self._is_tested = meta_model.is_stock and config.model_type in TESTED
+        self._decoder = module.get_decoder()
+        lm_head = module.get_output_embeddings()
         paths = {part: path for path, part in module.named_modules()}
-        if self._trunk is module or head not in paths:
+        if self._decoder is module or lm_head not in paths:
             raise refusal(config, "it does not consist of a decoder and a head")
-        self.ops = ops[placement.device_of(paths[head])]
+        self.ops = ops[placement.device_of(paths[lm_head])]
         self.layer_count: int = config.num_hidden_layers
         self.recordable = (
             self.ops.device.type != "cpu"  # There a recording holds only our own operations.
@@ -55,20 +55,20 @@ class Adapter:
             for path, part in placed_modules(module):
                 send = partial(_send_inputs, placement.device_of(path))
                 part.register_forward_pre_hook(send, with_kwargs=True)
-        skeleton.compute_buffers()
+        meta_model.compute_buffers()
         self.weights = Weights(quantize)
-        self.weights.rename = skeleton.rename
+        self.weights.rename = meta_model.rename
         Allocator(self.weights, placement, ops, self.ops.activation_dtype).allocate(module)
-        self._socket = Socket(module)
-        self._head = _with_part(module, paths[self._trunk].split("."), _GivenHidden())
+        self._hook = AttentionHook(module)
+        self._lm_head = _with_part(module, paths[self._decoder].split("."), _GivenHidden())
         self._calls: Sequence[Call] = ()
-        self.cache_parts: Sequence[CachePart] = ()
+        self.cache_specs: Sequence[CacheSpec] = ()
         self.hidden_size = self.vocab_size = 0
 
     def prepare(self, context: int) -> None:
         """Learn the model's shapes, and refuse it unless it will run right."""
         try:
-            self._survey(context)
+            self._trace_attention(context)
             if not self._is_tested:
                 compare_with_eager(self, self._eager_logits, context)
         except (MemoryError, torch.OutOfMemoryError):
@@ -82,20 +82,27 @@ class Adapter:
             raise refusal(self._config, reason) from error
 
     def forward(
-        self, batch: Batch, cache: Sequence[Tensor], taps: dict[int, Tensor] | None = None
+        self,
+        batch: ForwardBatch,
+        cache: Sequence[Tensor],
+        aux_hidden_states: dict[int, Tensor] | None = None,
     ) -> Tensor:
-        with self._socket.plugged(Step(self._calls, batch, cache)):
-            output = self._run_trunk(batch.token_ids, batch.positions, all_layers=bool(taps))
-        if taps:
-            taps.update({layer: output.hidden_states[layer][0] for layer in taps})
+        with self._hook.plugged(Step(self._calls, batch, cache)):
+            output = self._run_decoder(
+                batch.token_ids, batch.positions, all_layers=bool(aux_hidden_states)
+            )
+        if aux_hidden_states:
+            aux_hidden_states.update(
+                {layer: output.hidden_states[layer][0] for layer in aux_hidden_states}
+            )
         return self._as_rows(output.last_hidden_state)
 
     def logits(self, hidden: Tensor) -> Tensor:
         # Through the whole model, less its decoder: soft caps and logit scales are applied there.
-        return self._as_rows(self._head(inputs_embeds=hidden[None], use_cache=False).logits)
+        return self._as_rows(self._lm_head(inputs_embeds=hidden[None], use_cache=False).logits)
 
-    def _run_trunk(self, token_ids: Tensor, positions: Tensor, all_layers: bool) -> Any:
-        return self._trunk(
+    def _run_decoder(self, token_ids: Tensor, positions: Tensor, all_layers: bool) -> Any:
+        return self._decoder(
             input_ids=token_ids[None].long(),
             position_ids=positions[None].long(),
             use_cache=False,
@@ -105,19 +112,19 @@ class Adapter:
     def _as_rows(self, output: Tensor) -> Tensor:
         return output[0].to(self.ops.device, self.ops.activation_dtype).contiguous()
 
-    def _survey(self, context: int) -> None:
-        survey = Survey(self._all_ops, context)
+    def _trace_attention(self, context: int) -> None:
+        tracer = AttentionTracer(self._all_ops, context)
         first = torch.zeros(1, dtype=torch.int32, device=self.ops.device)
-        self._config._attn_implementation = SURVEY
-        with self._socket.plugged(survey):
-            hidden = self._as_rows(self._run_trunk(first, first, False).last_hidden_state)
+        self._config._attn_implementation = TRACE
+        with self._hook.plugged(tracer):
+            hidden = self._as_rows(self._run_decoder(first, first, False).last_hidden_state)
         self._config._attn_implementation = PAGED
-        if len(survey.calls) < self.layer_count:
+        if len(tracer.calls) < self.layer_count:
             raise NotImplementedError(
-                f"only {len(survey.calls)} of its {self.layer_count} layers use transformers' "
+                f"only {len(tracer.calls)} of its {self.layer_count} layers use transformers' "
                 "attention interface"
             )
-        self._calls, self.cache_parts = survey.calls, survey.parts
+        self._calls, self.cache_specs = tracer.calls, tracer.parts
         self.hidden_size, self.vocab_size = hidden.shape[1], self.logits(hidden).shape[1]
 
     def _eager_logits(self, token_ids: Tensor, positions: Tensor | None) -> Tensor:

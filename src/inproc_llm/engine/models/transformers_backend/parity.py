@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...limits import PAGE_SIZE, pages_for
-from ...ops.types import Batch
+from ...ops.types import ForwardBatch
 from ..base import Model
 
 # Each sequence's rows in each step. Most rows follow a cut or another sequence, so state that
@@ -37,15 +37,15 @@ def compare_with_eager(
 ) -> None:
     """Raises `NotImplementedError` if the two differ by more than rounding."""
     device = model.ops.device
-    lengths = [sum(chunks) for chunks in _CHUNKS]
-    tokens = (torch.arange(1, sum(lengths) + 1, device=device) * 7919 % model.vocab_size).split(
-        lengths
+    seq_lens = [sum(chunks) for chunks in _CHUNKS]
+    tokens = (torch.arange(1, sum(seq_lens) + 1, device=device) * 7919 % model.vocab_size).split(
+        seq_lens
     )
-    positions = [torch.arange(length, device=device) for length in lengths]
-    positions[-1] += context - lengths[-1]
+    positions = [torch.arange(length, device=device) for length in seq_lens]
+    positions[-1] += context - seq_lens[-1]
     found = _paged_logits(model, tokens, positions)
     # Where it can, the model numbers the positions itself: a few do not start at 0.
-    given = [*[None] * (len(lengths) - 1), positions[-1]]
+    given = [*[None] * (len(seq_lens) - 1), positions[-1]]
     expected = torch.cat(list(map(eager_logits, tokens, given))).float()
     # Standard deviations, since a shift of a whole row changes no probability.
     errors = (found - expected).std(dim=1) / expected.std(dim=1).clamp(min=1e-12)
@@ -62,7 +62,7 @@ def _paged_logits(model: Model, tokens: Sequence[Tensor], positions: Sequence[Te
         torch.zeros(
             1 + len(tokens) * _PAGES_EACH, *part.shape, dtype=part.dtype, device=part.device
         )
-        for part in model.cache_parts
+        for part in model.cache_specs
     ]
     logits: list[list[Tensor]] = [[] for _ in tokens]
     for step in range(len(_CHUNKS[0])):
@@ -78,7 +78,9 @@ def _paged_logits(model: Model, tokens: Sequence[Tensor], positions: Sequence[Te
     return torch.cat([rows for own in logits for rows in own])
 
 
-def _batch(chunks: list[_Chunk], tokens: Sequence[Tensor], positions: Sequence[Tensor]) -> Batch:
+def _batch(
+    chunks: list[_Chunk], tokens: Sequence[Tensor], positions: Sequence[Tensor]
+) -> ForwardBatch:
     def ints(values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=tokens[0].device)
 
@@ -86,18 +88,18 @@ def _batch(chunks: list[_Chunk], tokens: Sequence[Tensor], positions: Sequence[T
         return torch.cat([values[c.sequence][c.start : c.end] for c in chunks]).int()
 
     first_slots = [(1 + c.sequence * _PAGES_EACH) * PAGE_SIZE for c in chunks]
-    slots = [
+    slot_mapping = [
         first + offset
         for first, c in zip(first_slots, chunks, strict=True)
         for offset in range(c.start, c.end)
     ]
-    return Batch(
+    return ForwardBatch(
         token_ids=rows_of(tokens),
         positions=rows_of(positions),
-        slots=ints(slots),
-        row_starts=ints([0, *itertools.accumulate(c.end - c.start for c in chunks)]),
-        lengths=ints([c.end for c in chunks]),
-        state_slots=ints([0] * len(chunks)),
-        page_starts=ints([c.sequence * _PAGES_EACH for c in chunks]),
-        pages=ints(range(1, 1 + len(tokens) * _PAGES_EACH)),
+        slot_mapping=ints(slot_mapping),
+        query_start_loc=ints([0, *itertools.accumulate(c.end - c.start for c in chunks)]),
+        seq_lens=ints([c.end for c in chunks]),
+        state_indices=ints([0] * len(chunks)),
+        kv_indptr=ints([c.sequence * _PAGES_EACH for c in chunks]),
+        kv_indices=ints(range(1, 1 + len(tokens) * _PAGES_EACH)),
     )

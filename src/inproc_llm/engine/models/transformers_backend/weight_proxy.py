@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ...ops import Ops
-from ...ops.types import Matrix
+from ...ops.types import LinearWeight
 from ..placement import Placement, using
 from ..weights import Parameter, Weights, write_weights
 
@@ -21,18 +21,20 @@ from ..weights import Parameter, Weights, write_weights
 _ROUTER = re.compile(r"\.(gate|router)(\.|$)")
 
 
-class Packed:
+class WeightProxy:
     """Stands in for a weight, and sends the products that it is used in to the back end.
 
     It is no tensor, so any other use raises and cannot be silently wrong.
     """
 
-    def __init__(self, ops: Ops, matrix: Matrix, dtype: torch.dtype, transposed: bool) -> None:
+    def __init__(
+        self, ops: Ops, matrix: LinearWeight, dtype: torch.dtype, transposed: bool
+    ) -> None:
         self._ops, self._matrix, self._transposed = ops, matrix, transposed
         self.dtype = dtype
         """That of the activations, which models read from here."""
         self.device = ops.device
-        sizes = (matrix.outputs, matrix.inputs)
+        sizes = (matrix.out_features, matrix.in_features)
         self.shape = torch.Size(reversed(sizes) if transposed else sizes)
 
     def write(self, values: Tensor) -> None:
@@ -44,15 +46,15 @@ class Packed:
     ) -> Tensor:
         named = dict(kwargs or {})
         match args:
-            case (x, Packed(_transposed=False) as weight, *bias) if function is F.linear:
+            case (x, WeightProxy(_transposed=False) as weight, *bias) if function is F.linear:
                 return weight._product(x, bias[0] if bias else named.get("bias"))
-            case (bias, x, Packed(_transposed=True) as weight) if (
+            case (bias, x, WeightProxy(_transposed=True) as weight) if (
                 function is torch.addmm and not named
             ):
                 return weight._product(x, bias)
-            case (x, Packed(_transposed=True) as weight) if function.__name__ == "matmul":
+            case (x, WeightProxy(_transposed=True) as weight) if function.__name__ == "matmul":
                 return weight._product(x, None)
-            case (ids, Packed() as table) if function is F.embedding and not named["max_norm"]:
+            case (ids, WeightProxy() as table) if function is F.embedding and not named["max_norm"]:
                 return table._rows(ids)
         raise NotImplementedError(f"it passes a weight matrix to `{function.__name__}`")
 
@@ -61,14 +63,14 @@ class Packed:
         rows = x.reshape(-1, x.shape[-1]).to(ops.device, ops.activation_dtype).contiguous()
         with using(ops.device):
             result = ops.linear(rows, self._matrix)
-        result = result.to(x.device, x.dtype).view(*x.shape[:-1], self._matrix.outputs)
+        result = result.to(x.device, x.dtype).view(*x.shape[:-1], self._matrix.out_features)
         return result if bias is None else result + bias
 
     def _rows(self, ids: Tensor) -> Tensor:
         ops = self._ops
         with using(ops.device):
             rows = ops.embed(self._matrix, ids.flatten().to(ops.device, torch.int32).contiguous())
-        return rows.to(ids.device, self.dtype).view(*ids.shape, self._matrix.inputs)
+        return rows.to(ids.device, self.dtype).view(*ids.shape, self._matrix.in_features)
 
 
 class Allocator:
@@ -116,12 +118,12 @@ class Allocator:
 
     def _matrices(
         self, name: str, module: nn.Module, meta: Tensor, ops: Ops
-    ) -> Packed | list[Packed]:
+    ) -> WeightProxy | list[WeightProxy]:
         """A stack of experts becomes a list, which transformers' loop indexes in the same way."""
         transposed = isinstance(module, Conv1D) or bool(getattr(module, "is_transposed", False))
         outputs, inputs = (meta.mT if transposed else meta).shape[-2:]
         stack = [
-            Packed(
+            WeightProxy(
                 ops, self._weights.new_matrix(ops, outputs, inputs, False), self._dtype, transposed
             )
             for _ in range(len(meta) if meta.ndim == 3 else 1)
@@ -131,7 +133,7 @@ class Allocator:
         return stack if meta.ndim == 3 else stack[0]
 
 
-def _write_stack(stack: list[Packed], values: Tensor) -> None:
+def _write_stack(stack: list[WeightProxy], values: Tensor) -> None:
     for matrix, own in zip(stack, values if values.ndim == 3 else [values], strict=True):
         matrix.write(own)
 

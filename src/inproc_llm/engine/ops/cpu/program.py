@@ -51,7 +51,7 @@ class Recording:
     """Tensors from outside the pool whose addresses are in `calls`."""
 
 
-class Machine:
+class CpuRuntime:
     """A team of threads and the kernels of one instruction set."""
 
     def __init__(self, instruction_set: str | None = None, threads: int | None = None) -> None:
@@ -66,7 +66,7 @@ class Machine:
             name: (address, struct.Struct(f"P{signature}"))
             for name, (address, signature) in _native.kernels(self.instruction_set).items()
         }
-        self._team = _native.new_team(threads or _default_threads())
+        self._thread_pool = _native.new_thread_pool(threads or _default_threads())
         self._recording: Recording | None = None
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -82,7 +82,7 @@ class Machine:
         call = layout.pack(address, *values)
         recording = self._recording
         if recording is None:
-            _native.run(self._team, ((call, rows),))
+            _native.run(self._thread_pool, ((call, rows),))
             return
         if rows != recording.rows:
             raise ValueError(f"{kernel} has {rows} rows in a stage of {recording.rows}.")
@@ -103,15 +103,17 @@ class Machine:
         for recording, rows in recordings:
             if rows > recording.rows:
                 raise ValueError(f"Cannot replay {rows} rows of a stage of {recording.rows}.")
-        _native.run(self._team, tuple((recording.calls, rows) for recording, rows in recordings))
+        _native.run(
+            self._thread_pool, tuple((recording.calls, rows) for recording, rows in recordings)
+        )
 
 
 class ProgramReplayer:
     """A `Replayer` that needs one recording for each stage, and no padding."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, runtime: CpuRuntime) -> None:
         self.attempts = 0
-        self._machine = machine
+        self._runtime = runtime
         self._recordings: dict[Stage, Recording] = {}
 
     def padded(self, stage: Stage, rows: int) -> int:
@@ -120,13 +122,13 @@ class ProgramReplayer:
     def prepare(self, stage: Stage) -> None:
         if stage not in self._recordings:
             self.attempts += 1
-            self._recordings[stage] = self._machine.record(stage, ActivationPool())
+            self._recordings[stage] = self._runtime.record(stage, ActivationPool())
 
     def run(self, stages: Sequence[tuple[Stage, int]]) -> tuple[Tensor, ...]:
         for stage, _ in stages:
             self.prepare(stage)
         recordings = [(self._recordings[stage], rows) for stage, rows in stages]
-        self._machine.replay(recordings)
+        self._runtime.replay(recordings)
         return recordings[-1][0].results
 
     def clear(self) -> None:

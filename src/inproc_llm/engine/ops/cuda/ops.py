@@ -14,7 +14,7 @@ from torch import Tensor
 from ...memory import is_out_of_memory
 from ..reference.ops import Ops
 from ..replay import Replayer
-from ..types import Batch, DeltaHeads, Experts, Heads, Matrix, Norm
+from ..types import AttentionParams, DeltaParams, Experts, ForwardBatch, LinearWeight, Norm
 from . import kernels
 from .graphs import GraphReplayer
 from .self_test import disagreement, trials
@@ -37,12 +37,12 @@ class CudaOps(Ops):
     def probe(self) -> None:
         """Raise if Triton cannot run here at all: with no C compiler, say."""
         with self._on_device():
-            kernels.gated_activation(torch.zeros(1, 2, dtype=self.dtype, device=self.device))
+            kernels.silu_and_mul(torch.zeros(1, 2, dtype=self.dtype, device=self.device))
 
     def new_replayer(self) -> Replayer:
         return GraphReplayer(CudaCapturer(self.device))
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:
         if matrix.format == "dense":
             return super().linear(x, matrix)
         return self._run("linear", x, matrix)[0]
@@ -51,8 +51,8 @@ class CudaOps(Ops):
         normed, total = self._run("add_rms_norm", x, residual, norm)
         return normed, total
 
-    def gated_activation(self, gate_up: Tensor) -> Tensor:
-        return self._run("gated_activation", gate_up)[0]
+    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
+        return self._run("silu_and_mul", gate_up)[0]
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor, addend: Tensor | None = None) -> Tensor:
         return self._run("sigmoid_gate", x, gate, addend)[0]
@@ -60,14 +60,14 @@ class CudaOps(Ops):
     def gated_rms_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
         return self._run("gated_rms_norm", x, gate, norm)[0]
 
-    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
-        return self._run("mix_experts", x, router_logits, experts)[0]
+    def fused_moe(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        return self._run("fused_moe", x, router_logits, experts)[0]
 
-    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:
+    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: ForwardBatch) -> Tensor:
         return self._run("causal_conv", x, weight, state, batch)[0]
 
     def delta_rule(
-        self, qkv: Tensor, gates: Tensor, heads: DeltaHeads, state: Tensor, batch: Batch
+        self, qkv: Tensor, gates: Tensor, heads: DeltaParams, state: Tensor, batch: ForwardBatch
     ) -> Tensor:
         return self._run("delta_rule", qkv, gates, heads, state, batch)[0]
 
@@ -76,13 +76,15 @@ class CudaOps(Ops):
         qkv: Tensor,
         angles: Tensor | None,
         norms: tuple[Norm, Norm] | None,
-        heads: Heads,
+        heads: AttentionParams,
         cache: Tensor,
-        slots: Tensor,
+        slot_mapping: Tensor,
     ) -> Tensor:
-        return self._run("rotate_and_cache", qkv, angles, norms, heads, cache, slots)[0]
+        return self._run("rotate_and_cache", qkv, angles, norms, heads, cache, slot_mapping)[0]
 
-    def attention(self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(
+        self, queries: Tensor, heads: AttentionParams, cache: Tensor, batch: ForwardBatch
+    ) -> Tensor:
         return self._run("attention", queries, heads, cache, batch)[0]
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
@@ -128,7 +130,7 @@ def _signature(argument: Any, is_weight: bool = False) -> Hashable:
     """All that a kernel is compiled for: not its rows, or any tensor's contents."""
     if isinstance(argument, Tensor):
         return argument.dtype, argument.shape if is_weight else argument.shape[1:]
-    if isinstance(argument, Batch):
+    if isinstance(argument, ForwardBatch):
         return None
     if dataclasses.is_dataclass(argument):
         argument = tuple(vars(argument).values())

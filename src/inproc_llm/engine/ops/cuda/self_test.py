@@ -16,7 +16,14 @@ import torch
 from torch import Tensor
 
 from ...limits import PAGE_SIZE, pages_for
-from ..types import SAMPLE_ROW, SAMPLE_ROW_WORDS, Batch, Experts, Heads, Matrix
+from ..types import (
+    SAMPLE_ROW,
+    SAMPLE_ROW_WORDS,
+    AttentionParams,
+    Experts,
+    ForwardBatch,
+    LinearWeight,
+)
 from .kernels.paged_attention import MOST_DECODE_ROWS
 from .kernels.quant_matmul import MOST_FLAT_ROWS
 
@@ -28,28 +35,30 @@ _TOLERANCES = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _FILTERS = ((0, 1, 0, 0), (1, 1, 0, 0), (0.6, 0.95, 0, 20), (2, 0.5, 0, 0), (3, 1, 0.3, 9000))
 
 
-def random_batch(spans: Sequence[tuple[int, int]], rows: int, device: torch.device) -> Batch:
+def random_batch(spans: Sequence[tuple[int, int]], rows: int, device: torch.device) -> ForwardBatch:
     """Sequences of (earlier tokens, rows), padded to `rows`, on pages from 1 in a mixed order."""
     counts = [pages_for(past + new) for past, new in spans]
     pages = (torch.randperm(sum(counts), generator=torch.Generator(), device="cpu") + 1).tolist()
-    page_starts = list(itertools.accumulate(counts, initial=0))
-    positions, slots = [], []
-    for (past, new), first in zip(spans, page_starts, strict=False):
+    kv_indptr = list(itertools.accumulate(counts, initial=0))
+    positions, slot_mapping = [], []
+    for (past, new), first in zip(spans, kv_indptr, strict=False):
         for at in range(past, past + new):
             positions.append(at)
-            slots.append(pages[first + at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE)
+            slot_mapping.append(pages[first + at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE)
     padding = [0] * (rows - len(positions))
     fields = (
         [0] * rows,
         positions + padding,
-        slots + padding,
+        slot_mapping + padding,
         [*itertools.accumulate((new for _, new in spans), initial=0), len(positions)],
         [*map(sum, spans), 0],
         [*range(len(spans), 0, -1), 0],
-        page_starts,
+        kv_indptr,
         pages,
     )
-    return Batch(*(torch.tensor(field, dtype=torch.int32, device=device) for field in fields))
+    return ForwardBatch(
+        *(torch.tensor(field, dtype=torch.int32, device=device) for field in fields)
+    )
 
 
 def sample_settings(filters: Sequence[Sequence[float]], device: torch.device) -> Tensor:
@@ -106,33 +115,50 @@ class _Maker:
     def rowwise(self, *arguments: Any) -> Trials:
         yield tuple(self.like(argument, 3) for argument in arguments)
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Trials:
+    def linear(self, x: Tensor, matrix: LinearWeight) -> Trials:
         for rows in (3, MOST_FLAT_ROWS + 1):
             yield self.like(x, rows), matrix
 
-    def mix_experts(self, x: Tensor, logits: Tensor, experts: Experts) -> Trials:
-        for rows in (1, experts.count * MOST_FLAT_ROWS // 2 // experts.active + 1):
+    def fused_moe(self, x: Tensor, logits: Tensor, experts: Experts) -> Trials:
+        for rows in (1, experts.count * MOST_FLAT_ROWS // 2 // experts.top_k + 1):
             yield self.like(x, rows), self.like(logits, rows), experts
 
     def rotate_and_cache(
-        self, qkv: Tensor, angles: Any, norms: Any, heads: Heads, cache: Tensor, slots: Tensor
+        self,
+        qkv: Tensor,
+        angles: Any,
+        norms: Any,
+        heads: AttentionParams,
+        cache: Tensor,
+        slot_mapping: Tensor,
     ) -> Trials:
-        slots = random_batch([(14, 3), (0, 1)], 5, qkv.device).slots
-        yield self.like(qkv, 5), self.like(angles, 5), norms, heads, self.like(cache, 4), slots
+        slot_mapping = random_batch([(14, 3), (0, 1)], 5, qkv.device).slot_mapping
+        yield (
+            self.like(qkv, 5),
+            self.like(angles, 5),
+            norms,
+            heads,
+            self.like(cache, 4),
+            slot_mapping,
+        )
 
-    def attention(self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Trials:
+    def attention(
+        self, queries: Tensor, heads: AttentionParams, cache: Tensor, batch: ForwardBatch
+    ) -> Trials:
         for rows, prompt in ((5, 1), (MOST_DECODE_ROWS + 1, 40)):
             spans = [(150, 1), (0, prompt), (63, 2)]
             batch = random_batch(spans, rows, queries.device)
-            pages = self.like(cache, len(batch.pages) + 1)
+            pages = self.like(cache, len(batch.kv_indices) + 1)
             pages[0] = math.nan
             yield self.like(queries, rows), heads, pages, batch
 
-    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Trials:
+    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: ForwardBatch) -> Trials:
         batch = random_batch([(9, 1), (0, 2), (4, 18)], 22, x.device)
         yield self.like(x, 22), weight, self.like(state, 4), batch
 
-    def delta_rule(self, qkv: Tensor, gates: Tensor, heads: Any, state: Tensor, _: Batch) -> Trials:
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, heads: Any, state: Tensor, _: ForwardBatch
+    ) -> Trials:
         batch = random_batch([(9, 1), (0, 3)], 5, qkv.device)
         yield self.like(qkv, 5), self.like(gates, 5), heads, self.like(state, 3), batch
 

@@ -1,4 +1,4 @@
-"""The calling thread's CUDA stream, as a `DeviceQueue` and as a `Capturer`."""
+"""The calling thread's CUDA stream, as a `DeviceStream` and as a `Capturer`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .graphs import Graph
 _ONE_CAPTURE = threading.Lock()
 
 
-class CudaMarker:
+class CudaEvent:
     def __init__(self, device: torch.device, driver: Driver) -> None:
         self._device = device
         self._driver = driver
@@ -32,7 +32,7 @@ class CudaMarker:
             self._event.synchronize()
 
 
-class CudaQueue:
+class CudaStream:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._driver = Driver(device)
@@ -59,8 +59,8 @@ class CudaQueue:
         if not self._driver.copy(target, source, 4 * words):
             target[:words].copy_(source[:words], non_blocking=True)
 
-    def new_marker(self) -> CudaMarker:
-        return CudaMarker(self._device, self._driver)
+    def new_event(self) -> CudaEvent:
+        return CudaEvent(self._device, self._driver)
 
     def wait(self) -> None:
         torch.cuda.current_stream(self._device).synchronize()

@@ -12,7 +12,7 @@ from ..types import Experts
 
 def mix(x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
     chosen, weights = route(router_logits.float(), experts)
-    hidden, width = experts.gate_up.inputs, experts.down.inputs
+    hidden, width = experts.gate_up.in_features, experts.down.in_features
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in chosen.unique().tolist():
         rows, ranks = torch.where(chosen == expert)
@@ -25,7 +25,7 @@ def mix(x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
 
 def route(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     """Each row's experts, best first, and their weights."""
-    chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : experts.active]
+    chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : experts.top_k]
     if experts.renormalize:
         return chosen, logits.gather(1, chosen).softmax(dim=1)
     return chosen, logits.softmax(dim=1).gather(1, chosen)

@@ -14,7 +14,16 @@ from torch import Tensor
 from ...limits import PAGE_SIZE, pages_for
 from .. import quantization
 from ..replay import Eager, Replayer
-from ..types import Batch, DeltaHeads, Experts, Format, Heads, LogitEdits, Matrix, Norm
+from ..types import (
+    AttentionParams,
+    DeltaParams,
+    Experts,
+    ForwardBatch,
+    LinearWeight,
+    LogitEdits,
+    Norm,
+    QuantFormat,
+)
 from . import delta, moe, sampling
 
 
@@ -33,28 +42,30 @@ class Ops:
 
     # Storage
 
-    def new_matrix(self, outputs: int, inputs: int, bias: bool) -> Matrix:
+    def new_matrix(self, outputs: int, inputs: int, bias: bool) -> LinearWeight:
         data = torch.empty(outputs, inputs, dtype=self.dtype, device=self.device)
-        return Matrix(data, self.new_vector(outputs) if bias else None, outputs, inputs)
+        return LinearWeight(data, self.new_vector(outputs) if bias else None, outputs, inputs)
 
-    def new_quantized_matrix(self, outputs: int, inputs: int, bias: bool, format: Format) -> Matrix:
+    def new_quantized_matrix(
+        self, outputs: int, inputs: int, bias: bool, format: QuantFormat
+    ) -> LinearWeight:
         """Here, codes and scales have a row for each output, as `quantization` describes."""
         data, scales = quantization.empty(outputs, inputs, format, self.device)
         vector = self.new_vector(outputs) if bias else None
-        return Matrix(data, vector, outputs, inputs, format, scales)
+        return LinearWeight(data, vector, outputs, inputs, format, scales)
 
-    def write_matrix(self, matrix: Matrix, first_output: int, values: Tensor) -> None:
+    def write_matrix(self, matrix: LinearWeight, first_output: int, values: Tensor) -> None:
         """Set some outputs' weights, or their codes, in place, so that recordings stay valid."""
         matrix.data[first_output : first_output + len(values)].copy_(values)
 
-    def write_scales(self, matrix: Matrix, first_output: int, scales: Tensor) -> None:
+    def write_scales(self, matrix: LinearWeight, first_output: int, scales: Tensor) -> None:
         assert matrix.scales is not None
         matrix.scales[first_output : first_output + len(scales)].copy_(scales)
 
     def new_vector(self, size: int) -> Tensor:
         return torch.zeros(size, dtype=self.activation_dtype, device=self.device)
 
-    def page_shape(self, heads: Heads) -> tuple[int, ...]:
+    def page_shape(self, heads: AttentionParams) -> tuple[int, ...]:
         """The shape of one page of a layer's cache, which holds its keys and its values."""
         return (2, heads.kv_heads, PAGE_SIZE, heads.head_dim)
 
@@ -70,20 +81,20 @@ class Ops:
 
     # The model
 
-    def embed(self, table: Matrix, token_ids: Tensor) -> Tensor:
+    def embed(self, table: LinearWeight, token_ids: Tensor) -> Tensor:
         return quantization.read(table, token_ids, self.dtype)
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:
         if matrix.format == "dense":
             return F.linear(x, matrix.data, matrix.bias)
-        return quantization.linear(x, matrix, 0, matrix.outputs)
+        return quantization.linear(x, matrix, 0, matrix.out_features)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual`, and that sum."""
         total = x if residual is None else x + residual
         return _rms_norm(total, norm).to(x.dtype), total
 
-    def gated_activation(self, gate_up: Tensor) -> Tensor:
+    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
         """SiLU of each row's first half, times its second half."""
         gate, up = gate_up.chunk(2, dim=-1)
         return F.silu(gate) * up
@@ -98,34 +109,34 @@ class Ops:
         normed = _rms_norm(x.unflatten(1, (-1, len(norm.weight))), norm).flatten(1)
         return (normed * F.silu(gate.float())).to(x.dtype)
 
-    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+    def fused_moe(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         """Each row through the experts with its largest logits, weighted by their softmax.
 
         Of equal logits, the lower expert wins. Any logits, even NaN, choose experts that exist.
         """
         return moe.mix(x, router_logits, experts)
 
-    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:
+    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: ForwardBatch) -> Tensor:
         """SiLU of each column's convolution along its sequence, with `[taps, columns]` weights.
 
-        The last tap is the row's own. `state` is `[slots, taps - 1, columns]`: each sequence's
+        The last tap is the row's own. `state` is `[slot_mapping, taps - 1, columns]`: each sequence's
         latest inputs, oldest first, read as zero at position 0. Padding rows come out zero.
         """
         return delta.causal_conv(x, weight, state, batch)
 
     def delta_rule(
-        self, qkv: Tensor, gates: Tensor, heads: DeltaHeads, state: Tensor, batch: Batch
+        self, qkv: Tensor, gates: Tensor, heads: DeltaParams, state: Tensor, batch: ForwardBatch
     ) -> Tensor:
         """The gated delta rule along each sequence. A row of the result holds the value heads.
 
         A row of `qkv` is the query heads, the key heads and the value heads; a row of `gates` is
         each value head's write strength and then each one's step, before their activations.
-        `state` is `[slots, value_heads, key_dim, value_dim]` in float32, read as zero at position
+        `state` is `[slot_mapping, value_heads, key_dim, value_dim]` in float32, read as zero at position
         0. Padding rows come out zero.
         """
         return delta.delta_rule(qkv, gates, heads, state, batch)
 
-    def rotary_angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    def rope_cos_sin(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         """For each position, its cosines and then its sines, in float32."""
         angles = positions[:, None].float() * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
@@ -135,9 +146,9 @@ class Ops:
         qkv: Tensor,
         angles: Tensor | None,
         norms: tuple[Norm, Norm] | None,
-        heads: Heads,
+        heads: AttentionParams,
         cache: Tensor,
-        slots: Tensor,
+        slot_mapping: Tensor,
     ) -> Tensor:
         """Norm and rotate queries and keys, cache keys and values, and return the queries.
 
@@ -150,20 +161,22 @@ class Ops:
             queries, keys = _rms_norm(queries, norms[0]), _rms_norm(keys, norms[1])
         if angles is not None:
             queries, keys = _rotate(queries, angles), _rotate(keys, angles)
-        pages, offsets = slots // PAGE_SIZE, slots % PAGE_SIZE
+        pages, offsets = slot_mapping // PAGE_SIZE, slot_mapping % PAGE_SIZE
         cache[pages, 0, :, offsets] = keys.to(cache.dtype)
         cache[pages, 1, :, offsets] = values.to(cache.dtype)
         return torch.flatten(queries.to(qkv.dtype), 1).contiguous()
 
-    def attention(self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+    def attention(
+        self, queries: Tensor, heads: AttentionParams, cache: Tensor, batch: ForwardBatch
+    ) -> Tensor:
         """Causal attention over the cached pages. Rows hold their heads end to end."""
         out = torch.zeros_like(queries)
-        starts, page_starts = batch.row_starts.tolist(), batch.page_starts.tolist()
-        for sequence, length in enumerate(batch.lengths.tolist()):
+        starts, kv_indptr = batch.query_start_loc.tolist(), batch.kv_indptr.tolist()
+        for sequence, length in enumerate(batch.seq_lens.tolist()):
             rows = slice(starts[sequence], starts[sequence + 1])
             if rows.start == rows.stop:
                 break
-            pages = batch.pages[page_starts[sequence] :][: pages_for(length)]
+            pages = batch.kv_indices[kv_indptr[sequence] :][: pages_for(length)]
             keys, values = cache[pages].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length]
             out[rows] = _attend(queries[rows], keys, values, heads)
         return out
@@ -210,7 +223,7 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, heads: Heads) -> Tensor:
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, heads: AttentionParams) -> Tensor:
     """One sequence's last rows against its `[kv_heads, length, head_dim]` keys and values."""
     count, length = len(queries), keys.shape[1]
     grouped = queries.reshape(count, heads.kv_heads, -1, heads.head_dim).float()

@@ -22,7 +22,7 @@ INLINE char *keys_of(const Cache *cache, int64_t page, int64_t head) {
 typedef struct {
     float *out;
     const float *queries, *sinks;
-    const int32_t *row_starts, *lengths, *page_starts, *pages;
+    const int32_t *query_start_loc, *seq_lens, *kv_indptr, *kv_indices;
     int64_t max_sequences, max_pages, window;
     double scale, soft_cap;
     Cache cache;
@@ -40,7 +40,7 @@ typedef struct {
 
 /* Turns a row of scores into packed weights for the tokens from `begin` to `end`, and zeros for
  * the others. Returns the sum of the weights. */
-INLINE float soften(Format format, const Attention *args, float *scores, int64_t tokens,
+INLINE float softmax_row(Format format, const Attention *args, float *scores, int64_t tokens,
                     int32_t begin, int32_t end, float sink, char *packed, int64_t rows,
                     int64_t row) {
     const float cap = args->soft_cap, scale = args->scale;
@@ -69,9 +69,9 @@ INLINE void attend_as(Format format, const Attention *args, QueryTile part, Work
     const Cache *cache = &args->cache;
     const int64_t size = cache->head_dim, group = cache->query_heads / cache->kv_heads;
     const int64_t rows = part.count, square = square_bytes(format), keys = keys_bytes(cache);
-    const int64_t first_row = args->row_starts[part.sequence];
+    const int64_t first_row = args->query_start_loc[part.sequence];
     const int64_t first_position =
-        args->lengths[part.sequence] - (args->row_starts[part.sequence + 1] - first_row);
+        args->seq_lens[part.sequence] - (args->query_start_loc[part.sequence + 1] - first_row);
 
     int64_t heads[TILE_ROWS], places[TILE_ROWS], begins[TILE_ROWS] = {0}, ends[TILE_ROWS];
     for (int64_t row = 0; row < rows; row++) {
@@ -93,7 +93,7 @@ INLINE void attend_as(Format format, const Attention *args, QueryTile part, Work
     if (!packed) return;
     float *scores = (float *)(packed + packed_bytes);
     int64_t *offsets = (int64_t *)(scores + rows * stride);
-    const int32_t *table = args->pages + args->page_starts[part.sequence] + first_page;
+    const int32_t *table = args->kv_indices + args->kv_indptr[part.sequence] + first_page;
     for (int64_t n = 0; n < pages; n++) {
         if (table[n] < 0 || table[n] >= cache->pages) return worker_fail(worker, FAULT_INDEX);
         offsets[n] = keys_of(cache, table[n], part.head) - cache->data;
@@ -120,7 +120,7 @@ INLINE void attend_as(Format format, const Attention *args, QueryTile part, Work
 
     float totals[TILE_ROWS];
     for (int64_t row = 0; row < rows; row++)
-        totals[row] = soften(format, args, scores + row * stride, pages * SIDE,
+        totals[row] = softmax_row(format, args, scores + row * stride, pages * SIDE,
                              begins[row] - skipped, ends[row] - skipped,
                              args->sinks ? args->sinks[heads[row]] : -INFINITY, packed, rows, row);
 
@@ -143,19 +143,19 @@ static void attend(const void *argument, int64_t index, Worker *worker) {
     WITH_CONSTANT_FORMAT(job->args->cache.format, attend_as, job->args, job->tiles[index], worker)
 }
 
-static void attention(Team *team, const void *arguments, int64_t rows) {
+static void attention(ThreadPool *pool, const void *arguments, int64_t rows) {
     const Attention *args = arguments;
     const int64_t kv_heads = args->cache.kv_heads, group = args->cache.query_heads / kv_heads;
     int64_t most = kv_heads * (rows * group / TILE_ROWS + lesser(rows, args->max_sequences));
-    QueryTile *tiles = team_scratch(team, most * sizeof *tiles);
+    QueryTile *tiles = pool_scratch(pool, most * sizeof *tiles);
     if (!tiles) return;
     int64_t count = 0, row = 0;
-    for (int64_t s = 0; s < args->max_sequences && args->row_starts[s + 1] != row; s++) {
-        int64_t own = args->row_starts[s + 1] - row, length = args->lengths[s];
-        if (args->row_starts[s] != row || own < 0 || own > length || row + own > rows ||
-            args->page_starts[s] < 0 ||
-            args->page_starts[s] + divide_up(length, SIDE) > args->max_pages)
-            return worker_fail(team_caller(team), FAULT_INDEX);
+    for (int64_t s = 0; s < args->max_sequences && args->query_start_loc[s + 1] != row; s++) {
+        int64_t own = args->query_start_loc[s + 1] - row, length = args->seq_lens[s];
+        if (args->query_start_loc[s] != row || own < 0 || own > length || row + own > rows ||
+            args->kv_indptr[s] < 0 ||
+            args->kv_indptr[s] + divide_up(length, SIDE) > args->max_pages)
+            return worker_fail(pool_caller(pool), FAULT_INDEX);
         int64_t queries = own * group, step = rows_per_tile(queries);
         for (int64_t head = 0; head < kv_heads; head++)
             for (int64_t first = 0; first < queries; first += step)
@@ -164,5 +164,5 @@ static void attention(Team *team, const void *arguments, int64_t rows) {
     }
     int64_t width = args->cache.query_heads * args->cache.head_dim;
     memset(args->out + row * width, 0, 4 * (rows - row) * width);
-    team_run(team, attend, &(AttentionJob){args, tiles}, count);
+    pool_run(pool, attend, &(AttentionJob){args, tiles}, count);
 }

@@ -5,9 +5,9 @@ typedef struct {
     float *out;
     const float *x, *logits;
     Matrix gate_up, down;
-    int64_t count, active, renormalize;
+    int64_t count, top_k, renormalize;
     double limit, alpha;
-} MixExperts;
+} FusedMoe;
 
 typedef struct {
     int32_t expert, place; /* The place is among all choices, sorted by expert. */
@@ -20,7 +20,7 @@ typedef struct {
 } Share;
 
 typedef struct {
-    const MixExperts *args;
+    const FusedMoe *args;
     Choice *choices;  /* [row][rank] */
     int32_t *row_at;  /* The row of each place. */
     Share *shares;
@@ -32,25 +32,25 @@ typedef struct {
 
 static void route_row(const void *argument, int64_t row, Worker *worker) {
     const MixJob *job = argument;
-    const int64_t count = job->args->count, active = job->args->active;
+    const int64_t count = job->args->count, top_k = job->args->top_k;
     const float *logits = job->args->logits + row * count;
-    Choice *best = job->choices + row * active;
+    Choice *best = job->choices + row * top_k;
     for (int64_t expert = 0; expert < count; expert++) {
-        if (expert >= active && !(logits[expert] > logits[best[active - 1].expert])) continue;
-        int64_t rank = lesser(expert, active - 1);
+        if (expert >= top_k && !(logits[expert] > logits[best[top_k - 1].expert])) continue;
+        int64_t rank = lesser(expert, top_k - 1);
         for (; rank && logits[expert] > logits[best[rank - 1].expert]; rank--)
             best[rank] = best[rank - 1];
         best[rank].expert = expert;
     }
     const float top = logits[best[0].expert];
     float total = 0;
-    for (int64_t rank = 0; rank < active; rank++)
+    for (int64_t rank = 0; rank < top_k; rank++)
         total += best[rank].weight = expf(logits[best[rank].expert] - top);
     if (!job->args->renormalize) {
         total = 0;
         for (int64_t expert = 0; expert < count; expert++) total += expf(logits[expert] - top);
     }
-    for (int64_t rank = 0; rank < active; rank++) best[rank].weight /= total;
+    for (int64_t rank = 0; rank < top_k; rank++) best[rank].weight /= total;
 }
 
 /* Gives each choice its place, and returns how many experts have a share. */
@@ -63,7 +63,7 @@ static int64_t sort_choices(const MixJob *job, int64_t choices) {
         shares[expert].first = shares[expert - 1].first + shares[expert - 1].rows;
     for (int64_t n = 0; n < choices; n++) {
         job->choices[n].place += shares[job->choices[n].expert].first;
-        job->row_at[job->choices[n].place] = n / job->args->active;
+        job->row_at[job->choices[n].place] = n / job->args->top_k;
     }
     int64_t used = 0;
     for (int64_t expert = 0; expert < count; expert++)
@@ -116,11 +116,11 @@ static void multiply_share(const void *argument, int64_t index, Worker *worker) 
 
 static void combine_row(const void *argument, int64_t row, Worker *worker) {
     const MixJob *job = argument;
-    const int64_t width = job->outputs, active = job->args->active;
-    const Choice *choices = job->choices + row * active;
+    const int64_t width = job->outputs, top_k = job->args->top_k;
+    const Choice *choices = job->choices + row * top_k;
     for (int64_t n = 0; n < width; n += LANES) {
         Floats sum = splat(0);
-        for (int64_t rank = 0; rank < active; rank++) {
+        for (int64_t rank = 0; rank < top_k; rank++) {
             Floats result = load_upto(job->products + choices[rank].place * width + n, width - n, 0);
             sum = fused(result, splat(choices[rank].weight), sum);
         }
@@ -128,15 +128,15 @@ static void combine_row(const void *argument, int64_t row, Worker *worker) {
     }
 }
 
-static void mix_experts(Team *team, const void *arguments, int64_t rows) {
-    const MixExperts *args = arguments;
+static void fused_moe(ThreadPool *pool, const void *arguments, int64_t rows) {
+    const FusedMoe *args = arguments;
     const int64_t hidden = args->gate_up.inputs, inner = args->down.inputs;
-    const int64_t choices = rows * args->active;
+    const int64_t choices = rows * args->top_k;
     const int64_t row_bytes = greater(packed_row_bytes(&args->gate_up), packed_row_bytes(&args->down));
     const int64_t packed_bytes = round_up(choices * row_bytes, 64);
     const int64_t products = choices * greater(2 * inner, hidden);
     MixJob job = {.args = args, .stack = &args->gate_up, .outputs = 2 * inner};
-    job.packed = team_scratch(team, packed_bytes + 4 * products + choices * (sizeof(Choice) + 4) +
+    job.packed = pool_scratch(pool, packed_bytes + 4 * products + choices * (sizeof(Choice) + 4) +
                                         args->count * sizeof(Share));
     if (!job.packed) return;
     job.products = (float *)(job.packed + packed_bytes);
@@ -144,13 +144,13 @@ static void mix_experts(Team *team, const void *arguments, int64_t rows) {
     job.row_at = (int32_t *)(job.choices + choices);
     job.shares = (Share *)(job.row_at + choices);
 
-    each_row(team, route_row, &job, rows, LANES * args->count);
+    each_row(pool, route_row, &job, rows, LANES * args->count);
     const int64_t used = sort_choices(&job, choices);
-    team_run(team, pack_share, &job, used);
-    team_run(team, multiply_share, &job, used * divide_up(job.outputs, PANEL));
+    pool_run(pool, pack_share, &job, used);
+    pool_run(pool, multiply_share, &job, used * divide_up(job.outputs, PANEL));
     job.stack = &args->down;
     job.outputs = hidden;
-    team_run(team, activate_share, &job, used);
-    team_run(team, multiply_share, &job, used * divide_up(job.outputs, PANEL));
-    each_row(team, combine_row, &job, rows, args->active * hidden);
+    pool_run(pool, activate_share, &job, used);
+    pool_run(pool, multiply_share, &job, used * divide_up(job.outputs, PANEL));
+    each_row(pool, combine_row, &job, rows, args->top_k * hidden);
 }

@@ -18,8 +18,8 @@ static void sigmoid_gate_row(const void *arguments, int64_t row, Worker *worker)
     }
 }
 
-static void sigmoid_gate(Team *team, const void *arguments, int64_t rows) {
-    each_row(team, sigmoid_gate_row, arguments, rows, 4 * ((const SigmoidGate *)arguments)->width);
+static void sigmoid_gate(ThreadPool *pool, const void *arguments, int64_t rows) {
+    each_row(pool, sigmoid_gate_row, arguments, rows, 4 * ((const SigmoidGate *)arguments)->width);
 }
 
 typedef struct {
@@ -40,7 +40,7 @@ static void gated_rms_norm_head(const void *arguments, int64_t head, Worker *wor
     }
 }
 
-static void gated_rms_norm(Team *team, const void *arguments, int64_t rows) {
+static void gated_rms_norm(ThreadPool *pool, const void *arguments, int64_t rows) {
     const GatedRmsNorm *args = arguments;
-    each_row(team, gated_rms_norm_head, args, rows * args->heads, 4 * args->size);
+    each_row(pool, gated_rms_norm_head, args, rows * args->heads, 4 * args->size);
 }

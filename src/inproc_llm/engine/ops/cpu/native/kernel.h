@@ -6,7 +6,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#include "team.h"
+#include "thread_pool.h"
 
 _Static_assert(sizeof(void *) == 8, "arguments are packed as 8-byte fields");
 
@@ -15,7 +15,7 @@ _Static_assert(sizeof(void *) == 8, "arguments are packed as 8-byte fields");
 typedef struct {
     const char *name;
     const char *signature;
-    void (*run)(Team *team, const void *arguments, int64_t rows);
+    void (*run)(ThreadPool *pool, const void *arguments, int64_t rows);
 } Kernel;
 
 /* Each ends with a NULL name, and lists the same kernels in the same order. */

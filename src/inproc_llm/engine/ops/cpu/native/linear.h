@@ -80,8 +80,8 @@ static void pack_task(const void *argument, int64_t index, Worker *worker) {
     WITH_CONSTANT_FORMAT(job->args->format, pack_outputs, job->args, index * PANEL, end)
 }
 
-static void pack_matrix(Team *team, const void *arguments, int64_t rows) {
-    team_run(team, pack_task, &(PackJob){arguments, rows}, divide_up(rows, PANEL));
+static void pack_matrix(ThreadPool *pool, const void *arguments, int64_t rows) {
+    pool_run(pool, pack_task, &(PackJob){arguments, rows}, divide_up(rows, PANEL));
 }
 
 typedef struct {
@@ -103,8 +103,8 @@ static void embed_row(const void *arguments, int64_t row, Worker *worker) {
                                : read_value(own.format, data, place_in_column(own.format, token, input));
 }
 
-static void embed(Team *team, const void *arguments, int64_t rows) {
-    each_row(team, embed_row, arguments, rows, SIDE * ((const Embed *)arguments)->table.inputs);
+static void embed(ThreadPool *pool, const void *arguments, int64_t rows) {
+    each_row(pool, embed_row, arguments, rows, SIDE * ((const Embed *)arguments)->table.inputs);
 }
 
 INLINE int64_t packed_row_bytes(const Matrix *matrix) {
@@ -200,10 +200,10 @@ static void linear_panel(const void *argument, int64_t panel, Worker *worker) {
     multiply_panel(&job->args->matrix, panel, job->packed, job->rows, job->args->out);
 }
 
-static void linear(Team *team, const void *arguments, int64_t rows) {
+static void linear(ThreadPool *pool, const void *arguments, int64_t rows) {
     const Linear *args = arguments;
-    LinearJob job = {args, rows, team_scratch(team, rows * packed_row_bytes(&args->matrix))};
+    LinearJob job = {args, rows, pool_scratch(pool, rows * packed_row_bytes(&args->matrix))};
     if (!job.packed) return;
-    team_run(team, pack_tile, &job, divide_up(rows, rows_per_tile(rows)));
-    team_run(team, linear_panel, &job, divide_up(args->matrix.outputs, PANEL));
+    pool_run(pool, pack_tile, &job, divide_up(rows, rows_per_tile(rows)));
+    pool_run(pool, linear_panel, &job, divide_up(args->matrix.outputs, PANEL));
 }

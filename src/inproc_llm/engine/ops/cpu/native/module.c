@@ -5,7 +5,7 @@
 #include "kernel.h"
 
 #define MAX_PROGRAMS 8
-static const char TEAM[] = "inproc_llm.team";
+static const char CAPSULE_NAME[] = "inproc_llm.thread_pool";
 
 static const Kernel *kernels_for(const char *name) {
 #ifdef __x86_64__
@@ -31,16 +31,16 @@ static PyObject *kernels(PyObject *module, PyObject *args) {
     return table;
 }
 
-static void free_team(PyObject *capsule) { team_free(PyCapsule_GetPointer(capsule, TEAM)); }
+static void free_thread_pool(PyObject *capsule) { pool_free(PyCapsule_GetPointer(capsule, CAPSULE_NAME)); }
 
-static PyObject *new_team(PyObject *module, PyObject *args) {
+static PyObject *new_thread_pool(PyObject *module, PyObject *args) {
     int threads;
     if (!PyArg_ParseTuple(args, "i", &threads)) return NULL;
-    if (threads < 1) return PyErr_Format(PyExc_ValueError, "a team needs a thread");
-    Team *team = team_new(threads);
-    if (!team) return PyErr_NoMemory();
-    PyObject *capsule = PyCapsule_New(team, TEAM, free_team);
-    if (!capsule) team_free(team);
+    if (threads < 1) return PyErr_Format(PyExc_ValueError, "a pool needs a thread");
+    ThreadPool *pool = pool_new(threads);
+    if (!pool) return PyErr_NoMemory();
+    PyObject *capsule = PyCapsule_New(pool, CAPSULE_NAME, free_thread_pool);
+    if (!capsule) pool_free(pool);
     return capsule;
 }
 
@@ -51,11 +51,11 @@ typedef struct {
     long long rows;
 } Program;
 
-static void run_program(Team *team, Program program) {
+static void run_program(ThreadPool *pool, Program program) {
     const char *call = program.calls;
-    while (program.rows > 0 && call < program.calls + program.size && !team_fault(team)) {
+    while (program.rows > 0 && call < program.calls + program.size && !pool_fault(pool)) {
         const Kernel *kernel = *(const Kernel *const *)call;
-        kernel->run(team, call + 8, program.rows);
+        kernel->run(pool, call + 8, program.rows);
         call += 8 * (1 + strlen(kernel->signature));
     }
 }
@@ -63,8 +63,8 @@ static void run_program(Team *team, Program program) {
 static PyObject *run(PyObject *module, PyObject *args) {
     PyObject *capsule, *pairs;
     if (!PyArg_ParseTuple(args, "OO!", &capsule, &PyTuple_Type, &pairs)) return NULL;
-    Team *team = PyCapsule_GetPointer(capsule, TEAM);
-    if (!team) return NULL;
+    ThreadPool *pool = PyCapsule_GetPointer(capsule, CAPSULE_NAME);
+    if (!pool) return NULL;
     Program programs[MAX_PROGRAMS];
     Py_ssize_t count = PyTuple_Size(pairs);
     if (count > MAX_PROGRAMS) return PyErr_Format(PyExc_ValueError, "too many programs");
@@ -76,9 +76,9 @@ static PyObject *run(PyObject *module, PyObject *args) {
     }
     Fault fault;
     Py_BEGIN_ALLOW_THREADS
-    team_enter(team);
-    for (Py_ssize_t n = 0; n < count; n++) run_program(team, programs[n]);
-    fault = team_leave(team);
+    pool_enter(pool);
+    for (Py_ssize_t n = 0; n < count; n++) run_program(pool, programs[n]);
+    fault = pool_leave(pool);
     Py_END_ALLOW_THREADS
     if (fault == FAULT_MEMORY) return PyErr_NoMemory();
     if (fault) return PyErr_Format(PyExc_IndexError, "a token, row or page is out of range");
@@ -87,7 +87,7 @@ static PyObject *run(PyObject *module, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"kernels", kernels, METH_VARARGS, NULL},
-    {"new_team", new_team, METH_VARARGS, NULL},
+    {"new_thread_pool", new_thread_pool, METH_VARARGS, NULL},
     {"run", run, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

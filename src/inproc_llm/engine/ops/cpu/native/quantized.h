@@ -47,8 +47,8 @@ static void pack_pieces_row(const void *arguments, int64_t row, Worker *worker) 
     if (args->piece_bytes == 4) copy_pieces(args, row, 4);
 }
 
-static void pack_pieces(Team *team, const void *arguments, int64_t rows) {
-    each_row(team, pack_pieces_row, arguments, rows, TASK_VALUES / PANEL);
+static void pack_pieces(ThreadPool *pool, const void *arguments, int64_t rows) {
+    each_row(pool, pack_pieces_row, arguments, rows, TASK_VALUES / PANEL);
 }
 
 /* One weight of an int8 column. */

@@ -6,10 +6,10 @@ typedef struct {
     const float *frequencies;
     double scale;
     int64_t pairs;
-} RotaryAngles;
+} RopeCosSin;
 
-static void rotary_angles_row(const void *arguments, int64_t row, Worker *worker) {
-    const RotaryAngles *args = arguments;
+static void rope_cos_sin_row(const void *arguments, int64_t row, Worker *worker) {
+    const RopeCosSin *args = arguments;
     float *out = args->out + row * 2 * args->pairs;
     for (int64_t n = 0; n < args->pairs; n++) {
         float angle = (float)args->positions[row] * args->frequencies[n];
@@ -18,8 +18,8 @@ static void rotary_angles_row(const void *arguments, int64_t row, Worker *worker
     }
 }
 
-static void rotary_angles(Team *team, const void *arguments, int64_t rows) {
-    each_row(team, rotary_angles_row, arguments, rows, 64 * ((const RotaryAngles *)arguments)->pairs);
+static void rope_cos_sin(ThreadPool *pool, const void *arguments, int64_t rows) {
+    each_row(pool, rope_cos_sin_row, arguments, rows, 64 * ((const RopeCosSin *)arguments)->pairs);
 }
 
 typedef struct {
@@ -30,7 +30,7 @@ typedef struct {
 typedef struct {
     float *queries;
     const float *qkv, *angles;
-    const int32_t *slots;
+    const int32_t *slot_mapping;
     int64_t pairs;
     HeadNorm query_norm, key_norm;
     Cache cache;
@@ -77,7 +77,7 @@ INLINE void cache_head_as(Format format, const CacheJob *job, int64_t head, Work
     float *key = worker_scratch(worker, 4 * size);
     if (!key) return;
     for (int64_t row = 0; row < job->rows; row++) {
-        int64_t slot = args->slots[row], token = slot % SIDE;
+        int64_t slot = args->slot_mapping[row], token = slot % SIDE;
         if (slot < 0 || slot / SIDE >= cache->pages) return worker_fail(worker, FAULT_INDEX);
         char *keys = keys_of(cache, slot / SIDE, head), *values = keys + bytes;
         /* Attention multiplies a page's unused part by 0, so no NaN may be left there. */
@@ -98,8 +98,8 @@ static void cache_head(const void *argument, int64_t head, Worker *worker) {
     WITH_CONSTANT_FORMAT(job->args->cache.format, cache_head_as, job, head, worker)
 }
 
-static void rotate_and_cache(Team *team, const void *arguments, int64_t rows) {
+static void rotate_and_cache(ThreadPool *pool, const void *arguments, int64_t rows) {
     const Cache *cache = &((const RotateAndCache *)arguments)->cache;
-    each_row(team, rotate_queries, arguments, rows, cache->query_heads * cache->head_dim);
-    team_run(team, cache_head, &(CacheJob){arguments, rows}, cache->kv_heads);
+    each_row(pool, rotate_queries, arguments, rows, cache->query_heads * cache->head_dim);
+    pool_run(pool, cache_head, &(CacheJob){arguments, rows}, cache->kv_heads);
 }

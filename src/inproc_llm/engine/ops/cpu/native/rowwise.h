@@ -37,18 +37,18 @@ static void add_rms_norm_row(const void *arguments, int64_t row, Worker *worker)
     rms_norm(args->out + row * width, x, args->weight, args->offset, args->eps, width);
 }
 
-static void add_rms_norm(Team *team, const void *arguments, int64_t rows) {
-    each_row(team, add_rms_norm_row, arguments, rows, ((const AddRmsNorm *)arguments)->width);
+static void add_rms_norm(ThreadPool *pool, const void *arguments, int64_t rows) {
+    each_row(pool, add_rms_norm_row, arguments, rows, ((const AddRmsNorm *)arguments)->width);
 }
 
 typedef struct {
     float *out;
     const float *gate_up;
     int64_t width;
-} GatedActivation;
+} SiluAndMul;
 
-static void gated_activation_row(const void *arguments, int64_t row, Worker *worker) {
-    const GatedActivation *args = arguments;
+static void silu_and_mul_row(const void *arguments, int64_t row, Worker *worker) {
+    const SiluAndMul *args = arguments;
     int64_t width = args->width;
     const float *gates = args->gate_up + row * 2 * width, *ups = gates + width;
     for (int64_t n = 0; n < width; n += LANES) {
@@ -57,9 +57,9 @@ static void gated_activation_row(const void *arguments, int64_t row, Worker *wor
     }
 }
 
-static void gated_activation(Team *team, const void *arguments, int64_t rows) {
-    int64_t width = ((const GatedActivation *)arguments)->width;
-    each_row(team, gated_activation_row, arguments, rows, 4 * width);
+static void silu_and_mul(ThreadPool *pool, const void *arguments, int64_t rows) {
+    int64_t width = ((const SiluAndMul *)arguments)->width;
+    each_row(pool, silu_and_mul_row, arguments, rows, 4 * width);
 }
 
 typedef struct {
@@ -76,6 +76,6 @@ static void gather_row(const void *arguments, int64_t row, Worker *worker) {
     memmove(args->out + row * args->width, args->x + source * args->width, 4 * args->width);
 }
 
-static void gather_rows(Team *team, const void *arguments, int64_t rows) {
-    each_row(team, gather_row, arguments, rows, ((const GatherRows *)arguments)->width);
+static void gather_rows(ThreadPool *pool, const void *arguments, int64_t rows) {
+    each_row(pool, gather_row, arguments, rows, ((const GatherRows *)arguments)->width);
 }

@@ -1,4 +1,4 @@
-/* From logits to tokens and logprobs, as reference_sampling.py defines it, with no sorting. */
+/* From logits to tokens and logprobs, as reference/sampling.py defines it, with no sorting. */
 
 typedef struct {
     float temperature, top_p, min_p;
@@ -116,8 +116,8 @@ static void sample_row(const void *arguments, int64_t row, Worker *worker) {
     args->out[row] = token;
 }
 
-static void sample(Team *team, const void *arguments, int64_t rows) {
-    each_row(team, sample_row, arguments, rows, ((const Sample *)arguments)->width);
+static void sample(ThreadPool *pool, const void *arguments, int64_t rows) {
+    each_row(pool, sample_row, arguments, rows, ((const Sample *)arguments)->width);
 }
 
 /* Some rows of a step's logits. */
@@ -162,8 +162,8 @@ static void edit_row(const void *arguments, int64_t row, Worker *worker) {
     }
 }
 
-static void edit_logits(Team *team, const void *arguments, int64_t rows) {
-    each_row(team, edit_row, arguments, rows, ((const EditLogits *)arguments)->chosen.width);
+static void edit_logits(ThreadPool *pool, const void *arguments, int64_t rows) {
+    each_row(pool, edit_row, arguments, rows, ((const EditLogits *)arguments)->chosen.width);
 }
 
 typedef struct {
@@ -202,6 +202,6 @@ static void logprobs_row(const void *arguments, int64_t row, Worker *worker) {
         args->values[row * (top + 1) + n] = logits[ids[n]] - best - (float)log(total);
 }
 
-static void logprobs(Team *team, const void *arguments, int64_t rows) {
-    each_row(team, logprobs_row, arguments, rows, ((const Logprobs *)arguments)->chosen.width);
+static void logprobs(ThreadPool *pool, const void *arguments, int64_t rows) {
+    each_row(pool, logprobs_row, arguments, rows, ((const Logprobs *)arguments)->chosen.width);
 }

@@ -141,8 +141,8 @@ static void row_task(const void *argument, int64_t index, Worker *worker) {
         job->function(job->arguments, row, worker);
 }
 
-static void each_row(Team *team, RowFunction *function, const void *arguments, int64_t rows,
+static void each_row(ThreadPool *pool, RowFunction *function, const void *arguments, int64_t rows,
                      int64_t row_values) {
     RowJob job = {function, arguments, rows, divide_up(TASK_VALUES, greater(row_values, 1))};
-    team_run(team, row_task, &job, divide_up(rows, job.rows_per_task));
+    pool_run(pool, row_task, &job, divide_up(rows, job.rows_per_task));
 }

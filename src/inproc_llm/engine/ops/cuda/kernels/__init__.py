@@ -8,11 +8,11 @@ Triton compiles a kernel's annotations, so only its constants have them.
 """
 
 from .delta import causal_conv, delta_rule
-from .fused_moe import mix_experts
+from .moe import fused_moe
 from .paged_attention import attention
 from .quant_matmul import linear
 from .rotary import rotate_and_cache
-from .rowwise import add_rms_norm, gated_activation, gated_rms_norm, sigmoid_gate
+from .rowwise import add_rms_norm, gated_rms_norm, sigmoid_gate, silu_and_mul
 from .sampling import sample
 
 __all__ = [
@@ -20,11 +20,11 @@ __all__ = [
     "attention",
     "causal_conv",
     "delta_rule",
-    "gated_activation",
+    "fused_moe",
     "gated_rms_norm",
     "linear",
-    "mix_experts",
     "rotate_and_cache",
     "sample",
     "sigmoid_gate",
+    "silu_and_mul",
 ]

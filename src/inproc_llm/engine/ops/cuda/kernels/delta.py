@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...types import Batch, DeltaHeads
+from ...types import DeltaParams, ForwardBatch
 from .common import OPTIONS, blocks, load_wide, power_of_two, silu
 
 _CONV_ROWS, _CONV_COLUMNS = 16, 128
@@ -14,11 +14,11 @@ _STATE_COLUMNS = 16
 _LENGTH_EPS = 1e-6
 
 
-def causal_conv(x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tensor:
+def causal_conv(x: Tensor, weight: Tensor, state: Tensor, batch: ForwardBatch) -> Tensor:
     (rows, width), taps = x.shape, len(weight)
     out = torch.zeros_like(x)
-    _conv_kernel[min(rows, len(batch.lengths)), blocks(width, _CONV_COLUMNS)](
-        *(x, weight, state, out, batch.row_starts, batch.lengths, batch.state_slots),
+    _conv_kernel[min(rows, len(batch.seq_lens)), blocks(width, _CONV_COLUMNS)](
+        *(x, weight, state, out, batch.query_start_loc, batch.seq_lens, batch.state_indices),
         *(width, taps, power_of_two(taps), _CONV_ROWS, _CONV_COLUMNS),
         **OPTIONS,
     )
@@ -26,22 +26,22 @@ def causal_conv(x: Tensor, weight: Tensor, state: Tensor, batch: Batch) -> Tenso
 
 
 @triton.jit
-def _sequence(row_starts, lengths, state_slots):
+def _sequence(query_start_loc, seq_lens, state_indices):
     """This program's first row, number of rows, slot, and number of earlier tokens."""
     sequence = tl.program_id(0)
-    start = tl.load(row_starts + sequence)
-    count = tl.load(row_starts + sequence + 1) - start
-    slot = tl.load(state_slots + sequence).to(tl.int64)
-    return start.to(tl.int64), count, slot, tl.load(lengths + sequence) - count
+    start = tl.load(query_start_loc + sequence)
+    count = tl.load(query_start_loc + sequence + 1) - start
+    slot = tl.load(state_indices + sequence).to(tl.int64)
+    return start.to(tl.int64), count, slot, tl.load(seq_lens + sequence) - count
 
 
 @triton.jit
 def _conv_kernel(
-    x, weight, state, out, row_starts, lengths, state_slots,
+    x, weight, state, out, query_start_loc, seq_lens, state_indices,
     WIDTH: tl.constexpr, TAPS: tl.constexpr,
     BLOCK_TAPS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    start, count, slot, past = _sequence(row_starts, lengths, state_slots)
+    start, count, slot, past = _sequence(query_start_loc, seq_lens, state_indices)
     if count == 0:
         return
     column = (tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS))[None, :]
@@ -71,15 +71,15 @@ def _input(inputs, past_end, row, mask, past, WIDTH: tl.constexpr):
 
 
 def delta_rule(
-    qkv: Tensor, gates: Tensor, heads: DeltaHeads, state: Tensor, batch: Batch
+    qkv: Tensor, gates: Tensor, heads: DeltaParams, state: Tensor, batch: ForwardBatch
 ) -> Tensor:
     rows = len(qkv)
     out = qkv.new_zeros(rows, heads.value_heads * heads.value_dim)
     block_keys = power_of_two(heads.key_dim)
-    sequences = min(rows, len(batch.lengths))
+    sequences = min(rows, len(batch.seq_lens))
     _delta_kernel[sequences, heads.value_heads, blocks(heads.value_dim, _STATE_COLUMNS)](
-        *(qkv, gates, heads.log_rates, heads.step_bias, state, out),
-        *(batch.row_starts, batch.lengths, batch.state_slots),
+        *(qkv, gates, heads.A_log, heads.dt_bias, state, out),
+        *(batch.query_start_loc, batch.seq_lens, batch.state_indices),
         *(heads.key_heads, heads.value_heads, heads.key_dim, heads.value_dim),
         *(heads.key_dim**-0.5, _LENGTH_EPS, block_keys, _STATE_COLUMNS),
         num_warps=blocks(block_keys, 128),  # Within a warp, the sums need no barrier.
@@ -90,11 +90,11 @@ def delta_rule(
 
 @triton.jit
 def _delta_kernel(
-    qkv, gates, log_rates, step_bias, state, out, row_starts, lengths, state_slots,
+    qkv, gates, A_log, dt_bias, state, out, query_start_loc, seq_lens, state_indices,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     SCALE: tl.constexpr, EPS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_VALUES: tl.constexpr,
 ):  # fmt: skip
-    start, count, slot, past = _sequence(row_starts, lengths, state_slots)
+    start, count, slot, past = _sequence(query_start_loc, seq_lens, state_indices)
     if count == 0:
         return
     KEY_WIDTH: tl.constexpr = KEY_HEADS * KEY_DIM
@@ -106,22 +106,22 @@ def _delta_kernel(
     value_columns = head * VALUE_DIM + value_dim
     stored = state + ((slot * HEADS + head) * KEY_DIM + key_dim[:, None]) * VALUE_DIM + value_dim
     inside = in_key[:, None] & in_value
-    memory = tl.where(past > 0, load_wide(stored, inside), 0.0)
-    rate, bias = tl.exp(tl.load(log_rates + head)), tl.load(step_bias + head)
+    recurrent_state = tl.where(past > 0, load_wide(stored, inside), 0.0)
+    rate, bias = tl.exp(tl.load(A_log + head)), tl.load(dt_bias + head)
     for offset in range(count):
         row = start + offset
         own = qkv + row * (2 * KEY_WIDTH + HEADS * VALUE_DIM)
         query = load_wide(own + key_columns, in_key)
         key = load_wide(own + KEY_WIDTH + key_columns, in_key)
         value = load_wide(own + 2 * KEY_WIDTH + value_columns, in_value)
-        strength = tl.sigmoid(tl.load(gates + row * 2 * HEADS + head).to(tl.float32))
+        beta = tl.sigmoid(tl.load(gates + row * 2 * HEADS + head).to(tl.float32))
         step = tl.load(gates + (row * 2 + 1) * HEADS + head).to(tl.float32) + bias
         softplus = tl.maximum(step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step)))
         query *= tl.rsqrt(tl.sum(query * query, 0) + EPS) * SCALE
         key *= tl.rsqrt(tl.sum(key * key, 0) + EPS)
-        memory *= tl.exp(-rate * softplus)
-        change = (value - tl.sum(memory * key[:, None], 0)) * strength
-        memory += key[:, None] * change[None, :]
-        result = tl.sum(memory * query[:, None], 0)
+        recurrent_state *= tl.exp(-rate * softplus)
+        change = (value - tl.sum(recurrent_state * key[:, None], 0)) * beta
+        recurrent_state += key[:, None] * change[None, :]
+        result = tl.sum(recurrent_state * query[:, None], 0)
         tl.store(out + row * (HEADS * VALUE_DIM) + value_columns, result, mask=in_value)
-    tl.store(stored, memory, mask=inside)
+    tl.store(stored, recurrent_state, mask=inside)

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
-from ...types import Batch, Heads
+from ...types import AttentionParams, ForwardBatch
 from .common import INFINITY, MOST_REGISTERS, OPTIONS, PAGE, dot, load_wide, power_of_two
 
 MOST_DECODE_ROWS = 512
@@ -45,11 +45,13 @@ def _tiling(rows: int, group: int, block_dim: int, is_16_bit: bool) -> dict[str,
     }
 
 
-def attention(queries: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Tensor:
+def attention(
+    queries: Tensor, heads: AttentionParams, cache: Tensor, batch: ForwardBatch
+) -> Tensor:
     rows, group = len(queries), heads.query_heads // heads.kv_heads
     block_dim = max(power_of_two(heads.head_dim), 16)
     tiling = _tiling(rows, group, block_dim, is_16_bit=cache.itemsize == 2)
-    sequences = min(rows, len(batch.lengths))
+    sequences = min(rows, len(batch.seq_lens))
     splits = split_count(rows, heads.kv_heads)
 
     out = torch.empty_like(queries)
@@ -59,7 +61,7 @@ def attention(queries: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Ten
     tiles = (rows - 1) // (tiling["BLOCK_ROWS"] // group) + sequences
     _attention_kernel[tiles, heads.kv_heads, splits](
         *(queries, cache, heads.sinks, out, parts, log_sums),
-        *(batch.row_starts, batch.lengths, batch.page_starts, batch.pages),
+        *(batch.query_start_loc, batch.seq_lens, batch.kv_indptr, batch.kv_indices),
         *(rows, sequences, heads.window or 2**30),
         SCALE=heads.scale,
         SOFT_CAP=heads.soft_cap,
@@ -72,7 +74,7 @@ def attention(queries: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Ten
     )
     if splits > 1:
         _merge_kernel[rows, heads.query_heads](
-            *(parts, log_sums, out, batch.row_starts, sequences, splits),
+            *(parts, log_sums, out, batch.query_start_loc, sequences, splits),
             *(heads.head_dim, _MOST_SPLITS, block_dim),
             **OPTIONS,
         )
@@ -80,12 +82,12 @@ def attention(queries: Tensor, heads: Heads, cache: Tensor, batch: Batch) -> Ten
 
 
 @triton.jit
-def _find_sequence(row_starts, sequences, tile, TOKENS: tl.constexpr):
-    """Sequence `s` has the tiles from `row_starts[s] // TOKENS + s`, which leaves room for all."""
+def _find_sequence(query_start_loc, sequences, tile, TOKENS: tl.constexpr):
+    """Sequence `s` has the tiles from `query_start_loc[s] // TOKENS + s`, which leaves room for all."""
     found = -1
     for first in range(0, sequences, _SEQUENCES_AT_ONCE):
         index = first + tl.arange(0, _SEQUENCES_AT_ONCE)
-        starts = tl.load(row_starts + index, mask=index < sequences, other=0)
+        starts = tl.load(query_start_loc + index, mask=index < sequences, other=0)
         found += tl.sum(((starts // TOKENS + index <= tile) & (index < sequences)).to(tl.int32), 0)
     return found
 
@@ -93,7 +95,7 @@ def _find_sequence(row_starts, sequences, tile, TOKENS: tl.constexpr):
 @triton.jit(do_not_specialize=["rows", "sequences", "window"])
 def _attention_kernel(
     queries, cache, sinks, out, parts, log_sums,
-    row_starts, lengths, page_starts, pages,
+    query_start_loc, seq_lens, kv_indptr, kv_indices,
     rows, sequences, window,
     SCALE: tl.constexpr, SOFT_CAP: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
@@ -110,12 +112,14 @@ def _attention_kernel(
 
     if splits == 1:
         spare = tile * TOKENS + token
-        is_padding = (token < TOKENS) & (spare >= tl.load(row_starts + sequences)) & (spare < rows)
+        is_padding = (
+            (token < TOKENS) & (spare >= tl.load(query_start_loc + sequences)) & (spare < rows)
+        )
         spare_heads = spare.to(tl.int64) * (KV_HEADS * GROUP) + head
         tl.store(out + spare_heads[:, None] * DIM + dim, 0.0, mask=is_padding[:, None] & in_head)
 
-    sequence = _find_sequence(row_starts, sequences, tile, TOKENS)
-    start, end = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
+    sequence = _find_sequence(query_start_loc, sequences, tile, TOKENS)
+    start, end = tl.load(query_start_loc + sequence), tl.load(query_start_loc + sequence + 1)
     first_row = start + (tile - start // TOKENS - sequence) * TOKENS
     if first_row >= end:
         return
@@ -126,7 +130,7 @@ def _attention_kernel(
         queries + row_heads[:, None] * DIM + dim, mask=live[:, None] & in_head, other=0.0
     )
 
-    length = tl.load(lengths + sequence)
+    length = tl.load(seq_lens + sequence)
     first_position = length - (end - first_row)
     position = first_position + token
     begin = tl.maximum(first_position - window + 1, 0) // BLOCK_KEYS * BLOCK_KEYS
@@ -134,15 +138,15 @@ def _attention_kernel(
     share = tl.cdiv(stop - begin, splits * BLOCK_KEYS) * BLOCK_KEYS
     begin += split * share
     stop = tl.minimum(stop, begin + share)
-    own_pages = pages + tl.load(page_starts + sequence)
+    own_pages = kv_indices + tl.load(kv_indptr + sequence)
 
     # Scores are in base 2. A sink is a key with no value, and the first split counts it.
-    best = tl.full([BLOCK_ROWS], -INFINITY, tl.float32)
-    weight_sum = tl.zeros([BLOCK_ROWS], tl.float32)
+    m_i = tl.full([BLOCK_ROWS], -INFINITY, tl.float32)
+    l_i = tl.zeros([BLOCK_ROWS], tl.float32)
     if sinks is not None:
-        best = tl.where(split == 0, tl.load(sinks + head).to(tl.float32) * _LOG2_E, best)
-        weight_sum = tl.where(best > -INFINITY, 1.0, weight_sum)
-    mixed = tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32)
+        m_i = tl.where(split == 0, tl.load(sinks + head).to(tl.float32) * _LOG2_E, m_i)
+        l_i = tl.where(m_i > -INFINITY, 1.0, l_i)
+    acc = tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32)
     for first_key in range(begin, stop, BLOCK_KEYS):
         key = first_key + tl.arange(0, BLOCK_KEYS)
         page = tl.load(own_pages + key // PAGE, mask=key < stop, other=0).to(tl.int64)
@@ -158,36 +162,36 @@ def _attention_kernel(
             scores *= SCALE * _LOG2_E
         distance = position[:, None] - key[None, :]
         scores = tl.where((distance >= 0) & (distance < window), scores, -INFINITY)
-        new_best = tl.maximum(best, tl.max(scores, 1))
-        base = tl.where(new_best == -INFINITY, 0.0, new_best)
+        m_new = tl.maximum(m_i, tl.max(scores, 1))
+        base = tl.where(m_new == -INFINITY, 0.0, m_new)
         weights = tl.exp2(scores - base[:, None])
-        fade = tl.exp2(best - base)
-        weight_sum = weight_sum * fade + tl.sum(weights, 1)
-        mixed = dot(weights.to(values.dtype), values, mixed * fade[:, None])
-        best = new_best
+        alpha = tl.exp2(m_i - base)
+        l_i = l_i * alpha + tl.sum(weights, 1)
+        acc = dot(weights.to(values.dtype), values, acc * alpha[:, None])
+        m_i = m_new
 
-    weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)
-    mixed *= (1 / weight_sum)[:, None]
+    l_i = tl.where(l_i == 0, 1.0, l_i)
+    acc *= (1 / l_i)[:, None]
     if splits == 1:
-        tl.store(out + row_heads[:, None] * DIM + dim, mixed, mask=live[:, None] & in_head)
+        tl.store(out + row_heads[:, None] * DIM + dim, acc, mask=live[:, None] & in_head)
     else:
         part = row_heads * splits + split
-        tl.store(log_sums + part, best + tl.log2(weight_sum), mask=live)
-        tl.store(parts + part[:, None] * DIM + dim, mixed, mask=live[:, None] & in_head)
+        tl.store(log_sums + part, m_i + tl.log2(l_i), mask=live)
+        tl.store(parts + part[:, None] * DIM + dim, acc, mask=live[:, None] & in_head)
 
 
 @triton.jit(do_not_specialize=["sequences", "splits"])
 def _merge_kernel(
-    parts, log_sums, out, row_starts, sequences, splits,
+    parts, log_sums, out, query_start_loc, sequences, splits,
     DIM: tl.constexpr, BLOCK_SPLITS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
     row_head = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-    live = tl.program_id(0) < tl.load(row_starts + sequences)
+    live = tl.program_id(0) < tl.load(query_start_loc + sequences)
     split, dim = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_DIM)
     part = row_head * splits + split
     written = split < tl.where(live, splits, 0)
     logs = tl.load(log_sums + part, mask=written, other=-INFINITY)
     values = load_wide(parts + part[:, None] * DIM + dim, written[:, None] & (dim < DIM))
     weights = tl.exp2(logs - tl.where(live, tl.max(logs, 0), 0.0))
-    mixed = tl.sum(values * weights[:, None], 0) / tl.where(live, tl.sum(weights, 0), 1.0)
-    tl.store(out + row_head * DIM + dim, mixed, mask=dim < DIM)
+    acc = tl.sum(values * weights[:, None], 0) / tl.where(live, tl.sum(weights, 0), 1.0)
+    tl.store(out + row_head * DIM + dim, acc, mask=dim < DIM)

@@ -5,22 +5,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...types import GROUP_SIZES, Matrix
+from ...types import GROUP_SIZES, LinearWeight
 from .common import OPTIONS, blocks, dot, load_wide
 
 MOST_FLAT_ROWS = 32
 """Up to this many rows, a product is bound by reading its weights, and gets flat, deep tiles."""
 
 
-def tiling(matrix: Matrix, x: Tensor, flat: bool) -> dict[str, int | str]:
-    """The constants of `product`, and the options of the launch."""
+def tiling(matrix: LinearWeight, x: Tensor, flat: bool) -> dict[str, int | str]:
+    """The constants of `matmul`, and the options of the launch."""
     rows, outputs, inputs = (16, 32, 256) if flat else (64, 64, 64)
     if x.itemsize > 2:  # Without tensor cores, larger tiles do not fit in registers.
         rows, outputs, inputs = 16, 32, 32
     return {
         "FORMAT": matrix.format,
         "GROUP": GROUP_SIZES.get(matrix.format, 1),
-        "INPUTS": matrix.inputs,
+        "INPUTS": matrix.in_features,
         "BLOCK_ROWS": rows,
         "BLOCK_OUTPUTS": outputs,
         "BLOCK_INPUTS": inputs,
@@ -29,13 +29,13 @@ def tiling(matrix: Matrix, x: Tensor, flat: bool) -> dict[str, int | str]:
     }
 
 
-def linear(x: Tensor, matrix: Matrix) -> Tensor:
+def linear(x: Tensor, matrix: LinearWeight) -> Tensor:
     rows = len(x)
-    out = x.new_empty(rows, matrix.outputs)
+    out = x.new_empty(rows, matrix.out_features)
     constants = tiling(matrix, x, rows <= MOST_FLAT_ROWS)
     row_tiles = blocks(rows, int(constants["BLOCK_ROWS"]))
-    _linear_kernel[row_tiles, blocks(matrix.outputs, int(constants["BLOCK_OUTPUTS"]))](
-        x, matrix.data, matrix.scales, matrix.bias, out, rows, matrix.outputs, **constants
+    _linear_kernel[row_tiles, blocks(matrix.out_features, int(constants["BLOCK_OUTPUTS"]))](
+        x, matrix.data, matrix.scales, matrix.bias, out, rows, matrix.out_features, **constants
     )
     return out
 
@@ -49,14 +49,14 @@ def _linear_kernel(
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     output = tl.program_id(1).to(tl.int64) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
     live, real = row < rows, output < OUTPUTS
-    total = product(
+    total = matmul(
         x, row, live, data, scales, bias, output, real, FORMAT, GROUP, INPUTS, BLOCK_INPUTS
     )
     tl.store(out + row[:, None] * OUTPUTS + output, total, mask=live[:, None] & real)
 
 
 @triton.jit
-def product(
+def matmul(
     x, row, live, data, scales, bias, output, real,
     FORMAT: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...types import Heads, Norm
+from ...types import AttentionParams, Norm
 from .common import MOST_REGISTERS, OPTIONS, PAGE, blocks, load_wide, power_of_two
 
 _HEADS_AT_ONCE = 8
@@ -15,16 +15,16 @@ def rotate_and_cache(
     qkv: Tensor,
     angles: Tensor | None,
     norms: tuple[Norm, Norm] | None,
-    heads: Heads,
+    heads: AttentionParams,
     cache: Tensor,
-    slots: Tensor,
+    slot_mapping: Tensor,
 ) -> Tensor:
     queries = qkv.new_empty(len(qkv), heads.query_heads * heads.head_dim)
     query_norm, key_norm = (
         [(norm.weight, norm.eps, norm.offset) for norm in norms] if norms else [(None, 0, 0)] * 2
     )
     _rotate_kernel[len(qkv), blocks(heads.query_heads + 2 * heads.kv_heads, _HEADS_AT_ONCE)](
-        *(qkv, angles, slots, queries, cache, *query_norm, *key_norm),
+        *(qkv, angles, slot_mapping, queries, cache, *query_norm, *key_norm),
         QUERY_HEADS=heads.query_heads,
         KV_HEADS=heads.kv_heads,
         DIM=heads.head_dim,
@@ -39,7 +39,7 @@ def rotate_and_cache(
 
 @triton.jit
 def _rotate_kernel(
-    qkv, angles, slots, queries, cache,
+    qkv, angles, slot_mapping, queries, cache,
     query_weight, QUERY_EPS: tl.constexpr, QUERY_OFFSET: tl.constexpr,
     key_weight, KEY_EPS: tl.constexpr, KEY_OFFSET: tl.constexpr,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
@@ -80,6 +80,6 @@ def _rotate_kernel(
 
     tl.store(queries + (row * QUERY_HEADS + head) * DIM + dim, own, mask=inside & is_query)
     # A page holds the key heads and then the value heads, as a row does.
-    slot = tl.load(slots + row).to(tl.int64)
+    slot = tl.load(slot_mapping + row).to(tl.int64)
     place = (slot // PAGE * 2 * KV_HEADS + head - QUERY_HEADS) * PAGE + slot % PAGE
     tl.store(cache + place * DIM + dim, own, mask=inside & (head >= QUERY_HEADS))

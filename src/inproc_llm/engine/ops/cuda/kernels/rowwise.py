@@ -58,7 +58,7 @@ def _norm_kernel(
     tl.store(out + places, values * scales, mask=inside)
 
 
-def gated_activation(gate_up: Tensor) -> Tensor:
+def silu_and_mul(gate_up: Tensor) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
     _activation_kernel[rows, blocks(width, _COLUMNS)](gate_up, out, width, _COLUMNS, **OPTIONS)

@@ -107,16 +107,16 @@ def _draw(logits, listed, settings, best, temperature, WIDTH: tl.constexpr, LANE
     position = tl.load(settings + 6).to(tl.uint32, bitcast=True)
     first_key = _mix(tl.load(settings + 4).to(tl.uint32, bitcast=True) + position * 0x9E3779B9)
     second_key = _mix(tl.load(settings + 5).to(tl.uint32, bitcast=True) ^ first_key)
-    lane_speed = tl.full([LANES], -1.0, tl.float32)
+    lane_score = tl.full([LANES], -1.0, tl.float32)
     lane_token = tl.zeros([LANES], tl.int32)
     for first in range(0, count, LANES):
         token, x = _read(logits, listed, first + lane, count)
         weight = tl.exp((x - best) / temperature)
-        speed = weight / _exponential_noise(token, first_key, second_key)
-        speed = tl.where((x >= floor) & (weight >= min_p), speed, -1.0)
-        lane_token = tl.where(speed > lane_speed, token, lane_token)
-        lane_speed = tl.where(speed > lane_speed, speed, lane_speed)
-    return tl.min(tl.where(lane_speed == tl.max(lane_speed, 0), lane_token, WIDTH), 0)
+        score = weight / _exponential_noise(token, first_key, second_key)
+        score = tl.where((x >= floor) & (weight >= min_p), score, -1.0)
+        lane_token = tl.where(score > lane_score, token, lane_token)
+        lane_score = tl.where(score > lane_score, score, lane_score)
+    return tl.min(tl.where(lane_score == tl.max(lane_score, 0), lane_token, WIDTH), 0)
 
 
 @triton.jit

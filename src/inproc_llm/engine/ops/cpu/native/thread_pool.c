@@ -1,5 +1,5 @@
 #define _GNU_SOURCE
-#include "team.h"
+#include "thread_pool.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -27,7 +27,7 @@ typedef struct {
  * So each streams through memory in order, and one that loses its core holds up only its claim. */
 struct Worker {
     _Alignas(LINE) _Atomic uint64_t range; /* next << 32 | end */
-    _Alignas(LINE) Team *team;
+    _Alignas(LINE) ThreadPool *pool;
     Scratch scratch;
     pthread_t thread;
 };
@@ -40,7 +40,7 @@ typedef struct {
     pthread_cond_t changed;
 } Signal;
 
-struct Team {
+struct ThreadPool {
     Signal round;    /* Rises when there are new tasks. */
     Signal finished; /* The last round whose tasks are all done. */
     _Alignas(LINE) _Atomic int64_t unfinished;
@@ -109,93 +109,93 @@ static Tasks claim(Worker *owner, int from_front) {
 }
 
 static void work(Worker *self) {
-    Team *team = self->team;
-    int own = (int)(self - team->workers);
+    ThreadPool *pool = self->pool;
+    int own = (int)(self - pool->workers);
     int64_t done = 0;
-    for (int step = 0; step < team->size; step++) {
-        Worker *owner = &team->workers[(own + step) % team->size];
+    for (int step = 0; step < pool->size; step++) {
+        Worker *owner = &pool->workers[(own + step) % pool->size];
         /* The job is read after the claim: a round cannot end while one of its tasks is held. */
         for (Tasks tasks; (tasks = claim(owner, step == 0)).count; done += tasks.count)
-            for (int64_t n = 0; n < tasks.count; n++) team->task(team->job, tasks.first + n, self);
+            for (int64_t n = 0; n < tasks.count; n++) pool->task(pool->job, tasks.first + n, self);
     }
-    if (done && atomic_fetch_sub(&team->unfinished, done) == done) raise_signal(&team->finished);
+    if (done && atomic_fetch_sub(&pool->unfinished, done) == done) raise_signal(&pool->finished);
 }
 
 static void *serve(void *argument) {
     Worker *self = argument;
-    Team *team = self->team;
+    ThreadPool *pool = self->pool;
     for (int64_t seen = 0;;) {
-        await_at_least(&team->round, seen + 1);
-        seen = atomic_load(&team->round.value);
-        if (atomic_load(&team->closing)) return NULL;
+        await_at_least(&pool->round, seen + 1);
+        seen = atomic_load(&pool->round.value);
+        if (atomic_load(&pool->closing)) return NULL;
         work(self);
     }
 }
 
-void team_run(Team *team, Task *task, const void *job, int64_t count) {
-    if (count <= 1 || team->size == 1) {
-        for (int64_t index = 0; index < count; index++) task(job, index, team->workers);
+void pool_run(ThreadPool *pool, Task *task, const void *job, int64_t count) {
+    if (count <= 1 || pool->size == 1) {
+        for (int64_t index = 0; index < count; index++) task(job, index, pool->workers);
         return;
     }
-    team->task = task;
-    team->job = job;
-    atomic_store(&team->unfinished, count);
-    for (int64_t n = 0, size = team->size; n < size; n++) {
+    pool->task = task;
+    pool->job = job;
+    atomic_store(&pool->unfinished, count);
+    for (int64_t n = 0, size = pool->size; n < size; n++) {
         uint64_t next = (count * n + size - 1) / size, end = (count * (n + 1) + size - 1) / size;
-        atomic_store_explicit(&team->workers[n].range, next << 32 | end, memory_order_release);
+        atomic_store_explicit(&pool->workers[n].range, next << 32 | end, memory_order_release);
     }
-    int64_t round = raise_signal(&team->round);
-    work(team->workers);
-    await_at_least(&team->finished, round);
+    int64_t round = raise_signal(&pool->round);
+    work(pool->workers);
+    await_at_least(&pool->finished, round);
 }
 
-Team *team_new(int threads) {
-    size_t bytes = sizeof(Team) + threads * sizeof(Worker);
-    Team *team;
-    if (posix_memalign((void **)&team, LINE, bytes)) return NULL;
-    memset(team, 0, bytes);
-    Signal *signals[] = {&team->round, &team->finished};
+ThreadPool *pool_new(int threads) {
+    size_t bytes = sizeof(ThreadPool) + threads * sizeof(Worker);
+    ThreadPool *pool;
+    if (posix_memalign((void **)&pool, LINE, bytes)) return NULL;
+    memset(pool, 0, bytes);
+    Signal *signals[] = {&pool->round, &pool->finished};
     for (int n = 0; n < 2; n++) {
         pthread_mutex_init(&signals[n]->mutex, NULL);
         pthread_cond_init(&signals[n]->changed, NULL);
     }
-    pthread_mutex_init(&team->entry, NULL);
-    team->pid = getpid();
-    for (int n = 0; n < threads; n++) team->workers[n].team = team;
+    pthread_mutex_init(&pool->entry, NULL);
+    pool->pid = getpid();
+    for (int n = 0; n < threads; n++) pool->workers[n].pool = pool;
     /* Ctrl-C must reach Python's threads, not ours. */
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    for (team->size = 1; team->size < threads; team->size++) {
-        Worker *worker = &team->workers[team->size];
+    for (pool->size = 1; pool->size < threads; pool->size++) {
+        Worker *worker = &pool->workers[pool->size];
         if (pthread_create(&worker->thread, NULL, serve, worker)) break;
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return team;
+    return pool;
 }
 
-void team_free(Team *team) {
-    if (team->pid != getpid()) return; /* A forked child has none of the threads. */
-    atomic_store(&team->closing, 1);
-    raise_signal(&team->round);
-    for (int n = 1; n < team->size; n++) pthread_join(team->workers[n].thread, NULL);
-    for (int n = 0; n < team->size; n++) free(team->workers[n].scratch.data);
-    free(team->scratch.data);
-    free(team);
+void pool_free(ThreadPool *pool) {
+    if (pool->pid != getpid()) return; /* A forked child has none of the threads. */
+    atomic_store(&pool->closing, 1);
+    raise_signal(&pool->round);
+    for (int n = 1; n < pool->size; n++) pthread_join(pool->workers[n].thread, NULL);
+    for (int n = 0; n < pool->size; n++) free(pool->workers[n].scratch.data);
+    free(pool->scratch.data);
+    free(pool);
 }
 
-void team_enter(Team *team) { pthread_mutex_lock(&team->entry); }
+void pool_enter(ThreadPool *pool) { pthread_mutex_lock(&pool->entry); }
 
-Fault team_leave(Team *team) {
-    Fault fault = atomic_exchange(&team->fault, FAULT_NONE);
-    pthread_mutex_unlock(&team->entry);
+Fault pool_leave(ThreadPool *pool) {
+    Fault fault = atomic_exchange(&pool->fault, FAULT_NONE);
+    pthread_mutex_unlock(&pool->entry);
     return fault;
 }
 
-Fault team_fault(const Team *team) { return atomic_load(&team->fault); }
-int team_size(const Team *team) { return team->size; }
-Worker *team_caller(Team *team) { return team->workers; }
-void worker_fail(Worker *worker, Fault fault) { atomic_store(&worker->team->fault, fault); }
+Fault pool_fault(const ThreadPool *pool) { return atomic_load(&pool->fault); }
+int pool_size(const ThreadPool *pool) { return pool->size; }
+Worker *pool_caller(ThreadPool *pool) { return pool->workers; }
+void worker_fail(Worker *worker, Fault fault) { atomic_store(&worker->pool->fault, fault); }
 
 static void *at_least(Scratch *scratch, size_t bytes, Worker *worker) {
     if (bytes > scratch->size || !scratch->data) {
@@ -209,8 +209,8 @@ static void *at_least(Scratch *scratch, size_t bytes, Worker *worker) {
     return scratch->data;
 }
 
-void *team_scratch(Team *team, size_t bytes) {
-    return at_least(&team->scratch, bytes, team->workers);
+void *pool_scratch(ThreadPool *pool, size_t bytes) {
+    return at_least(&pool->scratch, bytes, pool->workers);
 }
 
 void *worker_scratch(Worker *worker, size_t bytes) {
