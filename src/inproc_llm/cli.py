@@ -32,7 +32,7 @@ _WORKER = ("host", "port", "protocol", "role", "requests_per_second", "prefill_h
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    # Both signals then interrupt loading and waiting alike. A second one cuts the draining short.
+    # SIGTERM and SIGINT now both interrupt loading or serving. A second signal cuts draining short.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         _serve(arguments)
@@ -48,7 +48,7 @@ def _serve(arguments: argparse.Namespace) -> None:
     require_extra()
     worker = {name: getattr(arguments, name) for name in _WORKER}
     worker["credentials"] = _credentials(arguments)
-    # Loading may take minutes, so the rest is checked first.
+    # Loading may take minutes, so the other arguments are checked first.
     parse_config(served_name=arguments.served_name or arguments.model, **worker)
     checks.number("--grace", arguments.grace, 0)
     with LLM(arguments.model, **_settings(arguments)) as llm:
@@ -94,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--port", type=int, default=50051, help="0 picks a free one (default: %(default)s)")
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--protocol", choices=PROTOCOLS, default="sglang", help="default: %(default)s")
-    add("--role", choices=ROLES, help="one leg of a prefill/decode pair")
+    add("--role", choices=ROLES, help="one half of a prefill/decode pair")
     add("--served-name", metavar="NAME", help="the model id that clients ask for")
     add("--requests-per-second", type=float, metavar="RATE")
     add("--prefill-hosts", nargs="+", metavar="HOST[:PORT]", help="all that decode may dial")

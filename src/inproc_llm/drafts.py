@@ -1,4 +1,4 @@
-"""The public protocol for a user's own source of draft tokens."""
+"""The public protocol for a user's own proposer of draft tokens."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The inputs of calls that take many: a row with its own options, and what counts as rows."""
+"""The inputs of batch calls: `Request`, and the check that an argument is an iterable of rows."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def split_row(row: Any, shared: Mapping[str, Any]) -> tuple[Any, Mapping[str, An
 
 
 def iterate_rows(name: str, rows: Any) -> Iterator[Any]:
-    """Refuses what would iterate over characters, keys or column names."""
+    """Iterate over `rows`. A string, a dict or a whole table is refused."""
     if hasattr(rows, "columns") and hasattr(rows, "dtypes"):
         raise InvalidRequestError(f"{name} is a whole table. Give one column: `table['prompt']`.")
     if not isinstance(rows, str | bytes | Mapping):

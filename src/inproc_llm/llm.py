@@ -1,4 +1,4 @@
-"""The public object: a thin front for the runtime."""
+"""`LLM`, the public entry point, and its blocking twin. Both delegate to the `Runtime`."""
 
 from __future__ import annotations
 

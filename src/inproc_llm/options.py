@@ -155,7 +155,7 @@ def given_options(options: Mapping[str, Any], *, chat: bool) -> dict[str, Any]:
 
 
 def _kept(name: str, value: Any) -> Any:
-    """Options are read later, and once for each row of a batch, so lists must not change."""
+    """Copy a list or an iterator, since options are read later, and once for each batch row."""
     if isinstance(value, Iterator):
         return checks.items(name, value, MAX_ITERATED)
     return list(value) if type(value) is list else value

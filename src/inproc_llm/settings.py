@@ -44,14 +44,14 @@ class LLMSettings(TypedDict, total=False):
     max_batch_tokens: Tokens in one step, drafts included. Default: 512 on the CPU, else 4,096.
     prefix_cache: Reuse the computation of earlier prompts. Default: True.
     graphs: Record steps on first need ("lazy"), up front ("load") or never (None).
-    speculate: "auto" (lookup drafts when they pay), None, a `DraftModel` or any `Proposer`.
+    speculate: "auto" (n-gram drafts when they pay), None, a `DraftModel` or any `Proposer`.
     draft_tokens: None adapts the draft length; an integer fixes it.
     chat_template: Jinja text or a file, in place of the model's template.
     chat_format: The model's output format. "auto" detects it; "template" turns Harmony off.
     tokenizer: A transformers tokenizer, for a model that comes without one.
     revision: The branch, tag or commit on the hub.
     token: The hub token.
-    trust_remote_code: Let a config or tokenizer run its own code. Default: False.
+    trust_remote_code: Run the config, tokenizer and model code in a model's files. Default: False.
     """
 
     device: str | int | torch.device

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 class _BaseStream:
-    """The request starts on first use. `owner` is the `LLM`, kept alive while this is."""
+    """The state that both kinds of stream share. The request starts on first use.
+
+    `owner` is the `LLM`, which an open stream keeps alive.
+    """
 
     def __init__(self, runtime: Runtime, parsed: ParsedRequest, owner: object) -> None:
         self._runtime = runtime

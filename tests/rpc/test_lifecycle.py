@@ -220,7 +220,7 @@ def test_an_exposed_worker_warns_unless_it_has_tls(tiny_llm, tmp_path, monkeypat
 
 def test_without_the_extra_it_says_what_to_install(tiny_llm, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ImportError, match=r"pip install 'inproc-llm\[grpc\]'"):
+    with pytest.raises(ImportError, match=r"pip install '\.\[grpc\]'"):
         tiny_llm.serve_grpc(0)
 
 

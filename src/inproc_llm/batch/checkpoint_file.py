@@ -25,7 +25,10 @@ _MAX_HEADER_LENGTH = 4096
 
 
 class CheckpointFile:
-    """Locked from here until `close`. Nothing is written to a file that is not a checkpoint."""
+    """An open checkpoint file, which stays locked until `close`.
+
+    A file that is not a checkpoint is refused, and nothing is written to it.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike):
@@ -48,7 +51,7 @@ class CheckpointFile:
             raise
 
     def take(self, key: str) -> dict[str, Any] | None:
-        """The record that the file holds under `key`, once."""
+        """Remove and return the record that was read from the file under `key`, if there is one."""
         return _object(self._lines.pop(key, ""))
 
     def append(self, row: int, key: str, record: dict[str, Any]) -> None:
@@ -89,7 +92,7 @@ class CheckpointFile:
             self._write("\n")
 
     def _read_header(self, text: io.TextIOWrapper) -> bool:
-        """False if the file has none yet: it is blank, or its first write was cut short."""
+        """False if the file has no header yet: it is blank, or its first write was cut short."""
         line = ""
         while not line and (raw := text.readline(_MAX_HEADER_LENGTH)):
             line = _trimmed(raw)

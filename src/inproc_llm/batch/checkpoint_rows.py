@@ -1,4 +1,4 @@
-"""What a row is known by, and its reply as a JSON record and back."""
+"""The key that identifies a batch row, and the conversion of its reply to and from JSON."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def row_key(runtime: Runtime, row: int, parsed: ParsedRequest, prompt: Prompt) -
 
 
 def _comparable(value: Any) -> Any:
-    """Stands for an option's value that is not JSON, the same in every process."""
+    """A JSON stand-in for an option's value, which is the same in every process."""
     if isinstance(value, type) and hasattr(value, "model_json_schema"):
         return value.model_json_schema()
     if hasattr(value, "model_dump"):
@@ -79,7 +79,7 @@ def _comparable(value: Any) -> Any:
 
 
 def to_record(reply: Reply) -> dict[str, Any]:
-    """All of a reply but what its row gives again: the prompt, the messages and `.parsed`."""
+    """A reply as JSON, without the prompt, the messages and `.parsed`, which `restore` rebuilds."""
     return {
         "choices": [
             {
@@ -100,7 +100,7 @@ def to_record(reply: Reply) -> dict[str, Any]:
 
 
 def restore(record: Mapping[str, Any], prompt: Prompt, model_name: str) -> Reply | None:
-    """None if the record is damaged."""
+    """Rebuild a reply from its record and its prompt. None if the record is damaged."""
     try:
         choices = [_choice(stored, prompt) for stored in record["choices"]]
         message = choices[0].message

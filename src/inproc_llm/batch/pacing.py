@@ -12,7 +12,7 @@ R = TypeVar("R")
 
 
 class Work(NamedTuple):
-    """Something to run, and how much of the room it takes until it ends."""
+    """A coroutine function to run, and how much of `run_paced`'s room it takes while it runs."""
 
     run: Callable[[], Coroutine[Any, Any, None]]
     size: int = 1

@@ -17,7 +17,10 @@ _LAYOUT_WITHOUT_TOTAL = "{n_fmt} rows [{elapsed}{postfix}]"
 
 
 class Progress:
-    """`shown=None` shows the bar where someone is watching: in a notebook or a terminal."""
+    """A batch's progress bar.
+
+    With `shown=None`, it appears only in a notebook or a terminal.
+    """
 
     def __init__(self, total: int | None, tokens: Callable[[], int], shown: bool | None) -> None:
         if shown is None:
@@ -44,7 +47,7 @@ class Progress:
             self._bar.close()
 
     def _tick(self) -> None:
-        # By the clock and not by the row, since a whole batch of long replies may end together.
+        # A timer redraws the bar, since a batch of long replies may finish no row for a long time.
         self._draw(self._bar)
         self._timer = asyncio.get_running_loop().call_later(_REFRESH_SECONDS, self._tick)
 

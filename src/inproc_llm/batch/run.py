@@ -36,7 +36,7 @@ async def run_batch(
     rows = iterate_rows("inputs", inputs)
     keep_errors = checks.flag("return_exceptions", return_exceptions)
     shown = None if progress is None else checks.flag("progress", progress)
-    # A fault in the batch's own options is no row's fault.
+    # The shared options are checked first, so that an error in them is not blamed on a row.
     shared = runtime.parse_request(None, options, chat=chat)
     with contextlib.ExitStack() as stack:
         file = None
@@ -57,6 +57,8 @@ async def run_batch(
 
 
 class _BatchRun:
+    """One batch call in progress: it runs or resumes each row, and collects the results."""
+
     def __init__(
         self,
         runtime: Runtime,
@@ -84,7 +86,8 @@ class _BatchRun:
                 self._fail(row, error)
                 yield Work(_nothing)
             else:
-                # A timeout would run out in the queue, so such rows get only the batch's room.
+                # A row with a timeout counts double. That limits such rows to one engine batch at a
+                # time, so their timeouts do not run out in the queue.
                 size = parsed.sampling.n * (1 if parsed.sampling.timeout is None else 2)
                 yield Work(partial(self._run, row, parsed), size)
 
@@ -92,7 +95,7 @@ class _BatchRun:
         runtime, key = self._runtime, None
         try:
             prompt = await runtime.encode_off_loop(parsed)
-            updates = runtime.engine.num_weight_updates
+            updates_before = runtime.engine.num_weight_updates
             if self._file is not None:
                 key = row_key(runtime, row, parsed, prompt)
                 if self._resume(self._file, row, key, prompt):
@@ -104,11 +107,12 @@ class _BatchRun:
         except Exception as error:
             self._fail(row, error)
             return
-        # Across an update, there is no telling which weights answered.
+        # If the weights were updated meanwhile, either version may have answered, so the row is not
+        # stored.
         if (
             self._file is not None
             and key is not None
-            and updates == runtime.engine.num_weight_updates
+            and updates_before == runtime.engine.num_weight_updates
         ):
             self._file.append(row, key, to_record(reply))
         self._progress.advance()
@@ -146,7 +150,7 @@ async def _nothing() -> None:
 
 
 def _without_frames(error: Exception) -> Exception:
-    """A result must not keep the engine alive, as the frames of a traceback would."""
+    """Drop an error's tracebacks, whose frames would keep the engine alive from the results."""
     link: BaseException | None = error
     while link is not None and link.__traceback__ is not None:
         link.__traceback__ = None

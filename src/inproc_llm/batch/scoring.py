@@ -1,4 +1,4 @@
-"""Runs given tokens and generates none: their logprobs, or their embedding."""
+"""`score` and `embed`: requests that run a prompt and generate no tokens."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ async def score(runtime: Runtime, prompt: Any, continuations: Any) -> list[Score
     engine.check_open()
     given = list(iterate_rows("continuations", continuations))
     prompt_ids = await asyncio.to_thread(_prompt_ids, runtime, prompt)
-    # With the prefix cache off, continuations still share the prompt, under a root of their own.
+    # With the prefix cache off, a private cache salt still lets continuations share the prompt.
     private_salt = os.urandom(16)
 
     def request(ids: list[int]) -> EngineRequest:

@@ -1,4 +1,4 @@
-"""The text layer's front: a request in, and out come its ids and the means to steer and read."""
+"""The text layer's entry point: turns a request into token ids, a guide and an output reader."""
 
 from __future__ import annotations
 
@@ -40,10 +40,11 @@ _CACHED_TEMPLATES = 16
 
 
 class ChatProcessor:
-    """Any thread may use it. It is cheap to make: tables are built on first need.
+    """Encodes requests into `Prompt`s for one model.
 
-    The `encode_*` methods compile grammars and tokenize, so keep them off an event loop when the
-    request has tools, a constraint or a long prompt.
+    Any thread may use it, and its tables are built on first need. The `encode_*` methods compile
+    grammars and tokenize, so keep them off an event loop when the request has tools, a constraint
+    or a long prompt.
     """
 
     def __init__(

@@ -21,7 +21,7 @@ class ParsedDelta:
 
 
 class OutputReader(Protocol):
-    """Turns one sample's tokens into text, reasoning and calls. The pieces join to the result.
+    """Turns one sample's tokens into text, reasoning and calls. The deltas join to the result.
 
     It withholds what may become a stop string or a marker, and cuts the text at the stop string.
     """
@@ -39,7 +39,7 @@ class OutputReader(Protocol):
 
 @dataclass(frozen=True)
 class Prompt:
-    """A request's ids, and the means to steer and read each of its samples."""
+    """A request's token ids, with factories for each sample's reader, guide and stop watcher."""
 
     token_ids: list[int]
     new_reader: Callable[[], OutputReader]

@@ -19,7 +19,11 @@ _SHAPE = "a Python function or {'type': 'function', 'function': {'name': ..., 'p
 
 @dataclass(frozen=True)
 class ToolOffer:
-    """`shown` goes into the prompt; `callable` maps what may be called to its parameters."""
+    """The tools of one request, after `tool_choice` is applied.
+
+    `shown` goes into the prompt, and `callable` maps each function that may be called to its
+    schema.
+    """
 
     shown: list[dict[str, Any]] = field(default_factory=list)
     callable: dict[str, Schema] = field(default_factory=dict)

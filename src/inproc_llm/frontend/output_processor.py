@@ -1,4 +1,4 @@
-"""The caller's side of a request: reads the engine's updates into deltas and a reply."""
+"""The caller's side of a request: turns the engine's outputs into deltas and a reply."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..results import Choice, Delta, FinishReason, Logprob, Reply, Timing, ToolC
 
 
 class _Sample:
-    """One choice, as far as it has come."""
+    """The output of one sample so far, from which its `Choice` is built."""
 
     def __init__(self, reader: OutputReader) -> None:
         self.reader = reader
@@ -35,20 +35,20 @@ class _Sample:
 
     def read(self, output: EngineOutput, logprobs: list[Logprob] | None) -> Delta:
         self.finish_info = output.finish_info
-        piece = (
+        parsed = (
             self.reader.feed(output.token_ids) if output.finish_info is None else self._end(output)
         )
-        self.text.append(piece.text)
-        self.reasoning.append(piece.reasoning)
-        self.tool_calls += piece.tool_calls
+        self.text.append(parsed.text)
+        self.reasoning.append(parsed.reasoning)
+        self.tool_calls += parsed.tool_calls
         self.token_ids += output.token_ids
         self.logprobs += logprobs or ()
         return Delta(
             index=output.sample,
-            text=piece.text,
-            reasoning=piece.reasoning,
-            tool_calls=piece.tool_calls,
-            tool_call_fragments=piece.fragments,
+            text=parsed.text,
+            reasoning=parsed.reasoning,
+            tool_calls=parsed.tool_calls,
+            tool_call_fragments=parsed.fragments,
             token_ids=output.token_ids,
             logprobs=logprobs,
             finish_reason=self.finish_reason,
@@ -74,7 +74,10 @@ def _abort_if_alive(reference: weakref.ref[OutputQueue]) -> None:
 
 
 class OutputProcessor:
-    """A submitted request. Dropping it aborts the request."""
+    """Turns one request's engine outputs into deltas and a reply.
+
+    Dropping it aborts the request.
+    """
 
     def __init__(
         self,
@@ -89,7 +92,8 @@ class OutputProcessor:
         self._sampling = sampling
         self._token_text = token_text
         self._model_name = model_name
-        # Weakly: the channel holds its reader's task, which a closed event loop never ends.
+        # The finalizer refers to the queue weakly. The queue holds the task that reads it, and a
+        # task on a closed event loop never ends, so a strong reference would leak both.
         weakref.finalize(self, _abort_if_alive, weakref.ref(output_queue)).atexit = False
         self._samples = [_Sample(prompt.new_reader()) for _ in range(sampling.n)]
         self._unfinished = sampling.n
@@ -133,14 +137,13 @@ class OutputProcessor:
                 completion_tokens=sum(len(choice.token_ids) for choice in choices),
                 cached_tokens=finish_infos[0].cached_tokens,
                 reasoning_tokens=sum(sample.reader.reasoning_tokens for sample in self._samples),
-                drafted_tokens=sum(finish_info.drafted_tokens for finish_info in finish_infos),
-                accepted_tokens=sum(finish_info.accepted_tokens for finish_info in finish_infos),
+                drafted_tokens=sum(info.drafted_tokens for info in finish_infos),
+                accepted_tokens=sum(info.accepted_tokens for info in finish_infos),
             ),
             prompt_token_ids=prompt.token_ids,
             timing=Timing(
-                first_token=min(finish_info.first_token_at for finish_info in finish_infos)
-                - submitted_at,
-                total=max(finish_info.finished_at for finish_info in finish_infos) - submitted_at,
+                first_token=min(info.first_token_at for info in finish_infos) - submitted_at,
+                total=max(info.finished_at for info in finish_infos) - submitted_at,
             ),
             model=self._model_name,
             prompt_logprobs=(

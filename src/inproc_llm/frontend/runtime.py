@@ -41,7 +41,10 @@ class ParsedRequest:
 
 
 class Runtime:
-    """A loaded model with its engine. It holds no reference to the `LLM`, whose end closes it."""
+    """A loaded model with its chat processor and its engine.
+
+    It holds no reference to the `LLM`, so the `LLM` can be garbage collected, which closes it.
+    """
 
     def __init__(self, source: Any, settings: Settings) -> None:
         loaded = load_model(source, settings)
@@ -66,9 +69,9 @@ class Runtime:
         sizes = choose_sizes(model, self.info.context, settings)
         self.engine = Engine(loaded, sizes, settings, make_drafter(loaded, sizes, settings))
         self.pace = 2 * sizes.step.max_num_seqs
-        """How many samples a call with many keeps open: a full batch, and one to replace it."""
+        """How many samples a batch call keeps submitted: enough to fill the engine twice."""
         self.on_close: list[Callable[[], object]] = []
-        """Called first on closing, latest first: servers stop here."""
+        """Callbacks that run, latest first, before the engine closes. They stop the servers."""
 
     @classmethod
     def load(cls, source: Any, settings: Settings) -> Runtime:
@@ -91,7 +94,7 @@ class Runtime:
         )
 
     def describe(self) -> dict[str, Any]:
-        """What is worth showing of an `LLM`."""
+        """The facts that an `LLM` shows in a notebook."""
         quantize = f", {self.settings.quantize} weights" if self.settings.quantize else ""
         stats = self.engine.stats()
         busy = f"{stats.running:,} running, {stats.waiting:,} waiting"
@@ -109,7 +112,7 @@ class Runtime:
     ) -> ParsedRequest:
         given = given_options(options, chat=chat)
         sampling = resolve_sampling(given, self.info.sampling_defaults, self.engine.vocab_size)
-        # It is encoded later, and by then the caller may have changed the list or a message.
+        # The content is encoded later, when the caller may have changed the list or a message.
         if isinstance(content, list):
             content = [dict(item) if type(item) is dict else item for item in content]
         return ParsedRequest(content, given, sampling, chat)

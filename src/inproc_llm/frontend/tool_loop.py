@@ -19,7 +19,7 @@ from ..utils.throttle import Throttle
 
 logger = logging.getLogger(__name__)
 
-# They describe the conversation as it was given, so they would be wrong in later rounds.
+# These options apply to the conversation as it was given, and would be wrong in later rounds.
 _FIRST_ROUND_ONLY = ("tool_choice", "continue_final_message")
 _MOST_THREADS = 64
 
@@ -33,7 +33,7 @@ async def run_tools(
     calls_per_second: float | None = None,
     **options: Any,
 ) -> Reply:
-    """The first reply without calls. A round is one reply's calls, which run side by side."""
+    """Chat until a reply has no tool calls, and return it. A reply's calls run concurrently."""
     max_rounds = checks.integer("max_rounds", max_rounds, 1)
     throttle = None if calls_per_second is None else Throttle(calls_per_second, "calls_per_second")
     if options.get("n") not in (None, 1):
@@ -67,7 +67,7 @@ class _Round:
     def __init__(self, functions: dict[str, Function], throttle: Throttle | None) -> None:
         self._functions = functions
         self._throttle = throttle
-        # Not the loop's own few threads: slow functions would hold up other requests' prompts.
+        # The event loop's default executor encodes prompts, and slow tools must not hold that up.
         self._threads = ThreadPoolExecutor(_MOST_THREADS, "inproc-llm-tool")
 
     async def run(self, calls: Sequence[ToolCall]) -> list[Message]:

@@ -76,7 +76,7 @@ def samples(bodies: Sequence[str], count: int) -> str:
 def sample_html(
     text: str, reasoning: str | None, calls: Iterable[ToolCall], *, thinking: bool = False
 ) -> str:
-    """Reasoning is folded, except while the model is still `thinking`."""
+    """One sample as HTML. Its reasoning is folded, except while the model is `thinking`."""
     thoughts = _block(escape(reasoning or ""), f"{_TEXT};opacity:.8")
     return "".join(
         [

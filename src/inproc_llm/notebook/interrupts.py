@@ -19,7 +19,10 @@ _BEAT_SECONDS = 0.05
 
 
 class Heartbeat:
-    """One timer for any number of calls, and none but on a kernel's main thread."""
+    """A timer that keeps waking the event loop while calls are awaited.
+
+    All calls share one timer, and it runs only on the main thread of a notebook's kernel.
+    """
 
     def __init__(self) -> None:
         self._calls = 0

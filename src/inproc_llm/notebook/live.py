@@ -21,6 +21,8 @@ def notebook_shell() -> Any:
 
 
 class View(Protocol):
+    """A live display of one stream."""
+
     def add(self, delta: Delta) -> None: ...
 
     def end(self, reply: Reply | None) -> None:

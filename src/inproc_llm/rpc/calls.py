@@ -1,4 +1,4 @@
-"""The calls that are open: how many there may be, how fast they may come, and how they end."""
+"""Tracks a worker's open calls: their limit, their admission rate, and aborting them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..utils.throttle import Throttle
 from .protocols import CallError
 
 STALL_SECONDS = 30.0
-"""A peer that takes nothing, or sends nothing that it owes, for this long is given up."""
+"""A call fails if its peer reads nothing, or sends no expected message, for this long."""
 # Callers queue for the throttle only while their turn is at most this far off.
 _THROTTLE_QUEUE_SECONDS = 10
 
@@ -32,7 +32,7 @@ class _Call:
 
 
 class Calls:
-    """Generate and Embed calls, by request id. Ids come from clients, and may repeat."""
+    """The open Generate and Embed calls, by request id. Ids come from clients, and may repeat."""
 
     def __init__(self, limit: int, requests_per_second: float | None) -> None:
         self.count = 0
@@ -49,7 +49,7 @@ class Calls:
 
     @contextlib.asynccontextmanager
     async def open(self, request_id: str) -> AsyncIterator[None]:
-        """The body is cancelled, and `CallError` raised, when the call is aborted."""
+        """Track a call for the `with` block. An abort cancels the block and raises `CallError`."""
         self.check_serving()
         if self.count >= self.limit:
             raise QueueFullError(
@@ -90,7 +90,7 @@ class Calls:
     def abort(self, request_id: str) -> int:
         """End every call with this id, and say how many there were."""
         calls = self._by_id.get(request_id, ())
-        # Not a completion: the router would show a reply that was cut short as a normal stop.
+        # An aborted call ends in an error, since the router shows any completion as a normal stop.
         for call in calls:
             call.end(CallError(grpc.StatusCode.ABORTED, "The request was aborted."))
         return len(calls)
@@ -102,7 +102,7 @@ class Calls:
 
 
 async def send(context: Any, message: Any) -> None:
-    """Write to a stream. While the peer does not read, what waits for it must not pile up."""
+    """Write a message to a stream. A peer that stops reading fails the call after a timeout."""
     try:
         async with asyncio.timeout(STALL_SECONDS):
             await context.write(message)

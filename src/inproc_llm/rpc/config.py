@@ -26,7 +26,7 @@ class WorkerConfig:
     requests_per_second: float | None
     credentials: Any
     prefill_hosts: frozenset[tuple[str, int | None]] | None
-    """Each host with the one port, or None for every port, at which it may be dialled."""
+    """The hosts that decode may dial, each with its allowed port, or None for any port."""
 
     @property
     def exposed(self) -> bool:
@@ -72,7 +72,7 @@ def parse_config(
 
 
 def plain_host(name: str, value: Any) -> str:
-    """A host name or an IP address in one spelling, and nothing that gRPC reads as a scheme."""
+    """Normalise a host name or an IP address. Anything else, such as a URI scheme, is refused."""
     if isinstance(value, str):
         try:
             return str(ipaddress.ip_address(value.removeprefix("[").removesuffix("]")))

@@ -74,7 +74,7 @@ def require_extra() -> None:
     if missing := [name for name in _EXTRA_MODULES if importlib.util.find_spec(name) is None]:
         raise ModuleNotFoundError(
             f"Serving needs the grpc extra, and {missing[0]} is missing. "
-            "Install it with: pip install 'inproc-llm[grpc]'",
+            "In a clone of inproc-llm, install it with: pip install '.[grpc]'",
             name=missing[0],
         )
 

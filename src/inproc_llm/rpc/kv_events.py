@@ -35,7 +35,7 @@ class _Change(NamedTuple):
 
 
 class _Backlog:
-    """Filled on the engine thread, and emptied on the server's."""
+    """A subscriber's unsent cache changes. The engine thread adds, and the server takes."""
 
     def __init__(self, limit: int) -> None:
         self.changes = deque([_Change("cleared")])
@@ -58,7 +58,10 @@ class _Backlog:
 
 
 class KVEvents:
-    """Every subscription starts with all that is cached, so no history needs to be kept."""
+    """Streams the prefix cache's changes to subscribers.
+
+    Every subscription starts with all that is cached, so no history needs to be kept.
+    """
 
     def __init__(self, engine: Engine, calls: Calls) -> None:
         self._engine = engine

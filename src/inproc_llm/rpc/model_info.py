@@ -21,11 +21,12 @@ _ROUTER_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalt
 
 
 class ModelInfoExporter:
-    """The router trusts an advertised path before it asks for the tokenizer.
+    """Gives the router the model's metadata and tokenizer files.
 
-    A hub id or the model's folder could hold another revision or template than the one in use. So
-    the path is a private folder with this engine's own files: a router on this host reads it, and
-    one elsewhere finds nothing there and fetches the same files by GetTokenizer.
+    The router tries an advertised path before it asks for the tokenizer, and a hub id or the
+    model's folder could hold another revision or template than the one in use. So the path is a
+    private folder with this engine's own files: a router on this host reads it, and one elsewhere
+    finds nothing there and fetches the same files by GetTokenizer.
     """
 
     def __init__(self, runtime: Runtime, served_name: str) -> None:
@@ -35,8 +36,8 @@ class ModelInfoExporter:
         if _HARMONY_NAME in served_name.lower() and not self._harmony:
             raise InvalidRequestError(
                 f"The router renders Harmony prompts for a model named {served_name!r}, but this "
-                f"LLM's chat format is {runtime.chat_processor.format_name!r}. Give a served_name without "
-                f"{_HARMONY_NAME!r}."
+                f"LLM's chat format is {runtime.chat_processor.format_name!r}. Give a "
+                f"served_name without {_HARMONY_NAME!r}."
             )
         self._lock = threading.Lock()
         self._folder: Path | None = None
@@ -47,7 +48,7 @@ class ModelInfoExporter:
         runtime = self._runtime
         config, tokenizer = runtime.info.config, runtime.tokenizer
         model_type, architectures = config.model_type, list(config.architectures or ())
-        # The router takes either as the sign of Harmony.
+        # The router renders with Harmony if either the model type or the architecture is gpt-oss's.
         if self._harmony:
             model_type = _HARMONY_TYPE
         elif model_type == _HARMONY_TYPE or _HARMONY_ARCHITECTURE in architectures:

@@ -46,7 +46,10 @@ class CallError(Exception):
 
 @dataclass(frozen=True)
 class Protocol:
-    """`messages` is the generated module. The two have mostly the same names, in other places."""
+    """One scheduler service: SGLang's or TokenSpeed's.
+
+    `messages` is its generated module. The two services have mostly the same field names.
+    """
 
     messages: Any
     service: Any

@@ -79,7 +79,7 @@ def read_generate(runtime: Runtime, protocol: Protocol, request: Any) -> Generat
         given,
         sampling,
         structural_tag=params.structural_tag if params.HasField("structural_tag") else None,
-        # The router leaves the flag off for Harmony, so off only means that the prompt must tell.
+        # The router leaves the flag off for Harmony, so when it is off the prompt decides.
         reasoning_first=True if reasons else None,
     )
     inspect_from = 0 if wants_hidden_states else logprobs_from or 0

@@ -1,4 +1,4 @@
-"""Turns the engine's updates into the router's chunks and completions."""
+"""Turns the engine's outputs into the router's chunks and completions."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class _Sample:
 
 
 class Responder:
-    """One request's responses.
+    """Builds and sends the responses to one Generate request.
 
     The ids always include the token that stopped the sample: the router hides it or not.
     """
@@ -36,7 +36,7 @@ class Responder:
     async def relay(
         self, output_queue: OutputQueue, context: Any, *, send_headers: bool = False
     ) -> None:
-        """Send a request's updates until it ends. However this returns, the request is over."""
+        """Send a request's outputs until it ends. On an error or a cancel, it is aborted."""
         try:
             if send_headers:
                 await context.send_initial_metadata(())

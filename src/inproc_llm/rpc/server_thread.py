@@ -27,7 +27,10 @@ _BASE_MESSAGE_BYTES = 16 << 20
 
 
 class ServerThread:
-    """Returns from its constructor once it listens. The runtime stops it on closing."""
+    """The thread that runs a gRPC server.
+
+    The constructor returns once the server listens. Closing the runtime stops the server.
+    """
 
     def __init__(self, runtime: Runtime, config: WorkerConfig) -> None:
         self._on_close = runtime.on_close
@@ -125,7 +128,10 @@ def _listen(server: grpc.aio.Server, config: WorkerConfig) -> int:
 
 
 def _probe(host: str, port: int) -> None:
-    """gRPC gives no reason for a failed bind, and is content with any one of a name's addresses."""
+    """Try to bind the port, to get a clear error.
+
+    gRPC gives no reason for a failed bind, and succeeds if any one of a name's addresses binds.
+    """
     failures = []
     candidates = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     for family, *_, target in candidates:

@@ -30,13 +30,16 @@ _SILENT_SECONDS = 1.0
 
 
 class Service:
-    """It translates, and the engine decides. Everything here runs on the server's event loop."""
+    """The gRPC handlers, which translate between the router's messages and the engine.
+
+    Everything here runs on the server's event loop.
+    """
 
     def __init__(self, runtime: Runtime, config: WorkerConfig) -> None:
         self._runtime = runtime
         self._engine = runtime.engine
         self._protocol = load_protocol(config.protocol)
-        self._identity = ModelInfoExporter(runtime, config.served_name)
+        self._exporter = ModelInfoExporter(runtime, config.served_name)
         limit = self._engine.sizes.step.max_num_seqs + runtime.settings.max_waiting
         self.calls = Calls(limit, config.requests_per_second)
         self._role: DisaggRole | None = None
@@ -73,7 +76,7 @@ class Service:
         return not (self.calls.count or (self._role and self._role.transfers))
 
     async def close(self) -> None:
-        self._identity.close()
+        self._exporter.close()
         if self._role is not None:
             await self._role.close()
 
@@ -113,11 +116,11 @@ class Service:
         return common_pb2.FlushCacheResponse(success=True, message="The prefix cache is empty.")
 
     async def model_info(self, request: Any, context: Any) -> Any:
-        fields = await asyncio.to_thread(self._identity.model_info)
+        fields = await asyncio.to_thread(self._exporter.model_info)
         return self._protocol.build("GetModelInfoResponse", **fields)
 
     async def tokenizer(self, request: Any, context: Any) -> None:
-        bundle = await asyncio.to_thread(self._identity.tokenizer_zip)
+        bundle = await asyncio.to_thread(self._exporter.tokenizer_zip)
         for start in range(0, len(bundle), _ZIP_PIECE_BYTES):
             end = start + _ZIP_PIECE_BYTES
             sha256 = hashlib.sha256(bundle).hexdigest() if end >= len(bundle) else ""
@@ -129,7 +132,10 @@ class Service:
         return await asyncio.to_thread(read_generate, self._runtime, self._protocol, request)
 
     async def _read_without_silence(self, request: Any, context: Any) -> Generation:
-        """A grammar may take longer to compile than the router lets a pair say nothing."""
+        """Read a request, and send an empty chunk if that is slow.
+
+        A grammar may take longer to compile than the router lets a worker pair stay silent.
+        """
         reading = asyncio.ensure_future(self._read(request))
         try:
             await asyncio.wait([reading], timeout=_SILENT_SECONDS)
@@ -140,7 +146,7 @@ class Service:
             reading.cancel()
 
     def _role_for(self, request: Any) -> tuple[DisaggRole, Bootstrap] | None:
-        """None for a request that is not one of a pair, which any worker serves whole."""
+        """The role and the bootstrap of a disaggregated request. None for an ordinary one."""
         field = self._protocol.bootstrap_field
         if not request.HasField(field):
             return None

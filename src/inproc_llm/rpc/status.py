@@ -28,7 +28,7 @@ _STEP_WAIT_SECONDS = 0.25
 
 
 class Status:
-    """None of these answers waits for a long step."""
+    """Answers health, load and server info calls, without waiting for a long engine step."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Status:
         self._last_count = (time.monotonic(), self._engine.stats().generated_tokens)
         self._throughput = 0.0
         self._counting: Future[int] | None = None
-        self._owed_tokens = 0
+        self._waiting_tokens = 0
 
     def problem(self) -> str | None:
         """Why the worker should get no requests; None while it is healthy, however busy."""
@@ -115,8 +115,8 @@ class Status:
     async def loads(self, request: Any, context: Any) -> Any:
         if request.dp_rank:
             raise InvalidRequestError(f"dp_rank is {request.dp_rank}, but there is only rank 0.")
-        await self._count_owed_tokens()
-        stats, slots = self._engine.stats(), self._engine.sizes.step.max_num_seqs
+        await self._count_waiting_tokens()
+        stats, max_running = self._engine.stats(), self._engine.sizes.step.max_num_seqs
         usage = stats.kv_tokens_used / stats.kv_tokens_capacity
         self._measure_throughput(stats.generated_tokens)
         # A call that waits for the throttle or for its peer is not yet in the engine.
@@ -127,13 +127,13 @@ class Status:
             num_running_reqs=stats.running,
             num_waiting_reqs=waiting,
             num_total_reqs=total,
-            num_waiting_uncached_tokens=min(self._owed_tokens, 2**31 - 1),
+            num_waiting_uncached_tokens=min(self._waiting_tokens, 2**31 - 1),
             num_used_tokens=stats.kv_tokens_used,
             max_total_num_tokens=stats.kv_tokens_capacity,
-            max_running_requests=slots,
+            max_running_requests=max_running,
             token_usage=usage,
             active_token_usage=usage,
-            utilization=stats.running / slots,
+            utilization=stats.running / max_running,
             gen_throughput=self._throughput,
             cache_hit_rate=stats.cached_tokens / max(stats.prompt_tokens, 1),
             queues={"waiting": waiting},
@@ -169,8 +169,8 @@ class Status:
             self._throughput = (generated - before) / (now - then)
             self._last_count = (now, generated)
 
-    async def _count_owed_tokens(self) -> None:
-        """Only the engine thread may read the queue. During a long step the last count stands."""
+    async def _count_waiting_tokens(self) -> None:
+        """Ask the engine thread how many tokens are queued. In a long step, keep the last count."""
         if self._counting is None or self._counting.done():
             self._counting = self._engine.count_waiting_tokens()
             self._counting.add_done_callback(self._keep_count)
@@ -180,4 +180,4 @@ class Status:
 
     def _keep_count(self, counting: Future[int]) -> None:
         if not counting.cancelled() and counting.exception() is None:
-            self._owed_tokens = counting.result()
+            self._waiting_tokens = counting.result()

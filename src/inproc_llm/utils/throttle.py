@@ -22,7 +22,7 @@ class Throttle:
         # The library counts whole calls, so 2.5 a second is 2 in 0.8 s, and 0.5 is 1 in 2 s.
         calls = max(1, math.floor(rate))
         self._throttler: Any = Throttler(rate_limit=calls, period=calls / rate)
-        # It also polls, in no order: with the lock, only the first in line does.
+        # The library's waiters poll in no order. With this lock, only the first in line polls.
         self._line = asyncio.Lock()
 
     async def wait(self) -> None:

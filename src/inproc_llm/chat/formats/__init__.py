@@ -25,7 +25,7 @@ HARMONY = ChatFormat(
 # For templates with no tools, or with calls that we cannot read: we write the tool prompt.
 PLAIN = ChatFormat("plain", TaggedJsonCalls(bare=True), THINK)
 
-# The first whose signs are all in a template is its format.
+# A template has the first format whose `signs` all occur in it.
 _DETECTED = (
     replace(HARMONY, name="harmony-template", signs=(harmony.CHANNEL, harmony.START, harmony.CALL)),
     ChatFormat(
@@ -125,7 +125,10 @@ FORMATS = {format_.name: format_ for format_ in (HARMONY, *_DETECTED, PLAIN)}
 
 
 def choose(name: str, template: str, vocabulary: Vocabulary) -> ChatFormat:
-    """The format of that name, or else the template's, with reasoning if it knows of any."""
+    """The format called `name`, or else the one that is detected from the template.
+
+    A detected format keeps its reasoning markers only if the template mentions them.
+    """
     if name in FORMATS:
         return FORMATS[name]
     found = next((f for f in _DETECTED if all(sign in template for sign in f.signs)), PLAIN)

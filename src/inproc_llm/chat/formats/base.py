@@ -18,7 +18,7 @@ Call = tuple[str, dict[str, Any]]
 
 
 class CallSink(Protocol):
-    """Takes calls as a syntax reads them."""
+    """Receives tool calls as a `CallSyntax` parses them."""
 
     def begin(self, name: str) -> Schema:
         """Start a call and give its parameters. Raises MalformedError if it is not on offer."""
@@ -31,7 +31,7 @@ class CallSink(Protocol):
 
 
 class CallSyntax(ABC):
-    """One way of writing calls: how to read it, to enforce it, and to write it."""
+    """One syntax for tool calls: its markers, its grammar, and how to write calls in it."""
 
     bare = False
     """Whether a reply that is nothing but JSON calls counts, with no marker around them."""
@@ -47,16 +47,20 @@ class CallSyntax(ABC):
         """Every literal that may be a token of its own."""
 
     @abstractmethod
-    def read(self, cursor: Cursor, calls: CallSink) -> Steps[None]:
-        """Read from the opener to the end of what it opened, or raise MalformedError."""
-
-    @abstractmethod
     def rule(self, lark: Lark, tools: Mapping[str, Schema], *, parallel: bool) -> str:
         """A grammar for one call, or for several, from the opener on."""
 
     @abstractmethod
     def write(self, calls: Sequence[Call]) -> str:
         """Calls as the model writes them, for templates that cannot."""
+
+
+class InlineCallSyntax(CallSyntax):
+    """A syntax whose calls stand in the answer's text, as in every format but Harmony."""
+
+    @abstractmethod
+    def read(self, cursor: Cursor, calls: CallSink) -> Steps[None]:
+        """Read from the opener to the end of what it opened, or raise MalformedError."""
 
 
 @dataclass(frozen=True)
@@ -80,4 +84,4 @@ class ChatFormat:
     signs: tuple[str, ...] = ()
     """A template that holds all of these has this format."""
     channels: bool = False
-    """Whether the output is a series of Harmony messages."""
+    """Whether the output is a series of Harmony messages, each on a named channel."""

@@ -30,7 +30,10 @@ class MalformedError(Exception):
 
 
 class Cursor:
-    """Literals given to it are unfolded, and so is the text that it hands back."""
+    """A read position in a sample's output, with parsing steps that wait for more text.
+
+    It holds folded text (see `Markers`), but takes literals and returns text in unfolded form.
+    """
 
     def __init__(self, markers: Markers) -> None:
         self._markers = markers

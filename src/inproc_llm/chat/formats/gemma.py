@@ -11,7 +11,7 @@ from .. import limits
 from ..grammar.lark import Lark, UnenforceableError, either, quoted
 from ..grammar.schema_rules import Values
 from ..schemas import Schema
-from .base import NAME, Call, CallSink, CallSyntax
+from .base import NAME, Call, CallSink, InlineCallSyntax
 from .cursor import Cursor, MalformedError, Sink, Steps, load_json
 
 _OPEN, _CLOSE, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
@@ -19,7 +19,7 @@ _KEY = re.compile("[^:,{}<\ud800-\udfff]*")
 _SCALAR = re.compile(r"[\w.+-]*")
 
 
-class GemmaCalls(CallSyntax):
+class GemmaCalls(InlineCallSyntax):
     """`<|tool_call>call:N{city:<|"|>Oslo<|"|>,days:2}<tool_call|>`, repeated."""
 
     opener = _OPEN

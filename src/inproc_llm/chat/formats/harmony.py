@@ -75,15 +75,12 @@ def final_header_rule(lark: Lark) -> str:
 class HarmonyCalls(CallSyntax):
     """`<|channel|>commentary to=functions.N <|constrain|>json<|message|>{...}<|call|>`.
 
-    `<|call|>` ends the turn, so there is one call in each.
+    `<|call|>` ends the turn, so there is one call in each. A call is a whole message, which the
+    parser reads with `read_header` and `read_arguments`.
     """
 
     opener = CHANNEL
     markers = MARKERS
-
-    def read(self, cursor: Cursor, calls: CallSink) -> Steps[None]:
-        header = yield from read_header(cursor)
-        yield from read_arguments(cursor, calls, header.recipient)
 
     def rule(self, lark: Lark, tools: Mapping[str, Schema], *, parallel: bool) -> str:
         rest = f"{SPACE} {lark.text(CONSTRAIN, 'json', MESSAGE)}"

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from ..grammar.lark import EMPTY, GAP, SPACE, Lark, either, quoted
 from ..schemas import Schema
-from .base import Call, CallSink, CallSyntax
+from .base import Call, CallSink, InlineCallSyntax
 from .cursor import Cursor, MalformedError, Steps, load_json
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
 @dataclass(frozen=True)
-class TaggedJsonCalls(CallSyntax):
+class TaggedJsonCalls(InlineCallSyntax):
     """`<tool_call>{"name": N, "arguments": {...}}</tool_call>`, repeated."""
 
     bare: bool = False
@@ -24,23 +24,23 @@ class TaggedJsonCalls(CallSyntax):
 
     def read(self, cursor: Cursor, calls: CallSink) -> Steps[None]:
         yield from cursor.expect(self.opener)
-        call = yield from _read_envelope(cursor, calls, needs_arguments=False)
+        call = yield from _read_call_object(cursor, calls, needs_arguments=False)
         yield from cursor.space()
         if not (yield from cursor.sees(self.opener)):
             yield from cursor.expect_end("</tool_call>")
         calls.commit(*call)
 
     def rule(self, lark: Lark, tools: Mapping[str, Schema], *, parallel: bool) -> str:
-        envelope = _envelope_rule(lark, tools, "arguments")
-        call = f"{lark.text(self.opener)} {GAP} {envelope} {GAP} {lark.text('</tool_call>')}"
+        call_object = _call_object_rule(lark, tools, "arguments")
+        call = f"{lark.text(self.opener)} {GAP} {call_object} {GAP} {lark.text('</tool_call>')}"
         tagged = lark.repeated(call, many=parallel)
-        return either([tagged, lark.repeated(envelope, many=parallel)]) if self.bare else tagged
+        return either([tagged, lark.repeated(call_object, many=parallel)]) if self.bare else tagged
 
     def write(self, calls: Sequence[Call]) -> str:
-        return "\n".join(f"<tool_call>\n{_envelope(call)}\n</tool_call>" for call in calls)
+        return "\n".join(f"<tool_call>\n{_call_object(call)}\n</tool_call>" for call in calls)
 
 
-class BareJsonCalls(CallSyntax):
+class BareJsonCalls(InlineCallSyntax):
     """`{"name": N, "parameters": {...}}` as the whole reply, perhaps after `<|python_tag|>`."""
 
     bare = True
@@ -52,15 +52,15 @@ class BareJsonCalls(CallSyntax):
         yield from read_bare(cursor, calls)
 
     def rule(self, lark: Lark, tools: Mapping[str, Schema], *, parallel: bool) -> str:
-        envelope = _envelope_rule(lark, tools, "parameters")
-        listed = lark.repeated(envelope, many=parallel, between=f'";"? {GAP}')
+        call_object = _call_object_rule(lark, tools, "parameters")
+        listed = lark.repeated(call_object, many=parallel, between=f'";"? {GAP}')
         return f"({lark.text(self.opener)})? {listed}"
 
     def write(self, calls: Sequence[Call]) -> str:
-        return "; ".join(_envelope(call, "parameters") for call in calls)
+        return "; ".join(_call_object(call, "parameters") for call in calls)
 
 
-class ListedJsonCalls(CallSyntax):
+class ListedJsonCalls(InlineCallSyntax):
     """`[TOOL_CALLS][{"name": N, "arguments": {...}, "id": I}, ...]`."""
 
     opener = "[TOOL_CALLS]"
@@ -69,26 +69,26 @@ class ListedJsonCalls(CallSyntax):
     def read(self, cursor: Cursor, calls: CallSink) -> Steps[None]:
         yield from cursor.expect(self.opener, "[")
         while True:
-            calls.commit(*(yield from _read_envelope(cursor, calls, needs_arguments=False)))
+            calls.commit(*(yield from _read_call_object(cursor, calls, needs_arguments=False)))
             yield from cursor.space()
             if not (yield from cursor.accept(",")):
                 return (yield from cursor.expect_end("]"))
 
     def rule(self, lark: Lark, tools: Mapping[str, Schema], *, parallel: bool) -> str:
         call_id = rf'("," {SPACE} "\"id\":" {SPACE} /"[a-zA-Z0-9]{{9}}"/)?'
-        envelope = _envelope_rule(lark, tools, "arguments", call_id)
-        listed = lark.repeated(envelope, many=parallel, between=f'"," {SPACE}')
+        call_object = _call_object_rule(lark, tools, "arguments", call_id)
+        listed = lark.repeated(call_object, many=parallel, between=f'"," {SPACE}')
         return f'{lark.text(self.opener)} {SPACE} "[" {listed} "]"'
 
     def write(self, calls: Sequence[Call]) -> str:
-        return f"[TOOL_CALLS][{', '.join(map(_envelope, calls))}]"
+        return f"[TOOL_CALLS][{', '.join(map(_call_object, calls))}]"
 
 
 def read_bare(cursor: Cursor, calls: CallSink) -> Steps[None]:
-    """Calls with no marker count only if nothing else follows them."""
+    """Read JSON calls that have no marker. They count only if nothing else follows them."""
     found: list[Call] = []
     while not found or (yield from cursor.peek()):
-        found.append((yield from _read_envelope(cursor, calls, needs_arguments=True)))
+        found.append((yield from _read_call_object(cursor, calls, needs_arguments=True)))
         yield from cursor.space()
         yield from cursor.accept(";", ",")
         yield from cursor.space()
@@ -96,8 +96,11 @@ def read_bare(cursor: Cursor, calls: CallSink) -> Steps[None]:
         calls.commit(*call)
 
 
-def _read_envelope(cursor: Cursor, calls: CallSink, *, needs_arguments: bool) -> Steps[Call]:
-    """The keys may come in any order. Arguments are previewed if the name came first."""
+def _read_call_object(cursor: Cursor, calls: CallSink, *, needs_arguments: bool) -> Steps[Call]:
+    """Read one call's JSON object, with its keys in any order.
+
+    The arguments are previewed as they arrive if the name came before them.
+    """
     yield from cursor.expect("{")
     name = arguments = None
     previewed = False
@@ -132,7 +135,7 @@ def _read_envelope(cursor: Cursor, calls: CallSink, *, needs_arguments: bool) ->
     return name, arguments
 
 
-def _envelope_rule(lark: Lark, tools: Mapping[str, Schema], key: str, last: str = EMPTY) -> str:
+def _call_object_rule(lark: Lark, tools: Mapping[str, Schema], key: str, last: str = EMPTY) -> str:
     between = f'"," {SPACE} {quoted(json.dumps(key) + ":")} {SPACE}'
     named = (
         f"{quoted(json.dumps(name, ensure_ascii=False))} {between} {lark.json(schema)}"
@@ -141,5 +144,5 @@ def _envelope_rule(lark: Lark, tools: Mapping[str, Schema], key: str, last: str 
     return lark.rule(rf'"{{\"name\":" {SPACE} {either(named)} {last} "}}"')
 
 
-def _envelope(call: Call, key: str = "arguments") -> str:
+def _call_object(call: Call, key: str = "arguments") -> str:
     return json.dumps({"name": call[0], key: call[1]}, ensure_ascii=False)

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 from ..grammar.lark import GAP, Lark, either, quoted
 from ..schemas import Schema
-from .base import NAME, Call, CallSink, CallSyntax
+from .base import NAME, Call, CallSink, InlineCallSyntax
 from .cursor import Cursor, Steps
 
 _NUMBER = re.compile(r"[:\d]*")
 
 
 @dataclass(frozen=True)
-class NamedJson(CallSyntax):
+class NamedJson(InlineCallSyntax):
     """A call is `head`, the name, `middle`, the arguments, `tail`. A `section` holds them all."""
 
     head: tuple[str, ...]

@@ -10,7 +10,7 @@ from typing import Any
 from ..grammar.lark import GAP, Lark, UnenforceableError, either, quoted
 from ..grammar.schema_rules import Values
 from ..schemas import Schema, follow, json_type, types_of
-from .base import NAME, Call, CallSink, CallSyntax
+from .base import NAME, Call, CallSink, InlineCallSyntax
 from .cursor import Cursor, MalformedError, Steps, load_json
 
 # Qwen's templates write these the Python way.
@@ -19,7 +19,7 @@ _CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 
 
 @dataclass(frozen=True)
-class XmlCalls(CallSyntax):
+class XmlCalls(InlineCallSyntax):
     """A call is `head`, the name, `after_name`, the arguments, `tail`.
 
     An argument is its key between the `key` tags, then `before_value`, the value and `after_value`.
@@ -140,7 +140,7 @@ def _types(parameters: Schema, key: str) -> set[str] | None:
 
 
 def _typed(text: str, types: set[str] | None) -> Any:
-    """What the text stands for. Where it may be a string and fits nothing else, it is one."""
+    """Convert an argument's text to a value of one of `types`, or else keep it as a string."""
     try:
         value = _PYTHON_WORDS[text.strip()] if text.strip() in _PYTHON_WORDS else load_json(text)
     except MalformedError:

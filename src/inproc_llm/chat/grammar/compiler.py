@@ -35,14 +35,15 @@ class Grammar:
 
 
 class Compiler:
-    """Compiles on the calling thread, and builds llguidance's tables on first need."""
+    """Compiles and caches grammars, on the calling thread. Its tables are built on first need."""
 
     def __init__(self, encoder: Encoder, end_token_ids: frozenset[int]) -> None:
         self.encoder = encoder
         width = encoder.vocabulary.logits_width
         self.mask_bytes = _mask_bytes(width)
         self.end_token_ids = frozenset(id_ for id_ in end_token_ids if id_ < width)
-        # Functions, not methods: a cycle through `self` would keep a dropped model's tables alive.
+        # The caches wrap functions and not methods, since a reference cycle through `self` would
+        # keep a dropped model's tables alive.
         self._tables = Once(partial(_build_tables, encoder, self.end_token_ids))
         self.compile = lru_cache(_CACHED_GRAMMARS)(partial(_compile, self._tables))
         self.overshooting = cache(partial(_overshooting, encoder.vocabulary))
@@ -123,7 +124,8 @@ def _reason(message: str) -> str:
     reason = re.split(r"\n +\d+ \| |\n<state>|\n<non-verbose|\n<backtrace>", message)[0].strip()
     if reason == "NoExtensionBias":
         return "no text satisfies it"
-    # The place that it names is in our wrapping, and a long quotation hides the cause at the end.
+    # Drop the position, which refers to the grammar that we wrapped around the user's. Shorten a
+    # long message in the middle, since the cause is at its end.
     reason = re.sub(r"^at (1\(8\): |\d+\(\d+\): (?=failed to compile JSON))", "", reason)
     return reason if len(reason) < 500 else f"{reason[:200]} ... {reason[-200:]}"
 

@@ -29,7 +29,10 @@ _SHAPES = (
 
 @dataclass(frozen=True)
 class Constraint:
-    """`source` is a grammar for the whole answer; `option` is what to blame if it is refused."""
+    """A constraint on the whole answer.
+
+    `source` is its Lark grammar, and `option` is the option that an error names if it is refused.
+    """
 
     option: str
     source: str

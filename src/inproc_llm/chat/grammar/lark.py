@@ -36,7 +36,10 @@ def regex(pattern: str) -> str:
 
 
 def json_value(schema: Schema, *, fixed_layout: bool) -> str:
-    """With a fixed layout, keys and punctuation are forced tokens, which make free drafts."""
+    """A Lark expression for JSON that fits `schema`.
+
+    With a fixed layout, keys and punctuation are forced tokens, which jump-forward drafts use.
+    """
     space = " " if fixed_layout else " ?"
     layout = {
         "whitespace_flexible": False,

@@ -134,7 +134,7 @@ def _used_first(uses: Mapping[Any, Set[Any]]) -> Iterator[Any]:
 
 
 def _deepest(uses: Mapping[Any, Set[Any]], weights: dict[Any, int]) -> int:
-    """At least the weight of the heaviest path that visits no node twice."""
+    """An upper bound on the weight of the heaviest path that visits no node twice."""
     depths: dict[Any, int] = {}
     for node in _used_first(uses):
         depths[node] = weights[node] + max(map(depths.__getitem__, uses[node]), default=0)

@@ -1,4 +1,4 @@
-"""JSON schemas for the formats whose arguments are not JSON: the parts they have in common."""
+"""Shared helpers that turn JSON schemas into Lark rules, for calls that are not written as JSON."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ..schemas import Schema, closed, follow, json_type, subschemas
 from .lark import ANY_TEXT, EMPTY, Lark, UnenforceableError, either, quoted, regex
 
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
-# What llguidance refuses for JSON is refused here too; these it takes, and we do not.
+# Keywords that llguidance accepts for JSON, but for which we write no rules.
 _NOT_WRITTEN = {"allOf", "patternProperties", "prefixItems", "minProperties", "maxProperties"}
 _DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _LEAP_DAY = r"\d\d(0[48]|[2468][048]|[13579][26])-02-29|2000-02-29"
@@ -25,7 +25,7 @@ _STRING_FORMATS = {
 
 
 class Values:
-    """Takes one function's schema apart. The schema is one that llguidance accepts."""
+    """Turns the parts of one function's schema, which llguidance has accepted, into Lark rules."""
 
     def __init__(self, lark: Lark, parameters: Schema) -> None:
         self.lark = lark
@@ -67,20 +67,20 @@ class Values:
     def string(self, schema: Schema) -> str | None:
         """A terminal for a string without quotes or escapes. None if any text will do."""
         _check_keywords(schema)
-        demands = []
+        conditions = []
         if "minLength" in schema or "maxLength" in schema:
-            demands.append(
+            conditions.append(
                 f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
             )
         if "pattern" in schema:
-            demands.append(_search(schema["pattern"]))
+            conditions.append(_search(schema["pattern"]))
         if "format" in schema:
             if schema["format"] not in _STRING_FORMATS:
                 raise UnenforceableError(
                     f"this model's calls cannot hold format {schema['format']!r}"
                 )
-            demands.append(regex(_STRING_FORMATS[schema["format"]]))
-        return " & ".join(f"({demand})" for demand in demands) or None
+            conditions.append(regex(_STRING_FORMATS[schema["format"]]))
+        return " & ".join(f"({condition})" for condition in conditions) or None
 
     def items(self, schema: Schema, item: str, separator: str) -> str:
         _check_keywords(schema)
@@ -121,7 +121,7 @@ class Values:
 
 
 def _merged(part: Any, outer: Schema, key: str) -> Any:
-    """One alternative of `outer`, with what `outer` demands of them all."""
+    """One alternative of `outer`, merged with the keywords that apply to all its alternatives."""
     if part is None:
         raise UnenforceableError(f"its reference {outer[key]!r} leads nowhere")
     if part is False:

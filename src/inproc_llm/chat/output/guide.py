@@ -1,4 +1,4 @@
-"""Which tokens may come next in one sample."""
+"""Computes the mask of allowed tokens for one sample, from its grammars and thinking budget."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ _MOST_GAP_TOKENS = 2
 
 @dataclass(frozen=True)
 class Rules:
-    """What binds one request's samples. It is all compiled before the first token."""
+    """The grammars and limits of one request's samples, all compiled before the first token."""
 
     entering: dict[Phase, tuple[Grammar, ...]] = field(default_factory=dict)
-    """The alternatives that take over as a phase begins. With none, the phase is free."""
+    """The alternative grammars that apply as each phase begins. A phase with none is free."""
     optional_call: Grammar | None = None
-    """Takes over once the model has begun a call of its own accord."""
+    """The grammar that applies once the model has begun a tool call of its own accord."""
     parallel_calls: bool = True
     banned_in_reasoning: frozenset[int] = frozenset()
     gap_tokens: frozenset[int] = frozenset()
@@ -34,14 +34,14 @@ class Rules:
     budget: int | None = None
     closing_tokens: tuple[int, ...] = ()
     after_budget: tuple[Grammar, ...] = ()
-    """Keeps a format that can reason twice from doing so."""
+    """Grammars that keep the model from reasoning again once its thinking budget is spent."""
     min_tokens: int = 0
 
 
 class GrammarGuide:
-    """A `Guide` that follows the output's phases, and runs the grammars of each side by side.
+    """A `Guide` that follows the output's phases, and enforces the grammars of each phase.
 
-    Alternatives have a matcher each, because one lexer cannot tell where they part.
+    Alternative grammars have a matcher each, because one lexer cannot tell where they diverge.
     """
 
     def __init__(
@@ -166,7 +166,7 @@ class GrammarGuide:
         self._optional = False
 
     def _keep(self, alive: list[LLMatcher]) -> None:
-        """A broken promise fails the request: it never passes as a valid answer."""
+        """Keep the matchers in `alive`. If none is left of a required grammar, raise."""
         if not alive and not self._optional:
             reason = self._matchers[0].get_error().splitlines()[0][:300]
             raise InvalidRequestError(

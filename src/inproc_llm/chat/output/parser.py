@@ -10,7 +10,7 @@ from typing import Any
 
 from ...results import ToolCall, ToolCallFragment
 from ..formats import harmony
-from ..formats.base import ChatFormat, Thinking
+from ..formats.base import ChatFormat, InlineCallSyntax, Thinking
 from ..formats.cursor import Cursor, MalformedError, Steps
 from ..formats.json_calls import read_bare
 from ..prompt import ParsedDelta
@@ -38,17 +38,23 @@ class OutputLayout:
     prompt: Sequence[int] = ()
     tools: Mapping[str, Schema] = field(default_factory=dict)
     parallel: bool = True
-    """If not, a second call is text. No grammar prevents one inside the reasoning."""
+    """Whether several calls are allowed. If not, a second call is read as text.
+
+    A grammar prevents a second call in the answer, but not inside the reasoning.
+    """
     bound: bool = False
     """A constraint binds the answer, so once it has begun nothing in it is a marker."""
     trims_answer: bool = True
-    """Blank lines between the reasoning and the answer belong to neither."""
+    """Whether whitespace between the reasoning and the answer is dropped."""
     continues: bool = False
     """The output goes on from the caller's own words, so its first whitespace counts."""
 
 
 class Parser:
-    """Collects into `delta`, which the caller replaces once it has read it."""
+    """An incremental parser of one sample's output into reasoning, answer and tool calls.
+
+    It collects its results in `delta`, which the caller replaces once it has read it.
+    """
 
     def __init__(self, layout: OutputLayout) -> None:
         self.delta = ParsedDelta()
@@ -78,7 +84,7 @@ class Parser:
         """The folded text of the calls in progress, in the form that their grammar has."""
         return self._call_header + self.cursor.recorded + self.cursor.unread
 
-    # What call syntaxes report.
+    # The `CallSink` methods, which the call syntaxes report to.
 
     def begin(self, name: str) -> Schema:
         if name not in self._layout.tools or (self._previewed and not self._layout.parallel):
@@ -94,7 +100,7 @@ class Parser:
     def commit(self, name: str, arguments: Any) -> None:
         if not isinstance(arguments, dict):
             raise MalformedError
-        # Repeatable, so that equal runs give equal replies, and new in each turn of a chat.
+        # The id is a hash, so equal runs give equal replies, and each turn of a chat gets new ids.
         seed = ascii((self._layout.prompt, self._committed, name, arguments))
         call_id = "call_" + hashlib.blake2b(seed.encode(), digest_size=12).hexdigest()
         self.delta.tool_calls.append(ToolCall(call_id, name, arguments))
@@ -130,7 +136,7 @@ class Parser:
             yield from cursor.until((), self._text)
 
     def _reasoning(self, thinking: Thinking) -> Steps[str]:
-        """Returns the folded text from the first call marker on, which is not yet reported."""
+        """Read the reasoning. Text from a call marker on is not reported, but returned folded."""
         cursor = self.cursor
         if not self._layout.continues:
             yield from cursor.space()
@@ -162,6 +168,7 @@ class Parser:
 
     def _answer_with_calls(self, space: str) -> Steps[None]:
         cursor, syntax = self.cursor, self._layout.format.calls
+        assert isinstance(syntax, InlineCallSyntax)
         text = self._trimmed(self._text)
         text(space + (yield from cursor.space()))
         self.phase = Phase.ANSWER
@@ -180,7 +187,7 @@ class Parser:
         self._text("" if self._call_is_last else self._held_space)
 
     def _calls(self, reading: Steps[None], text: Callable[[str], None]) -> Steps[bool]:
-        """Whether the calls were sound. What was read of a broken one becomes text."""
+        """Run `reading`, and return whether its calls were valid. A broken call becomes text."""
         self.cursor.record()
         try:
             yield from reading
@@ -213,7 +220,7 @@ class Parser:
             header = None
 
     def _call_message(self, header: harmony.Header, raw: str) -> Steps[harmony.Header | None]:
-        """Returns a header for the rest of the message, if the call was not sound."""
+        """Read a call's message. If the call is broken, return a header that makes it text."""
         self.phase = Phase.ANSWER if self.phase is Phase.REASONING else self.phase
         name = header.recipient.removeprefix("functions.")
         if name in self._layout.tools:

@@ -15,7 +15,11 @@ from .parser import OutputLayout, Parser, Phase
 
 
 class Reader:
-    """An `OutputReader` and a `StopWatcher`: being one class, the two always agree."""
+    """Detokenizes and parses one sample's output, and looks for its stop strings.
+
+    It is both the caller's `OutputReader` and the engine's `StopWatcher`, so the two always agree
+    on where the text stops.
+    """
 
     def __init__(
         self,

@@ -40,7 +40,7 @@ class OutputConstraints:
 
 
 class RuleMaker:
-    """Compiles on the caller's thread, so the engine's never waits for it."""
+    """Builds a request's `Rules` on the caller's thread, so the engine never waits to compile."""
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
@@ -73,7 +73,7 @@ class RuleMaker:
         answers = constraints.whole is None and not tools.forced
 
         def alternatives(lead: str) -> tuple[Grammar, ...]:
-            """For what is not reasoning. `lead` is what Harmony writes before a header."""
+            """The grammars for all but reasoning. `lead` is what Harmony writes before a header."""
             writers = [calls] if calls else []
             if format_.channels and answers:
                 writers.append(harmony.final_header_rule)
@@ -123,7 +123,7 @@ class RuleMaker:
 
     def _calls_writer(self, layout: OutputLayout, tools: ToolOffer) -> RuleWriter:
         def writer(schemas: dict[str, Schema]) -> RuleWriter:
-            # As JSON first: the other syntaxes rely on schemas that llguidance has accepted.
+            # Check the schemas as JSON first: other syntaxes need schemas that llguidance accepts.
             lark = Lark(layout.markers)
             self._compiler.check(lark.source(either(map(lark.json, schemas.values()))))
             return lambda lark: layout.format.calls.rule(lark, schemas, parallel=tools.parallel)

@@ -16,7 +16,10 @@ _SECTIONS = {"<|tool_calls_section_begin|>": "<|tool_calls_section_end|>"}
 
 
 class StructuralTag:
-    """A `triggered_tags` format that demands at least one tag. Text between tags is not allowed."""
+    """A router's structural tag, such as a `triggered_tags` format, that requires at least one tag.
+
+    Text between tags is not allowed.
+    """
 
     def __init__(self, text: str) -> None:
         text = limits.checked_text("structural_tag", text, limits.MAX_CONSTRAINT_CHARACTERS)
@@ -31,7 +34,7 @@ class StructuralTag:
         self.text = json.dumps(loaded, ensure_ascii=False) + "".join(
             end for begin, end in _SECTIONS.items() if begin in text
         )
-        """Holds every marker that the grammar uses."""
+        """The tag as text, in which every marker that its grammar uses occurs."""
 
     def writer(self, *, channels: bool) -> Callable[[Lark], str]:
         if channels:
@@ -42,7 +45,7 @@ class StructuralTag:
         )
 
     def _harmony_message(self, lark: Lark) -> str:
-        """The one message that ends the turn. Reasoning before it is the guide's affair."""
+        """A rule for the message that ends the turn. The guide handles any reasoning before it."""
         choices = {}
         for tag in _tags(self._format):
             begin = _field(tag, "begin", str).removeprefix(harmony.NEXT_MESSAGE)

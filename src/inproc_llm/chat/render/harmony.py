@@ -29,7 +29,7 @@ from .request import ChatRequest, documents_text, with_option
 _ORDINARY_TOKENS = 199_998
 _VOCABULARY_SHA256 = "446a9538cb6c348e3516120d7c08b09f57c36495e2acfffe59a5bf8b0cfb1a2d"
 _FOLDER_VARIABLE = "TIKTOKEN_ENCODINGS_BASE"
-# The environment belongs to the process, so the lock on it does too.
+# The environment is shared by the whole process, so this lock is global.
 _ENVIRONMENT_LOCK = threading.Lock()
 _EFFORTS = ("low", "medium", "high")
 _VARIABLES = ("reasoning_effort", "model_identity", "current_date")
@@ -46,7 +46,10 @@ def has_harmony_tokens(vocabulary: Vocabulary) -> bool:
 
 
 class HarmonyRenderer:
-    """The library keeps control-token text in a message as text, so nothing is escaped."""
+    """Renders chat requests with the openai-harmony library.
+
+    The library keeps control-token text in a message as text, so nothing is escaped.
+    """
 
     format = HARMONY
 
@@ -93,7 +96,11 @@ class HarmonyRenderer:
         return ids
 
     def _check_size(self, request: ChatRequest) -> None:
-        """The library holds the GIL as it tokenizes, for the square of the longest run."""
+        """Refuse text that would be slow to tokenize.
+
+        The library holds the GIL for a time that is quadratic in the longest run of letters, or of
+        spaces and symbols.
+        """
         # Old reasoning is removed, so it takes no room.
         shown = [{**message, "reasoning_content": ""} for message in request.messages]
         self._encoder.check_fits("\n".join(_strings([shown, request.documents])))

@@ -21,7 +21,7 @@ _MOST_WARNINGS = 100
 
 
 class TemplateRenderer:
-    """One template with the output format that goes with it."""
+    """Renders chat requests with one Jinja template, and knows that template's output format."""
 
     def __init__(self, encoder: Encoder, template: Template, format_: ChatFormat) -> None:
         self.format = format_

@@ -25,7 +25,7 @@ _RESERVED = {
 
 @dataclass(frozen=True)
 class ChatRequest:
-    """Its data are copies: nothing here is the caller's own."""
+    """The checked inputs of a chat prompt. They are copies, which share nothing with the caller."""
 
     messages: list[Message]
     tools: list[dict[str, Any]]

@@ -42,7 +42,7 @@ def template_text(template: Any) -> str:
 
 
 class Template:
-    """Renders in transformers' sandbox."""
+    """A Jinja chat template, rendered in transformers' sandbox, with probes of what it supports."""
 
     def __init__(self, text: str, tokenizer: Any) -> None:
         self.text = text
@@ -89,7 +89,7 @@ class Template:
 
     @cached_property
     def wants_bare_tools(self) -> bool:
-        """Most models were trained on OpenAI's wrapper, and some templates fail without it."""
+        """Whether tools must be given without OpenAI's wrapper, which most templates expect."""
         return not self._lists(tools=[_TOOL]) and self._lists(tools=[_FUNCTION])
 
     @cached_property
@@ -98,7 +98,7 @@ class Template:
         return "probe_document" in self._try([_USER], documents=documents)
 
     def names_role(self, role: str) -> bool:
-        """Whether this is one of its own roles. Many templates would print any, even a typo."""
+        """Whether the template itself names `role`. Many would print any role, even a typo."""
         named = re.search(rf"""role[^\n]{{0,80}}["']{re.escape(role[:100])}["']""", self.text)
         message = {"role": role, "content": "probe_role"}
         return named is not None and self._shows([_USER, _ANSWER, message])
@@ -131,7 +131,7 @@ class Template:
 
     @cached_property
     def shows_calls(self) -> bool:
-        """Whether it writes a call and its result."""
+        """Whether the template renders a tool call and its result."""
         return self._shows_calls(as_text=self.wants_argument_text)
 
     @cached_property

@@ -16,7 +16,7 @@ from .vocabulary import Vocabulary
 
 
 class Markers:
-    """The markers that matter to one request."""
+    """The marker tokens of one request's output format, and the folding of them into characters."""
 
     def __init__(self, vocabulary: Vocabulary, texts: Iterable[str] = ()) -> None:
         ids = {text: id_ for text in texts if (id_ := vocabulary.marker_id(text)) is not None}

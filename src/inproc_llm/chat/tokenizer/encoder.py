@@ -16,13 +16,14 @@ from .. import limits
 from .vocabulary import Vocabulary
 
 _BREAK = "\udfff"
-# Stands for the control token before a stretch of text: some tokenizers pad the start of a text.
+# Stands in for the control token before a stretch of text, since some tokenizers add a space at the
+# start of a text.
 _ANCHOR = "\ufdd0anchor\ufdd1"
 _PIECE_CHARACTERS = 16_384
 
 
 class Encoder:
-    """A private view of the tokenizer, which any thread may use."""
+    """Tokenizes text with a private copy of the tokenizer, which any thread may use."""
 
     def __init__(self, vocabulary: Vocabulary, context: int) -> None:
         self.vocabulary = vocabulary
@@ -31,11 +32,11 @@ class Encoder:
         self.unspellable_ids = vocabulary.special_ids | {
             id_ for text, id_ in vocabulary.added.items() if len(text.strip()) > 1
         }
-        self._speller = PlainTextEncoder(vocabulary, self.unspellable_ids)
+        self._plain_encoder = PlainTextEncoder(vocabulary, self.unspellable_ids)
 
     def spell(self, text: str) -> list[int]:
         """Text from the middle of an output, in ordinary tokens only."""
-        return self._speller.spell(text, first=False)
+        return self._plain_encoder.spell(text, first=False)
 
     def check_fits(self, text: str) -> None:
         """Refuse text far beyond the context early: tokenizing takes 500 bytes a character."""
@@ -70,7 +71,7 @@ class PlainTextEncoder:
         self._plain = Once(lambda: _rebuilt(vocabulary, without=without, anchor=True))
 
     def spell(self, text: str, *, first: bool) -> list[int]:
-        """`first`: nothing comes before the text."""
+        """Encode `text`. `first` means that it starts the prompt, and follows no other token."""
         vocabulary = self._vocabulary
         if vocabulary.backend is None:
             ids = list(vocabulary.tokenizer.encode(text, add_special_tokens=False))
@@ -86,7 +87,7 @@ class PlainTextEncoder:
             ids = [vocabulary.added.get(token, id_) for token, id_ in pairs][0 if first else 1 :]
         if len(text) < 2 or self._without.isdisjoint(ids):
             return ids
-        # This vocabulary reaches a control token from its characters, so take them apart.
+        # The vocabulary merged the characters into a control token, so encode the halves apart.
         half = len(text) // 2
         return self.spell(text[:half], first=first) + self.spell(text[half:], first=False)
 
@@ -108,7 +109,7 @@ class PromptEncoder:
         # Templates cut messages at markers such as </think>, even where those are not tokens.
         guarded = [*controls, *(marker for marker in markers if marker in template)]
         self._pattern = re.compile("|".join(map(re.escape, guarded)) or "(?!)")
-        self._speller = PlainTextEncoder(vocabulary, self._control_ids)
+        self._plain_encoder = PlainTextEncoder(vocabulary, self._control_ids)
 
     def escape(self, value: Any) -> Any:
         """A copy of JSON-like data in which no string, key or value, holds a control token."""
@@ -145,7 +146,7 @@ class PromptEncoder:
     def _redo(self, text: str, ids: list[int], *, first: bool) -> list[int]:
         if _BREAK not in text:
             return ids
-        return self._speller.spell(text.replace(_BREAK, ""), first=first)
+        return self._plain_encoder.spell(text.replace(_BREAK, ""), first=first)
 
 
 def _rebuilt(vocabulary: Vocabulary, *, without: frozenset[int], anchor: bool = False) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 
 class StringMatcher:
-    """Strings to look for."""
+    """Finds any of a set of strings in a text, and a partial match at the text's end."""
 
     def __init__(self, strings: Iterable[str]) -> None:
         self._strings = sorted(set(strings))
@@ -24,7 +24,7 @@ class StringMatcher:
         return first
 
     def undecided_from(self, text: str, start: int = 0) -> int:
-        """Where the end of `text` that more text could turn into a match begins."""
+        """The start of the suffix of `text` that more text could turn into a match."""
         for place in range(max(start, len(text) - self._longest + 1), len(text)):
             if text[place] in self._initials:
                 tail = text[place:]

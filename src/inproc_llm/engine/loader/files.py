@@ -32,7 +32,10 @@ _GGUF_ADVICE = "GGUF is not supported: load the model that it was made from, wit
 
 
 class ModelFiles:
-    """A model's folder. From the hub, weights are fetched last, once the config is accepted."""
+    """A model's files, in a local folder or in the hub's cache.
+
+    For a hub model, the weights are fetched last, once the config is accepted.
+    """
 
     def __init__(self, model: str | os.PathLike[str], revision: str | None, token: Any) -> None:
         self.name = os.fspath(model)
@@ -56,10 +59,6 @@ class ModelFiles:
         else:
             self._hub = HubModel(model, revision, token)
             self.folder = self._hub.folder
-
-    @property
-    def on_hub(self) -> bool:
-        return self._hub is not None
 
     def read_json(self, name: str) -> dict[str, Any]:
         """A JSON file's object, or an empty one if there is no such file."""
@@ -97,7 +96,7 @@ class ModelFiles:
     def as_plain_text(self) -> Iterator[Path]:
         """The folder, or a copy of its small files without byte order marks, for transformers.
 
-        It rejects a mark in JSON, and would put a template's mark in every prompt.
+        transformers rejects a mark in JSON, and would put a template's mark in every prompt.
         """
         paths = [path for path in self.folder.glob("*") if is_small_file(path.name)]
         encodings = {path: _marked_encoding(path) for path in paths if path.is_file()}

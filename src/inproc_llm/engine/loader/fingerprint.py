@@ -1,4 +1,4 @@
-"""Tells one tensor of weights from another, at the speed of memory."""
+"""A fast fingerprint of a weight tensor, which identifies the loaded weights."""
 
 from __future__ import annotations
 

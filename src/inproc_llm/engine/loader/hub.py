@@ -22,7 +22,7 @@ _PATIENCE_SECONDS = 5
 
 
 def is_small_file(name: str) -> bool:
-    """Whether it may belong to the config or the tokenizer."""
+    """Whether a file may belong to the config or the tokenizer, and so is fetched up front."""
     return name.endswith(_SMALL_SUFFIXES) and "/" not in name.removeprefix(
         "additional_chat_templates/"
     )
@@ -43,7 +43,7 @@ class HubModel:
     def __init__(self, name: str, revision: str | None, token: Any) -> None:
         self._name, self._token = name, token
         self.files: Sequence[str] = ()
-        """All that the commit holds. Empty if the hub could not be used."""
+        """The names of all files in the commit. Empty if the hub could not be used."""
         self._hub_error: str | None = None
         cached = None
         try:
@@ -79,7 +79,8 @@ class HubModel:
         # A snapshot's folder is named after its commit.
         if cached and cached.name == info.sha and all((cached / file).exists() for file in small):
             return cached, files
-        # A cache that transformers filled lacks a few of these, and is warm to its owner.
+        # A cache that transformers filled lacks a few small files. Its user regards the model as
+        # downloaded, so they are fetched without a progress bar.
         return self._download(revision, small or ["config.json"], tqdm_class=_NoBar), files
 
     def _download(self, revision: str | None, files: Sequence[str], **options: Any) -> Path:

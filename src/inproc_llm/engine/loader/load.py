@@ -44,12 +44,12 @@ class LoadedModel:
 
 
 def load_model(source: Any, settings: Settings) -> LoadedModel:
-    """Whatever can be refused without the weights is refused before they are fetched."""
+    """Load a model. All checks that need no weights run before the weights are fetched."""
     device, wanted_dtype = single_device(settings), resolve_dtype(settings.dtype)
     with without_callers_modes():
         opened = open_source(source, settings)
         dtype = wanted_dtype or runnable_dtype(opened.stated_dtype)
-        # Some configs, such as gpt-oss's, state none. Until the weights tell, assume the least.
+        # Some configs, such as gpt-oss's, state no dtype. Assume 16 bits until weights are read.
         plan = _Plan(opened, settings, dtype or torch.bfloat16, device)
         tokenizer = opened.tokenizer()
         info = describe(opened.name, opened.folder, opened.config, opened.generation, tokenizer)
@@ -73,7 +73,7 @@ def load_model(source: Any, settings: Settings) -> LoadedModel:
 
 
 class _Digesting(Mapping[str, Tensor]):
-    """Takes the digest of each tensor that is read, while it is at hand."""
+    """Wraps a checkpoint's tensors, and records the digest of each one as it is read."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = tensors
@@ -153,10 +153,10 @@ class _Plan:
         from ..models.transformers_backend import TransformersModel
 
         tensors = self._meta_model.adopt(tensors)
-        adapter = TransformersModel(self._meta_model, self._placement, ops, settings.quantize)
-        self._fill(adapter.weights, tensors)
-        adapter.prepare(context)
-        return adapter
+        model = TransformersModel(self._meta_model, self._placement, ops, settings.quantize)
+        self._fill(model.weights, tensors)
+        model.prepare(context)
+        return model
 
     def _fill(self, weights: Weights, tensors: Mapping[str, Tensor]) -> None:
         name = self._source.name

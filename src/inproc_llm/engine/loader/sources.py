@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A model before it is loaded: its config, and functions for its tokenizer and weights."""
+
     name: str
     folder: Path | None
     config: Any
@@ -32,7 +34,7 @@ class ModelSource:
     stated_dtype: Any
     tokenizer: Callable[[], Any]
     tensors: Callable[[], Mapping[str, Tensor]]
-    """May download them."""
+    """Returns the weights, and downloads them first if need be."""
     custom_class: Any = None
     """The class of a model in memory, if it is not one of transformers' own."""
 

@@ -1,4 +1,4 @@
-"""What the runner needs from a model."""
+"""The interface that the model runner needs from a model."""
 
 from __future__ import annotations
 
@@ -17,10 +17,11 @@ from .weights import Weights
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """A tensor of the cache: one entry of `shape` for each page, or for each running sequence.
+    """Describes one cache tensor: an entry of `shape` for each page, or for each state slot.
 
-    State that is kept by slot cannot be rewound or shared, so a model that has any runs without
-    drafts and prefix reuse. It must read a slot as zero when the sequence is at position 0.
+    A state slot holds one running sequence's recurrent state, which cannot be rewound or shared. So
+    a model that has any runs without drafts and prefix caching. The model must read a slot as zero
+    when its sequence is at position 0.
     """
 
     shape: tuple[int, ...]
@@ -34,6 +35,8 @@ class CacheSpec:
 
 
 class Model(Protocol):
+    """A language model that runs a flat batch of tokens against a paged KV cache."""
+
     ops: Ops
     """The back end that takes the step's inputs and samples its logits."""
     weights: Weights
@@ -50,10 +53,11 @@ class Model(Protocol):
         cache: Sequence[Tensor],
         aux_hidden_states: dict[int, Tensor] | None = None,
     ) -> Tensor:
-        """The final hidden state of each row. `cache` has a tensor for each of `cache_specs`.
+        """The final hidden states, `[num_tokens, hidden]`.
 
-        Each key of `aux_hidden_states` gets that layer's hidden states, numbered as in transformers. A layer
-        must cache the keys of all rows before it attends, since sequences share pages in a step.
+        `cache` has a tensor for each of `cache_specs`. Each key of `aux_hidden_states` gets that
+        layer's hidden states, numbered as in transformers. A layer must cache the keys of all
+        tokens before it attends, since sequences share pages within a step.
         """
 
     def logits(self, hidden: Tensor) -> Tensor: ...

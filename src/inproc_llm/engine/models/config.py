@@ -28,7 +28,7 @@ class MoEShape:
     shared_size: int = 0
     """The inner width of a further expert that every token goes through."""
     gpt_oss: bool = False
-    """Biases, the clamped activation, and that family's tensor names and layouts."""
+    """Whether experts have gpt-oss's biases, clamped activation, tensor names and layouts."""
     limit: float = 0.0
     alpha: float = 1.0
     mxfp4: bool = False
@@ -46,15 +46,17 @@ class DeltaShape:
 @dataclass(frozen=True)
 class LayerShape:
     window: int
-    """0 is full attention."""
+    """The sliding window in tokens, or 0 for full attention."""
     delta: DeltaShape | None
-    """In place of attention."""
-    mixture: MoEShape | None
-    """In place of the one MLP."""
+    """Set if the layer has a Gated DeltaNet in place of attention."""
+    moe: MoEShape | None
+    """Set if the layer has a mixture of experts in place of a dense MLP."""
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The sizes and features of a model that our decoder runs."""
+
     vocab_size: int
     hidden_size: int
     mlp_size: int
@@ -78,7 +80,7 @@ class ModelConfig:
 def read_model_config(outer_config: Any, expanded: bool = False) -> ModelConfig:
     """Raises `UnsupportedModelError`, with the reason, for what our decoder cannot run.
 
-    `expanded` weights are plain numbers, even if the config still says MXFP4.
+    `expanded` means that the weights are floating-point, even if the config still says MXFP4.
     """
     family = outer_config.model_type
     if family not in MODEL_TYPES:
@@ -135,14 +137,14 @@ def _is_mxfp4(config: Any) -> bool:
 def _layer(config: Any, index: int, mxfp4: bool) -> LayerShape:
     family = config.model_type
     window = getattr(config, "sliding_window", None) or 0
-    mixture = _mixture(config, index, mxfp4)
+    moe = _moe(config, index, mxfp4)
     if family in ("llama", "mistral", "qwen3_moe"):
-        return LayerShape(0 if family == "llama" else window, None, mixture)
+        return LayerShape(0 if family == "llama" else window, None, moe)
     kind = config.layer_types[index]
     if kind == "full_attention":
-        return LayerShape(0, None, mixture)
+        return LayerShape(0, None, moe)
     if kind == "sliding_attention" and family not in _QWEN3_5:
-        return LayerShape(window, None, mixture)
+        return LayerShape(window, None, moe)
     if kind == "linear_attention" and family in _QWEN3_5:
         delta = DeltaShape(
             config.linear_num_key_heads,
@@ -151,11 +153,11 @@ def _layer(config: Any, index: int, mxfp4: bool) -> LayerShape:
             config.linear_value_head_dim,
             config.linear_conv_kernel_dim,
         )
-        return LayerShape(0, delta, mixture)
+        return LayerShape(0, delta, moe)
     raise UnsupportedModelError(f"Layers of type {kind!r} are not supported in {family}.")
 
 
-def _mixture(config: Any, index: int, mxfp4: bool) -> MoEShape | None:
+def _moe(config: Any, index: int, mxfp4: bool) -> MoEShape | None:
     family = config.model_type
     if family not in ("gpt_oss", "qwen3_moe", "qwen3_5_moe_text") or not config.num_experts:
         return None

@@ -52,7 +52,7 @@ def build_decoder(
 def _own_name(stored: str) -> str | None:
     if stored.startswith(_SKIPPED_PREFIXES) or stored.endswith(_SKIPPED_SUFFIXES):
         return None
-    # Inside a model that also sees images; or saved without its head, and so without a prefix.
+    # A multimodal checkpoint adds "language_model.", and one without an LM head lacks "model.".
     name = stored.replace("language_model.", "", 1)
     return name if name.startswith(("model.", _LM_HEAD)) else f"model.{name}"
 
@@ -65,6 +65,8 @@ def _has_own_head(tensors: Mapping[str, Tensor]) -> bool:
 
 
 class Layer:
+    """One decoder layer: attention or a Gated DeltaNet, then an MLP or MoE, each with its norm."""
+
     def __init__(self, model_config: ModelConfig, ops: Ops, weights: Weights, index: int):
         name, shape = f"model.layers.{index}", model_config.layers[index]
         norm = partial(
@@ -82,14 +84,14 @@ class Layer:
         )
         self.mlp_norm = norm(f"{name}.post_attention_layernorm")
         self.mlp = (
-            MoE(model_config, ops, weights, f"{name}.mlp", shape.mixture)
-            if shape.mixture
+            MoE(model_config, ops, weights, f"{name}.mlp", shape.moe)
+            if shape.moe
             else GatedMlp(model_config, ops, weights, f"{name}.mlp", model_config.mlp_size)
         )
 
 
 class Decoder:
-    """A `Model` with empty weights."""
+    """Our own decoder-only transformer, as a `Model`. Its weights start empty."""
 
     recordable = True
 
@@ -113,7 +115,7 @@ class Decoder:
             ops, "model.norm", hidden, model_config.norm_eps, model_config.norm_offset
         )
         self.cache_specs: Sequence[CacheSpec] = [
-            part for layer in self.layers for part in layer.mixer.cache_specs
+            spec for layer in self.layers for spec in layer.mixer.cache_specs
         ]
         self.rotary_frequencies = model_config.rotary_frequencies.to(ops.device)
         self.rotary_scale = model_config.rotary_scale

@@ -16,7 +16,7 @@ from ..memory import available_bytes
 
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 _WEIGHTS_SHARE = 0.85
-"""Of a device's free memory, what a strategy may fill. The rest is for the KV cache."""
+"""The share of a device's free memory that weights may fill. The rest is for the KV cache."""
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
@@ -26,6 +26,8 @@ _DTYPES = {
 
 @dataclass(frozen=True)
 class Placement:
+    """The device of each of a model's modules."""
+
     devices: Mapping[str, torch.device]
     """By module name. The longest name that matches wins, and "" matches everything."""
 
@@ -34,7 +36,7 @@ class Placement:
 
     def device_of(self, name: str) -> torch.device:
         path = self._longest_match(name)
-        # What no unit owns, such as a constant of the decoder itself, lies with the first.
+        # A tensor outside every placed module, such as a decoder's constant, uses the first device.
         return next(iter(self.devices.values())) if path is None else self.devices[path]
 
     @property
@@ -93,7 +95,7 @@ def resolve_device(name: Any, setting: str) -> torch.device:
 
 
 def resolve_dtype(wanted: Any) -> torch.dtype | None:
-    """None stands for the checkpoint's."""
+    """The dtype that the setting names, or None for "auto", which means the checkpoint's."""
     if wanted == "auto":
         return None
     name = str(wanted).removeprefix("torch.")
@@ -105,24 +107,27 @@ def resolve_dtype(wanted: Any) -> torch.dtype | None:
 
 
 def runnable_dtype(stated: Any) -> torch.dtype | None:
-    """None if the checkpoint states none."""
+    """The checkpoint's dtype if the engine runs it, else float32. None if it states none."""
     return stated if stated is None or stated in _DTYPES.values() else torch.float32
 
 
 def dtype_of_matrices(tensors: Mapping[str, torch.Tensor]) -> torch.dtype:
-    """Vectors do not tell: some are kept in float32 beside narrower matrices."""
+    """The dtype of the weight matrices. Vectors are ignored, since some are kept in float32."""
     dtypes = (tensor.dtype for tensor in tensors.values() if tensor.ndim == 2)
     return next((dtype for dtype in dtypes if dtype in _DTYPES.values()), torch.float32)
 
 
 def using(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Kernels that torch does not launch itself run on the current GPU."""
+    """Make `device` current, since kernels that torch does not launch run on the current GPU."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def without_callers_modes() -> Iterator[None]:
-    """For making tensors that the engine's thread will write to, which has none of these modes."""
+    """Suspend the caller's inference mode, gradients, autocast and default device.
+
+    The engine's thread has none of these modes, and will write to the tensors that are made here.
+    """
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())

@@ -33,7 +33,7 @@ class Weights:
     def __init__(self, quantize: str | None = None) -> None:
         self.format: QuantFormat = "int8" if quantize == "int8" else "dense"
         self.parameters: dict[str, Parameter] = {}
-        """Under the names and in the shapes of a transformers state dict."""
+        """The parameters, under the names and in the shapes of a transformers state dict."""
         self.pieces: dict[str, dict[str, Parameter]] = {}
         """For some parameters, the tensors that a checkpoint may hold in their place."""
         self.aliases: dict[str, str] = {}
@@ -51,7 +51,7 @@ class Weights:
     def new_matrix(
         self, ops: Ops, outputs: int, inputs: int, bias: bool, format: QuantFormat | None = None
     ) -> LinearWeight:
-        """A matrix that the caller names parameters for."""
+        """Allocate a matrix. The caller adds the `parameters` that write to it."""
         format = format or self.format
         if format == "dense":
             matrix = ops.new_matrix(outputs, inputs, bias)
@@ -68,7 +68,7 @@ class Weights:
         bias: bool = False,
         format: QuantFormat | None = None,
     ) -> LinearWeight:
-        """One matrix for several linear layers on the same input, given as name to outputs."""
+        """One merged matrix for linear layers on one input. `parts` maps names to output widths."""
         matrix = self.new_matrix(ops, sum(parts.values()), inputs, bias, format)
         first = 0
         for name, outputs in parts.items():
@@ -130,8 +130,8 @@ class Weights:
                 )
             parameter.write(tensor)
 
-    def check_update(self, tensors: Mapping[str, Tensor]) -> dict[str, Parameter]:
-        """The parameter to write each tensor to, once all are known to fit. Some may be absent."""
+    def check_update(self, tensors: Mapping[str, Tensor]) -> None:
+        """Raise unless every tensor fits a parameter. An update may leave parameters out."""
         found, _, unused = self.match(tensors)
         if unused:
             raise InvalidRequestError(
@@ -147,11 +147,10 @@ class Weights:
                 raise InvalidRequestError(
                     f"{alias} and {name} differ, but this model ties them. Give only one."
                 )
-        return found
 
 
 def write_weights(ops: Ops, matrix: LinearWeight, first: int, values: Tensor) -> None:
-    """Set some outputs from floating-point weights, which are quantised if the matrix is."""
+    """Write floating-point weights from output `first` on, quantising them if the matrix is."""
     if matrix.format == "dense":
         ops.write_matrix(matrix, first, values)
         return

@@ -15,7 +15,7 @@ from .wire import Bootstrap
 
 
 class DisaggRole(ABC):
-    """Serves the requests that the router sends to both workers of a pair."""
+    """The prefill or the decode role: serves requests that the router sends to a worker pair."""
 
     def __init__(self, runtime: Runtime, calls: Calls) -> None:
         self._runtime = runtime
@@ -30,12 +30,12 @@ class DisaggRole(ABC):
     @property
     @abstractmethod
     def transfers(self) -> int:
-        """How many requests have an entry here, waiting for the peer or in transit."""
+        """The number of KV transfers that are waiting for the peer or are in transit."""
 
     @property
     @abstractmethod
     def held_bytes(self) -> int:
-        """The host memory that is set aside for them."""
+        """The host memory that is reserved for those transfers."""
 
     @abstractmethod
     def metrics(self) -> dict[str, Any]:
@@ -48,10 +48,10 @@ class DisaggRole(ABC):
     async def close(self) -> None: ...
 
     async def _accept(self, generation: Generation, context: Any) -> None:
-        """Answer at once, and only then wait for the throttle.
+        """Send an empty chunk at once, and only then wait for the throttle.
 
         The router gives up on a prefill worker that sends no message for three seconds, and it
-        aborts a decode worker only once that has sent one.
+        aborts a decode worker only after that worker has sent a message.
         """
         self._engine.check_open()
         if self._engine.asleep:

@@ -6,7 +6,7 @@ import asyncio
 
 
 class Share:
-    """Bytes that were asked of a budget. They may be used once `granted` is done."""
+    """A reservation of bytes in a `Budget`. The bytes may be used once `granted` is done."""
 
     def __init__(self, budget: Budget, size: int) -> None:
         self.size = size
@@ -19,13 +19,16 @@ class Share:
 
 
 class Budget:
-    """First come, first served. A share larger than the whole is granted when it is alone."""
+    """A limit on host memory, from which shares are granted in the order of request.
+
+    A share that is larger than the limit is granted when no other share is held.
+    """
 
     def __init__(self, limit: int) -> None:
         self.used = 0
         self._limit = limit
         self._waiting: dict[Share, None] = {}
-        self._ref_counts: set[Share] = set()
+        self._granted: set[Share] = set()
 
     def ask(self, size: int) -> Share:
         share = Share(self, size)
@@ -35,17 +38,17 @@ class Budget:
 
     def release(self, share: Share) -> None:
         self._waiting.pop(share, None)
-        if share in self._ref_counts:
-            self._ref_counts.remove(share)
+        if share in self._granted:
+            self._granted.remove(share)
             self.used -= share.size
         self._grant()
 
     def _grant(self) -> None:
         while self._waiting:
             share = next(iter(self._waiting))
-            if self._ref_counts and self.used + share.size > self._limit:
+            if self._granted and self.used + share.size > self._limit:
                 return
             del self._waiting[share]
-            self._ref_counts.add(share)
+            self._granted.add(share)
             self.used += share.size
             share.granted.set_result(None)

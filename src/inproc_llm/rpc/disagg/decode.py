@@ -24,16 +24,16 @@ from .budget import Budget, Share
 from .peers import Peers
 from .wire import Bootstrap, KVLayout
 
-# When prefill fails or its client leaves, the router aborts decode too. That is given this long to
-# come, so that no prompt is run, and no fallback counted, for nobody.
+# When prefill fails or its client leaves, the router aborts the decode request too. Decode waits
+# this long for that abort before it falls back, so that it runs no prompt that nobody wants.
 _ABORT_SECONDS = 0.25
 
 
 class DecodeRole(DisaggRole):
-    """A request enters the engine only once all of its transfer is here.
+    """The decode role: a request enters the engine only once its whole KV transfer has arrived.
 
-    It takes memory for that only after prefill has finished, and gives it back when the engine
-    admits it. So the budget never waits for a peer's queue.
+    Host memory for the transfer is reserved only after prefill has finished, and is released when
+    the engine admits the request. So no memory is held while a request waits in a peer's queue.
     """
 
     def __init__(self, runtime: Runtime, calls: Calls, config: WorkerConfig) -> None:
@@ -66,7 +66,7 @@ class DecodeRole(DisaggRole):
 
     async def generate(self, generation: Generation, bootstrap: Bootstrap, context: Any) -> None:
         target = self._peers.target(bootstrap)
-        # Whatever concerns the prompt's own positions is reported by the prefill leg.
+        # The prefill worker reports the prompt's logprobs and hidden states, so decode skips them.
         engine_request = dataclasses.replace(
             generation.engine_request,
             sampling=dataclasses.replace(generation.engine_request.sampling, prompt_logprobs=None),
@@ -84,9 +84,9 @@ class DecodeRole(DisaggRole):
         with contextlib.ExitStack() as cleanup:
             self._fetching += 1
             try:
-                ask = {"room": bootstrap.room, "request_id": generation.id}
+                fetch_request = {"room": bootstrap.room, "request_id": generation.id}
                 remote_prefill = await self._fetch_or_fall_back(
-                    target, ask, engine_request, cleanup
+                    target, fetch_request, engine_request, cleanup
                 )
             finally:
                 self._fetching -= 1
@@ -98,7 +98,7 @@ class DecodeRole(DisaggRole):
     async def _fetch_or_fall_back(
         self,
         target: str,
-        ask: dict[str, Any],
+        fetch_request: dict[str, Any],
         engine_request: EngineRequest,
         cleanup: contextlib.ExitStack,
     ) -> RemotePrefill | None:
@@ -107,9 +107,9 @@ class DecodeRole(DisaggRole):
                 try:
                     # A write that crosses a refusal makes gRPC lose the refusal's status.
                     await wire.receive(call)
-                    await wire.send_json(call, format=wire.FORMAT, **ask)
+                    await wire.send_json(call, format=wire.FORMAT, **fetch_request)
                     return await self._fetch(call, engine_request, cleanup)
-                except (grpc.RpcError, asyncio.InvalidStateError):  # The second: it had ended.
+                except (grpc.RpcError, asyncio.InvalidStateError):  # The call has ended.
                     raise CallError(await call.code(), await call.details()) from None
         except CallError as error:
             if error.code == grpc.StatusCode.FAILED_PRECONDITION:
@@ -131,14 +131,15 @@ class DecodeRole(DisaggRole):
         first_tokens = _first_tokens(
             header["first_tokens"], engine_request, self._engine.vocab_size
         )
-        # The whole prompt's worth, since pages that are promised may have to be copied here too.
+        # Reserve memory for the whole prompt. Pages of the local prefix hit are not fetched, but
+        # they are copied to host memory too if they are evicted before the request is admitted.
         share = self._budget.ask(sum(self._layout.sizes(len(prompt))))
         cleanup.callback(share.release)
         await wire.beat_until(share.granted, call)
-        reserved = asyncio.wrap_future(self._engine.find_local_prefix(prompt))
-        cleanup.callback(reserved.cancel)
-        await wire.beat_until(reserved, call)
-        local_hit = reserved.result()
+        lookup = asyncio.wrap_future(self._engine.find_local_prefix(prompt))
+        cleanup.callback(lookup.cancel)
+        await wire.beat_until(lookup, call)
+        local_hit = lookup.result()
 
         started, sizes = time.monotonic(), self._layout.sizes(len(prompt), len(local_hit.pages))
         await wire.send_json(call, first_page=len(local_hit.pages))
@@ -153,11 +154,11 @@ class DecodeRole(DisaggRole):
             entries,
             first_tokens,
             is_current=lambda: engine.weights_id == layout["weights"],
-            on_spent=lambda: _release_from_afar(loop, share),
+            on_spent=lambda: _release_threadsafe(loop, share),
         )
 
 
-def _release_from_afar(loop: asyncio.AbstractEventLoop, share: Share) -> None:
+def _release_threadsafe(loop: asyncio.AbstractEventLoop, share: Share) -> None:
     with contextlib.suppress(RuntimeError):  # The server has stopped.
         loop.call_soon_threadsafe(share.release)
 

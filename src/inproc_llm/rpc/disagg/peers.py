@@ -27,6 +27,8 @@ _OPTIONS = [
 
 
 class Peers:
+    """A cache of gRPC channels to prefill workers, with the check of `prefill_hosts`."""
+
     def __init__(self, config: WorkerConfig) -> None:
         self._allowed = config.prefill_hosts
         _, self._credentials = split_credentials(config)
@@ -34,7 +36,7 @@ class Peers:
         self._users: Counter[grpc.aio.Channel] = Counter()
 
     def target(self, bootstrap: Bootstrap) -> str:
-        """The address to dial, if it is one, and if it may be dialled."""
+        """The address to dial. Raises if it is malformed, or is not among `prefill_hosts`."""
         host = plain_host("bootstrap_host", bootstrap.host)
         port = checks.integer("bootstrap_port", bootstrap.port, 1, 65_535)
         if self._allowed is not None and self._allowed.isdisjoint([(host, port), (host, None)]):
@@ -53,7 +55,7 @@ class Peers:
         finally:
             call.cancel()
             self._users[channel] -= 1
-            # A worker that is restarted on its port is then reached at once.
+            # Drop a failed channel, so that a worker restarted on its port is reached at once.
             down = channel.get_state() == grpc.ChannelConnectivity.TRANSIENT_FAILURE
             if down and self._channels.get(target) is channel:
                 del self._channels[target]

@@ -28,32 +28,38 @@ from .wire import Bootstrap, KVLayout
 
 @dataclass(frozen=True)
 class _KVPayload:
+    """A prompt's KV cache in host memory, with the header that decode checks it against."""
+
     header: dict[str, Any]
     prompt_tokens: int
     entries: list[memoryview]
 
 
 class _Room:
-    """Where the two calls of one request meet. Either may come first."""
+    """Pairs a request's Generate call from the router with its Fetch call from decode.
+
+    Either call may arrive first.
+    """
 
     def __init__(self, key: tuple[int, str]) -> None:
         loop = asyncio.get_running_loop()
         self.key = key
         self.has_prefill = False
         self.wanted: asyncio.Future[None] = loop.create_future()
-        """Decode has come."""
+        """Done once the decode worker has asked for the payload."""
         self.settled: asyncio.Future[None] = loop.create_future()
-        """The parcel is there, or never will be."""
+        """Done once the payload is ready, or it is known that there will be none."""
         self.payload: _KVPayload | None = None
         self.share: Share | None = None
         self.expiry: asyncio.TimerHandle | None = None
 
 
 class PrefillRole(DisaggRole):
-    """A prompt runs only once there is host memory for its cache, from one of two budgets.
+    """The prefill role: runs a prompt once host memory is reserved for its KV payload.
 
-    One is kept for requests whose decode worker has come. Their parcels are always fetched, so
-    that budget always drains, whatever waits in the other for a peer that is late or dead.
+    The memory comes from one of two budgets. One is kept for requests whose decode worker has
+    already asked. Their payloads are always fetched, so that budget always drains, even when the
+    other is full of payloads for peers that are late or dead.
     """
 
     def __init__(self, runtime: Runtime, calls: Calls) -> None:
@@ -89,9 +95,8 @@ class PrefillRole(DisaggRole):
 
     async def generate(self, generation: Generation, bootstrap: Bootstrap, context: Any) -> None:
         responder, engine_request = Responder(generation), generation.engine_request
-        if (
-            engine_request.sampling.max_tokens == 0
-        ):  # Decode has nothing to do, and fetches nothing.
+        if engine_request.sampling.max_tokens == 0:
+            # Decode has nothing to do, and fetches nothing.
             await self._accept(generation, context)
             await responder.relay(self._engine.submit(engine_request), context)
             return
@@ -103,7 +108,7 @@ class PrefillRole(DisaggRole):
             await self._accept(generation, context)
             outputs = await self._prefill(engine_request, room)
         finally:
-            # Once the parcel is there, the router may cancel or abort this call as it likes.
+            # A finished payload stays for decode, even if the router cancels or aborts this call.
             if room.payload is None:
                 self._close(room)
         await responder.send(outputs, context)
@@ -122,7 +127,8 @@ class PrefillRole(DisaggRole):
         outputs.sort(key=lambda output: output.sample)
         assert outputs[0].finish_info is not None
         entries = outputs[0].finish_info.exported_cache
-        # If the weights changed meanwhile, there is no telling which ones made the entries.
+        # If the weights were updated meanwhile, either version may have made the entries, so they
+        # are not sent.
         if (
             entries
             and not room.settled.done()
@@ -141,7 +147,7 @@ class PrefillRole(DisaggRole):
         return outputs
 
     async def _reserve(self, room: _Room, size: int) -> None:
-        """Return with a share of either budget, or once decode has given up."""
+        """Wait until either budget grants `size` bytes, or until decode has given up."""
         for budget, or_until in ((self._for_any, [room.wanted]), (self._for_wanted, [])):
             if room.settled.done():
                 return
@@ -154,33 +160,35 @@ class PrefillRole(DisaggRole):
 
     async def _fetch(self, _: Any, context: Any) -> None:
         await send(context, wire.HEARTBEAT)
-        ask = await wire.receive_json(context, format=int, room=int, request_id=str)
-        if ask["format"] != wire.FORMAT:
+        fetch_request = await wire.receive_json(context, format=int, room=int, request_id=str)
+        if fetch_request["format"] != wire.FORMAT:
             raise wire.mismatched(
-                f"they speak transfer formats {wire.FORMAT} and {ask['format']}. "
+                f"they speak transfer formats {wire.FORMAT} and {fetch_request['format']}. "
                 "Install the same version on both"
             )
-        room = self._room(ask["room"], ask["request_id"])
+        room = self._room(fetch_request["room"], fetch_request["request_id"])
         if room.wanted.done():
             raise _taken(room)
         room.wanted.set_result(None)
         if room.expiry is not None:
             room.expiry.cancel()
-        came = time.monotonic()
+        arrived_at = time.monotonic()
         try:
-            await wire.beat_until(room.settled, context, lambda: self._check_hope(room, came))
+            await wire.beat_until(
+                room.settled, context, lambda: self._check_can_finish(room, arrived_at)
+            )
             if room.payload is None:
                 raise CallError(grpc.StatusCode.NOT_FOUND, "The prefill ended without a result.")
             await self._hand_over(room.payload, context)
         finally:
             self._close(room)
 
-    def _check_hope(self, room: _Room, came: float) -> None:
+    def _check_can_finish(self, room: _Room, arrived_at: float) -> None:
         if stuck := stuck_because(self._engine):
             raise CallError(grpc.StatusCode.UNAVAILABLE, stuck)
         if not room.has_prefill:
             self._calls.check_serving()
-            if time.monotonic() - came > calls.STALL_SECONDS:
+            if time.monotonic() - arrived_at > calls.STALL_SECONDS:
                 details = f"No prefill request came within {calls.STALL_SECONDS:g} seconds."
                 raise CallError(grpc.StatusCode.NOT_FOUND, details)
 

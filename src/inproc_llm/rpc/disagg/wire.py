@@ -1,12 +1,7 @@
-"""The format of a KV transfer: one call with a stream each way, on the prefill worker's port.
+"""The messages of a KV transfer, and the check that two workers' caches are compatible.
 
-    prefill  a heartbeat
-    decode   {"format", "room", "request_id"}
-    prefill  {"layout", "prompt", "first_tokens"}     once the prompt has run
-    decode   {"first_page"}                           once it has memory for the rest
-    prefill  each part of the cache in turn, as raw bytes
-
-The three short messages are JSON. A side that owes one sends heartbeats until it can.
+A transfer is one call on the prefill worker's port, with a stream each way. "The transfer" in
+docs/disaggregation.md lists its messages in order.
 """
 
 from __future__ import annotations
@@ -38,7 +33,7 @@ _MAX_BUDGET_BYTES = 2 << 30
 
 @dataclass(frozen=True)
 class Bootstrap:
-    """Where the router has told both legs of a request to meet."""
+    """The prefill worker's address and the room, which the router sends to both workers."""
 
     host: str
     port: int
@@ -46,17 +41,17 @@ class Bootstrap:
 
 
 class KVLayout:
-    """What two engines must have in common for one to go on from the other's cache."""
+    """The KV cache layout and the model facts that two engines must share to transfer a cache."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        parts = runtime.engine.cache_specs
-        self._parts = [(part.per, str(part.dtype), part.shape, part.entry_bytes) for part in parts]
+        specs = runtime.engine.cache_specs
+        self._specs = [(spec.per, str(spec.dtype), spec.shape, spec.entry_bytes) for spec in specs]
         whole_cache = sum(self.sizes(runtime.engine.sizes.max_pages * PAGE_SIZE))
         self.budget_bytes = min(whole_cache, _MAX_BUDGET_BYTES)
 
     def describe(self) -> dict[str, str]:
-        """Most telling first: another dtype, say, also makes other weights."""
+        """The facts to compare. Causes come first: another dtype also changes the weights' id."""
         runtime = self._runtime
         config = runtime.info.config.get_text_config()
         rotary = getattr(config, "rope_parameters", None) or {}
@@ -69,15 +64,15 @@ class KVLayout:
             "back end": runtime.engine.backend,
             "byte order": sys.byteorder,
             "page size": str(PAGE_SIZE),
-            "cache shapes": json.dumps(self._parts),
+            "cache shapes": json.dumps(self._specs),
             "position encoding": json.dumps(positions, sort_keys=True, default=str),
             "weights": runtime.engine.weights_id,
         }
 
     def sizes(self, prompt_tokens: int, first_page: int = 0) -> list[int]:
-        """The bytes of each part that a prompt has from `first_page` on."""
+        """The bytes of each cache tensor that a prompt uses from `first_page` on."""
         pages = pages_for(prompt_tokens) - first_page
-        return [size * (pages if per == "page" else 1) for per, _, _, size in self._parts]
+        return [size * (pages if per == "page" else 1) for per, _, _, size in self._specs]
 
 
 def prompt_hash(prompt: list[int]) -> str:
@@ -130,7 +125,7 @@ async def send_json(stream: Any, **fields: Any) -> None:
 async def beat_until(
     future: asyncio.Future[Any], stream: Any, check: Callable[[], None] = lambda: None
 ) -> None:
-    """Wait, however long a queue makes it, and meanwhile show the peer that this side is alive."""
+    """Wait for `future`, with no time limit, and send the peer heartbeats meanwhile."""
     while not future.done():
         await asyncio.wait([future], timeout=calls.STALL_SECONDS / _BEATS_BEFORE_STALL)
         if not future.done():

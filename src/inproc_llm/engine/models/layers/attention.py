@@ -15,6 +15,8 @@ from ..weights import Parameter, Weights, write_bias, write_weights
 
 
 class Attention:
+    """A self-attention layer, with its query, key and value projections merged."""
+
     def __init__(
         self, model_config: ModelConfig, ops: Ops, weights: Weights, name: str, window: int
     ):

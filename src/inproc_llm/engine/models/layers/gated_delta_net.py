@@ -15,7 +15,7 @@ from ..weights import Parameter, Weights
 
 
 class GatedDeltaNet:
-    """Linear attention: a sequence's whole past is a matrix of fixed size for each head."""
+    """Linear attention, whose state is `[value_heads, key_dim, value_dim]` for each sequence."""
 
     def __init__(
         self, model_config: ModelConfig, ops: Ops, weights: Weights, name: str, shape: DeltaShape
@@ -26,7 +26,8 @@ class GatedDeltaNet:
         channels = 2 * shape.key_heads * shape.key_dim + values
         self.qkv = weights.matrix(ops, {f"{name}.in_proj_qkv": channels}, hidden)
         self.output_gate = weights.matrix(ops, {f"{name}.in_proj_z": values}, hidden)
-        # Small, and its errors would compound along the sequence, so it is never quantised.
+        # The gate projection is small, and its errors would compound along the sequence, so it is
+        # never quantised.
         parts = {f"{name}.in_proj_b": count, f"{name}.in_proj_a": count}
         self.gates = weights.matrix(ops, parts, hidden, format="dense")
         self.conv = conv = ops.new_vector(shape.conv_taps * channels).reshape(-1, channels).clone()

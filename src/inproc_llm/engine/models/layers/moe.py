@@ -16,12 +16,14 @@ from .mlp import GatedMlp
 
 
 class MoE:
+    """A mixture-of-experts layer: a router, the routed experts, and perhaps a shared expert."""
+
     def __init__(
         self, model_config: ModelConfig, ops: Ops, weights: Weights, name: str, shape: MoEShape
     ):
         self.ops = ops
         hidden = model_config.hidden_size
-        # Gates are small, and a little error in one changes the expert: they are never quantised.
+        # Routers are never quantised: they are small, and a slight error changes the chosen expert.
         router = {f"{name}.router" if shape.gpt_oss else f"{name}.gate": shape.count}
         self.router = weights.matrix(ops, router, hidden, shape.gpt_oss, "dense")
         stack = partial(_gpt_oss_stack if shape.gpt_oss else _qwen_stack, ops, weights, shape)
@@ -63,7 +65,11 @@ def _qwen_stack(
     part_outputs: int,
     inputs: int,
 ) -> LinearWeight:
-    """Stored as `[experts, outputs, inputs]`, or as a tensor for each expert and part."""
+    """Qwen's experts as one matrix.
+
+    A checkpoint stores `[num_experts, out_features, in_features]`, or a tensor for each expert and
+    projection.
+    """
     outputs = len(parts) * part_outputs
     stride = _stride(outputs)
     matrix = weights.new_matrix(ops, shape.count * stride, inputs, bias=False)
@@ -94,7 +100,11 @@ def _gpt_oss_stack(
     part_outputs: int,
     inputs: int,
 ) -> LinearWeight:
-    """Stored as `[experts, inputs, outputs]` or as MXFP4, with gate and up outputs alternating."""
+    """gpt-oss's experts as one matrix.
+
+    A checkpoint stores `[num_experts, in_features, out_features]` or MXFP4 blocks, with the gate
+    and up outputs interleaved.
+    """
     outputs = len(parts) * part_outputs
     stride = _stride(outputs)
     matrix = weights.new_matrix(

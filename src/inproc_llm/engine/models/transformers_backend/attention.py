@@ -1,8 +1,8 @@
 """Our paged attention behind transformers' `AttentionInterface`.
 
-A survey, which is one forward pass, first learns what each attention call looks like. Windows are
-read from the masks that the model asks for, since those are what its own attention obeys: some
-families never pass `sliding_window`.
+`AttentionTracer` first records each attention call of one forward pass. Sliding windows are read
+from the masks that the model asks for, since those are what its own attention obeys: some families
+never pass `sliding_window`.
 """
 
 from __future__ import annotations
@@ -32,7 +32,10 @@ Handler = Callable[[nn.Module, Tensor, Tensor, Tensor, Any, Mapping[str, Any]], 
 
 
 class AttentionHook:
-    """Where one model's attention calls arrive. Not every family forwards keywords to them."""
+    """Routes one model's attention calls to the current handler.
+
+    It is stored on every module, since not every family forwards keyword arguments to attention.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.handler: Handler | None = None
@@ -44,7 +47,7 @@ class AttentionHook:
         AttentionMaskInterface.register(TRACE, MaskRule)
 
     @contextlib.contextmanager
-    def plugged(self, handler: Handler) -> Iterator[None]:
+    def installed(self, handler: Handler) -> Iterator[None]:
         self.handler = handler
         try:
             yield
@@ -55,13 +58,13 @@ class AttentionHook:
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **keywords: Any
 ) -> tuple[Tensor, None]:
-    """Takes `[1, heads, rows, size]` tensors and returns `[1, rows, heads, size]`."""
+    """Takes `[1, heads, num_tokens, head_dim]`, and returns `[1, num_tokens, heads, head_dim]`."""
     handler = module.inproc_llm_attention_hook.handler
     return handler(module, query, key, value, attention_mask, keywords), None
 
 
 class MaskRule:
-    """Given to the model in place of a mask, during the survey."""
+    """Stands in for the attention mask during tracing, and keeps the function that defines it."""
 
     def __init__(self, mask_function: Callable[..., Tensor], **details: Any) -> None:
         self._allows = mask_function
@@ -84,9 +87,9 @@ class Call:
 
     ops: Ops
     heads: AttentionParams
-    part: int
-    """Its tensor in the cache."""
-    reuses_part: bool
+    cache_index: int
+    """The index of its tensor in the KV cache."""
+    reuses_cache: bool
     """Whether its keys and values are an earlier layer's."""
 
 
@@ -95,7 +98,7 @@ class AttentionTracer:
 
     def __init__(self, ops: Mapping[torch.device, Ops], context: int) -> None:
         self.calls: list[Call] = []
-        self.parts: list[CacheSpec] = []
+        self.cache_specs: list[CacheSpec] = []
         self._ops, self._context = ops, context
         self._cached: list[tuple[Tensor, Tensor]] = []
         self._windows: dict[MaskRule, int] = {}
@@ -124,17 +127,17 @@ class AttentionTracer:
             query.shape[1], key.shape[1], size, float(scale), self._windows[mask], float(soft_cap)
         )
         ops = self._ops[query.device]
-        part = CacheSpec(ops.page_shape(heads), ops.dtype, ops.device)
+        spec = CacheSpec(ops.page_shape(heads), ops.dtype, ops.device)
         earlier = [
             index
             for index, (old_key, old_value) in enumerate(self._cached)
-            if old_key is key and old_value is value and self.parts[index] == part
+            if old_key is key and old_value is value and self.cache_specs[index] == spec
         ]
         self.calls.append(
-            Call(ops, heads, earlier[0] if earlier else len(self.parts), bool(earlier))
+            Call(ops, heads, earlier[0] if earlier else len(self.cache_specs), bool(earlier))
         )
         if not earlier:
-            self.parts.append(part)
+            self.cache_specs.append(spec)
             self._cached.append((key, value))
         return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[-1])
 
@@ -143,8 +146,8 @@ def _is_off(setting: Any) -> bool:
     return setting is None or setting is False
 
 
-class Step:
-    """A handler that runs the surveyed calls, in order, on one batch."""
+class PagedAttentionHandler:
+    """A handler that runs the traced calls, in order, with paged attention on one batch."""
 
     def __init__(self, calls: Sequence[Call], batch: ForwardBatch, cache: Sequence[Tensor]) -> None:
         self._calls, self._cache = iter(calls), cache
@@ -161,7 +164,7 @@ class Step:
         keywords: Mapping[str, Any],
     ) -> Tensor:
         call = next(self._calls)
-        ops, heads, cache = call.ops, call.heads, self._cache[call.part]
+        ops, heads, cache = call.ops, call.heads, self._cache[call.cache_index]
         if ops.device not in self._copies:
             self._copies[ops.device] = _copy_to(self._batch, ops.device)
         batch = self._copies[ops.device]
@@ -170,11 +173,11 @@ class Step:
         value_size = value.shape[-1]
         if value_size < heads.head_dim:
             value = F.pad(value, (0, heads.head_dim - value_size))
-        inputs = [query] if call.reuses_part else [query, key, value]
+        inputs = [query] if call.reuses_cache else [query, key, value]
         rows = torch.cat([tensor[0].transpose(0, 1).to(ops.device) for tensor in inputs], dim=1)
         rows = rows.to(ops.activation_dtype).flatten(1).contiguous()
         with using(ops.device):
-            if not call.reuses_part:
+            if not call.reuses_cache:
                 rows = ops.rotate_and_cache(rows, None, None, heads, cache, batch.slot_mapping)
             result = ops.attention(rows, heads, cache, batch)
         result = result.view(1, -1, heads.query_heads, heads.head_dim)[..., :value_size]

@@ -1,4 +1,4 @@
-"""Turns a `device_map` into a placement of a skeleton's modules, with accelerate."""
+"""Turns a `device_map` into a `Placement` of a meta model's modules, with accelerate."""
 
 from __future__ import annotations
 

@@ -19,7 +19,10 @@ from .weight_names import ConvertedTensors, renamer
 
 
 class MetaModel:
-    """Unlike `from_pretrained`, this prints nothing and leaves torch's defaults and RNG alone."""
+    """A transformers model that is built on the meta device, and so has no weights yet.
+
+    Unlike `from_pretrained`, this prints nothing and leaves torch's defaults and RNG alone.
+    """
 
     def __init__(
         self,
@@ -56,7 +59,10 @@ class MetaModel:
         return sizes
 
     def adopt(self, stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """The stored tensors in the module's names and layouts. Unties what they hold apart."""
+        """The stored tensors in the module's names and layouts.
+
+        Tied parameters are untied if the checkpoint holds different values for them.
+        """
         tensors = ConvertedTensors(stored, self.module, self.rename)
         first_names: dict[int, str] = {}
         for name, parameter in list(self.module.named_parameters(remove_duplicate=False)):

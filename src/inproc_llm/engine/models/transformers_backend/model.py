@@ -15,7 +15,15 @@ from ...ops.types import ForwardBatch
 from ..base import CacheSpec
 from ..placement import Placement
 from ..weights import Weights
-from .attention import PAGED, TRACE, AttentionHook, AttentionTracer, Call, MaskRule, Step
+from .attention import (
+    PAGED,
+    TRACE,
+    AttentionHook,
+    AttentionTracer,
+    Call,
+    MaskRule,
+    PagedAttentionHandler,
+)
 from .device_map import placed_modules
 from .meta_model import MetaModel
 from .model_types import RECORDABLE, TESTED, refusal
@@ -24,7 +32,10 @@ from .weight_proxy import Allocator
 
 
 class TransformersModel:
-    """Takes over a skeleton, with empty weights. Fill them, and then call `prepare`."""
+    """Runs transformers' modelling code with our matmuls and paged attention.
+
+    It takes over a `MetaModel`, with empty weights. Fill them, and then call `prepare`.
+    """
 
     def __init__(
         self,
@@ -87,7 +98,7 @@ class TransformersModel:
         cache: Sequence[Tensor],
         aux_hidden_states: dict[int, Tensor] | None = None,
     ) -> Tensor:
-        with self._hook.plugged(Step(self._calls, batch, cache)):
+        with self._hook.installed(PagedAttentionHandler(self._calls, batch, cache)):
             output = self._run_decoder(
                 batch.token_ids, batch.positions, all_layers=bool(aux_hidden_states)
             )
@@ -98,7 +109,7 @@ class TransformersModel:
         return self._as_rows(output.last_hidden_state)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        # Through the whole model, less its decoder: soft caps and logit scales are applied there.
+        # Run the whole model without its decoder, since it applies soft caps and logit scales.
         return self._as_rows(self._lm_head(inputs_embeds=hidden[None], use_cache=False).logits)
 
     def _run_decoder(self, token_ids: Tensor, positions: Tensor, all_layers: bool) -> Any:
@@ -116,7 +127,7 @@ class TransformersModel:
         tracer = AttentionTracer(self._all_ops, context)
         first = torch.zeros(1, dtype=torch.int32, device=self.ops.device)
         self._config._attn_implementation = TRACE
-        with self._hook.plugged(tracer):
+        with self._hook.installed(tracer):
             hidden = self._as_rows(self._run_decoder(first, first, False).last_hidden_state)
         self._config._attn_implementation = PAGED
         if len(tracer.calls) < self.layer_count:
@@ -124,7 +135,7 @@ class TransformersModel:
                 f"only {len(tracer.calls)} of its {self.layer_count} layers use transformers' "
                 "attention interface"
             )
-        self._calls, self.cache_specs = tracer.calls, tracer.parts
+        self._calls, self.cache_specs = tracer.calls, tracer.cache_specs
         self.hidden_size, self.vocab_size = hidden.shape[1], self.logits(hidden).shape[1]
 
     def _eager_logits(self, token_ids: Tensor, positions: Tensor | None) -> Tensor:

@@ -13,7 +13,7 @@ RECORDABLE = frozenset(
         *("smollm3", "starcoder2"),
     }
 )
-"""Tested to read no tensor on the host, provided that the model has no experts."""
+"""The types that are tested to read no tensor on the host, if the model has no experts."""
 TESTED = RECORDABLE | {"gpt_oss", "mixtral", "opt", "qwen2_moe", "qwen3_moe"}
 """The test suite compares these with transformers. Any other type is compared at load."""
 

@@ -13,14 +13,15 @@ from ...limits import PAGE_SIZE, pages_for
 from ...ops.types import ForwardBatch
 from ..base import Model
 
-# Each sequence's rows in each step. Most rows follow a cut or another sequence, so state that
-# crosses rows outside attention shows. The last sequence stands at the end of the context, which
-# shows a model whose rows depend on the batch's largest position.
+# The number of tokens that each sequence runs in each step. Most tokens follow a chunk boundary or
+# another sequence, which exposes state that passes between tokens outside attention. The last
+# sequence stands at the end of the context, which exposes a model whose results depend on the
+# batch's largest position.
 _CHUNKS = ((3, 6, 1, 10), (5, 1, 4, 2), (2, 2, 2, 2))
 _PAGES_EACH = pages_for(max(map(sum, _CHUNKS)))
-# A row's error is measured against the spread of its logits. Rounding to 16 bits sometimes sends a
-# row to another expert, so there the worst quarter is left out; rounding alone gave real models
-# up to 0.11.
+# Each pair is a quantile of the tokens' errors and its tolerance. A token's error is relative to
+# the spread of its logits. Rounding to 16 bits sometimes sends a token to another expert, so there
+# the worst quarter is left out. Rounding alone gives real models errors of up to 0.11.
 _EXACT = (1.0, 0.003)
 _ROUNDED = (0.75, 0.25)
 
@@ -44,7 +45,7 @@ def compare_with_eager(
     positions = [torch.arange(length, device=device) for length in seq_lens]
     positions[-1] += context - seq_lens[-1]
     found = _paged_logits(model, tokens, positions)
-    # Where it can, the model numbers the positions itself: a few do not start at 0.
+    # Where it can, the model numbers the positions itself, since a few models do not start at 0.
     given = [*[None] * (len(seq_lens) - 1), positions[-1]]
     expected = torch.cat(list(map(eager_logits, tokens, given))).float()
     # Standard deviations, since a shift of a whole row changes no probability.
@@ -60,9 +61,9 @@ def compare_with_eager(
 def _paged_logits(model: Model, tokens: Sequence[Tensor], positions: Sequence[Tensor]) -> Tensor:
     cache = [
         torch.zeros(
-            1 + len(tokens) * _PAGES_EACH, *part.shape, dtype=part.dtype, device=part.device
+            1 + len(tokens) * _PAGES_EACH, *spec.shape, dtype=spec.dtype, device=spec.device
         )
-        for part in model.cache_specs
+        for spec in model.cache_specs
     ]
     logits: list[list[Tensor]] = [[] for _ in tokens]
     for step in range(len(_CHUNKS[0])):

@@ -1,4 +1,4 @@
-"""Gives a skeleton its weights: large matrices in the back end's layout, the rest as tensors."""
+"""Allocates a meta model's weights: large matrices in the back end's layout, others as tensors."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ _ROUTER = re.compile(r"\.(gate|router)(\.|$)")
 
 
 class WeightProxy:
-    """Stands in for a weight, and sends the products that it is used in to the back end.
+    """Stands in for a weight, and sends its matmuls and embedding lookups to the back end.
 
-    It is no tensor, so any other use raises and cannot be silently wrong.
+    It is not a tensor, so any other use raises and cannot be silently wrong.
     """
 
     def __init__(
@@ -32,7 +32,7 @@ class WeightProxy:
     ) -> None:
         self._ops, self._matrix, self._transposed = ops, matrix, transposed
         self.dtype = dtype
-        """That of the activations, which models read from here."""
+        """The activations' dtype, which models read from their weights."""
         self.device = ops.device
         sizes = (matrix.out_features, matrix.in_features)
         self.shape = torch.Size(reversed(sizes) if transposed else sizes)
@@ -47,18 +47,18 @@ class WeightProxy:
         named = dict(kwargs or {})
         match args:
             case (x, WeightProxy(_transposed=False) as weight, *bias) if function is F.linear:
-                return weight._product(x, bias[0] if bias else named.get("bias"))
+                return weight._matmul(x, bias[0] if bias else named.get("bias"))
             case (bias, x, WeightProxy(_transposed=True) as weight) if (
                 function is torch.addmm and not named
             ):
-                return weight._product(x, bias)
+                return weight._matmul(x, bias)
             case (x, WeightProxy(_transposed=True) as weight) if function.__name__ == "matmul":
-                return weight._product(x, None)
+                return weight._matmul(x, None)
             case (ids, WeightProxy() as table) if function is F.embedding and not named["max_norm"]:
-                return table._rows(ids)
+                return table._embed(ids)
         raise NotImplementedError(f"it passes a weight matrix to `{function.__name__}`")
 
-    def _product(self, x: Tensor, bias: Any) -> Tensor:
+    def _matmul(self, x: Tensor, bias: Any) -> Tensor:
         ops = self._ops
         rows = x.reshape(-1, x.shape[-1]).to(ops.device, ops.activation_dtype).contiguous()
         with using(ops.device):
@@ -66,7 +66,7 @@ class WeightProxy:
         result = result.to(x.device, x.dtype).view(*x.shape[:-1], self._matrix.out_features)
         return result if bias is None else result + bias
 
-    def _rows(self, ids: Tensor) -> Tensor:
+    def _embed(self, ids: Tensor) -> Tensor:
         ops = self._ops
         with using(ops.device):
             rows = ops.embed(self._matrix, ids.flatten().to(ops.device, torch.int32).contiguous())
@@ -102,7 +102,7 @@ class Allocator:
                     self._weights.aliases[name], value = first_use[meta]
                 else:
                     wide = any(re.search(pattern, name) for pattern in in_float32)
-                    if not wide and _is_packable(path, module, meta, root.config.vocab_size):
+                    if not wide and _can_proxy(path, module, meta, root.config.vocab_size):
                         value = self._matrices(name, module, meta, ops)
                     else:
                         value = self._tensor(name, meta, ops, torch.float32 if wide else None)
@@ -138,7 +138,7 @@ def _write_stack(stack: list[WeightProxy], values: Tensor) -> None:
         matrix.write(own)
 
 
-def _is_packable(path: str, module: nn.Module, meta: Tensor, vocab_size: int) -> bool:
+def _can_proxy(path: str, module: nn.Module, meta: Tensor, vocab_size: int) -> bool:
     if meta.ndim == 3:
         return hasattr(module, "is_transposed")  # The mark of transformers' expert modules.
     if meta.ndim != 2 or _ROUTER.search(path):
