@@ -24,6 +24,7 @@ import time
 from pathlib import Path
 
 from .bandwidth import read_bandwidth
+from .baseline import LAST_RELEASE, baseline_environment
 from .engines import CONTENDERS
 from .gguf_files import gguf_path
 from .inputs import CACHE, ModelSize, model_folder
@@ -35,7 +36,9 @@ WORKLOADS = (
     *("single", "bandwidth", "sampled", "prefill", "batch", "long"),
     *("start", "memory", "busy", "busy_sampled", "idle"),
 )
-USUAL_ENGINES = "inproc transformers transformers-cb llama.cpp llama.cpp-no-flash vllm"
+USUAL_ENGINES = (
+    "inproc transformers transformers-cb llama.cpp llama.cpp-f16 llama.cpp-no-flash vllm"
+)
 _STEADY = ("memory", "idle")
 
 
@@ -63,6 +66,7 @@ def parse_arguments() -> argparse.Namespace:
         default=CACHE / "llama-avx2",
         help="the `pip install --target` folder of an AVX2-only llama-cpp-python",
     )
+    add("--baseline", default=LAST_RELEASE, help="the commit that the engine `baseline` runs")
     add("--quick", action="store_true", help="small sizes, once: only to see that it runs")
     return parser.parse_args()
 
@@ -110,6 +114,8 @@ class Comparison:
     def _start(self, name: str) -> Worker:
         contender = CONTENDERS[name]
         path = gguf_path(self._folder, contender.gguf_type) if contender.gguf_type else self._folder
+        if name == "baseline":
+            return Worker(name, path.absolute(), baseline_environment(self._arguments.baseline))
         avx2 = {"PYTHONPATH": str(self._arguments.llama_avx2.resolve())}
         return Worker(name, path.absolute(), avx2 if contender.options.get("avx2_only") else {})
 

@@ -1,7 +1,7 @@
 """A prefill/decode pair against a single worker, each behind the real SMG router on loopback.
 
 Every worker is a process with half of the cores' worth of threads, so the pair has twice the
-single worker's hardware. A lone request, which uses one leg at a time, shows what the transfer
+single worker's hardware. A lone request, which uses one worker at a time, shows what the transfer
 costs. The longest pause of a stream, while a long prompt comes in, shows what it buys.
 """
 

@@ -43,7 +43,7 @@ def unobserved():
 
 
 class PretendGpu(TorchDispatchMode):
-    """A `DeviceStream` and a `Capturer`. While it is entered, torch calls keep the queue's order."""
+    """A `DeviceStream` and a `Capturer`. While entered, it keeps torch calls in stream order."""
 
     def __init__(self):
         super().__init__()

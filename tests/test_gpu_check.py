@@ -18,7 +18,7 @@ from benchmarks.gpu.plan import (
     FULL,
     OURS,
     PART_NAMES,
-    FinishInfo,
+    CheckResult,
     Part,
     phases,
 )
@@ -104,10 +104,10 @@ def test_the_summary_computes_shares_and_judges_targets():
     }
     report = summarize(
         [
-            FinishInfo(Part("machine", 1), "A card", None, {rows.BANDWIDTH_ROW: 2500}),
-            FinishInfo(Part(OURS, 1, "Qwen3-4B"), "all", None, ours),
-            FinishInfo(Part(CONTINUOUS, 1, "Qwen3-4B"), "batch", None, {rows.CUT_BATCH_ROW: 3000}),
-            FinishInfo(Part("parity", 1, "Qwen3-4B"), "generate", "It broke.", {}),
+            CheckResult(Part("machine", 1), "A card", None, {rows.BANDWIDTH_ROW: 2500}),
+            CheckResult(Part(OURS, 1, "Qwen3-4B"), "all", None, ours),
+            CheckResult(Part(CONTINUOUS, 1, "Qwen3-4B"), "batch", None, {rows.CUT_BATCH_ROW: 3000}),
+            CheckResult(Part("parity", 1, "Qwen3-4B"), "generate", "It broke.", {}),
         ]
     )
     assert "at one request (%) | 80 |" in report

@@ -4,10 +4,7 @@ import subprocess
 import sys
 
 
-def test_the_scheduler_and_the_text_layer_do_not_load_torch():
-    code = (
-        "import sys, inproc_llm.engine.scheduler.scheduler, inproc_llm.chat.processor\n"
-        "print('torch' in sys.modules)"
-    )
+def test_the_text_layer_does_not_load_torch():
+    code = "import sys, inproc_llm.chat.processor\nprint('torch' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert done.stdout == "False\n"

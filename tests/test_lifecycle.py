@@ -37,8 +37,8 @@ def no_gc():
 def memory_of(llm):
     """Weak references to the weights and the cache."""
 
-    def watch(loop):
-        tensors = [*loop.model.weights.tensors, *loop.runner.cache.tensors]
+    def watch(core):
+        tensors = [*core.model.weights.tensors, *core.runner.cache.tensors]
         return [weakref.ref(tensor) for tensor in tensors]
 
     return llm._runtime.engine._call(watch).result()

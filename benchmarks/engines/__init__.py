@@ -47,6 +47,7 @@ def _llama(gguf_type: str = "BF16", **details: Any) -> Contender:
 CONTENDERS = {
     "inproc": _inproc(),
     "inproc-int8": _inproc(options={"quantize": "int8"}, bytes_per_weight=1),
+    "baseline": _inproc(),
     "inproc-avx2": _inproc(environment={"INPROC_LLM_CPU_ISA": "avx2"}),
     "transformers": Contender("hugging_face.Generate", "transformers"),
     "transformers-cb": Contender(
@@ -68,6 +69,10 @@ CONTENDERS = {
     "llama.cpp": _llama(),
     "llama.cpp-no-flash": _llama(
         options={"flash_attention": False}, usual_workloads=("single", "prefill", "long")
+    ),
+    "llama.cpp-f16": _llama("F16"),
+    "llama.cpp-f16-no-flash": _llama(
+        "F16", options={"flash_attention": False}, usual_workloads=("single", "prefill", "long")
     ),
     "llama.cpp-q8": _llama("Q8_0", bytes_per_weight=34 / 32),
     "llama.cpp-avx2": _llama(options={"avx2_only": True}),

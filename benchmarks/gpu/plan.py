@@ -107,7 +107,7 @@ class Context:
         return LLM(folder, **{"device": self.scale.device, "backend": backend, **settings})
 
 
-class FinishInfo(NamedTuple):
+class CheckResult(NamedTuple):
     part: Part
     check: str
     error: str | None

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..report import cores, progress
-from .plan import FinishInfo, Part, Scale
+from .plan import CheckResult, Part, Scale
 
 _ROOT = Path(__file__).resolve().parents[2]
 _LEAST_SECONDS = 10
@@ -21,10 +21,10 @@ _LEAST_SECONDS = 10
 
 def run_phases(
     phases: Sequence[Sequence[Part]], scale: Scale, folder: Path, seconds: float
-) -> list[FinishInfo]:
+) -> list[CheckResult]:
     """The first phase only finds the device, and nothing runs without that."""
     deadline = time.monotonic() + seconds
-    outcomes: list[FinishInfo] = []
+    outcomes: list[CheckResult] = []
     with ThreadPoolExecutor(cores()) as pool:
         for phase in phases:
             for own in pool.map(lambda part: run_part(part, scale, folder, deadline), phase):
@@ -34,11 +34,11 @@ def run_phases(
     return outcomes
 
 
-def run_part(part: Part, scale: Scale, folder: Path, deadline: float) -> list[FinishInfo]:
+def run_part(part: Part, scale: Scale, folder: Path, deadline: float) -> list[CheckResult]:
     began = time.monotonic()
     limit = min(part.seconds * scale.patience, deadline - began)
     if limit < _LEAST_SECONDS:
-        return [FinishInfo(part, "its process", "There was no time left: raise --seconds.", {})]
+        return [CheckResult(part, "its process", "There was no time left: raise --seconds.", {})]
     results = folder / f"{part}.jsonl"
     results.touch()
     arguments = [part.name, part.model, scale.name, folder, results, str(time.time())]
@@ -54,8 +54,8 @@ def run_part(part: Part, scale: Scale, folder: Path, deadline: float) -> list[Fi
     except subprocess.TimeoutExpired:
         fault = f"It was stopped after {limit:.0f} s."
     progress(f"{part}: {time.monotonic() - began:.0f} s")
-    outcomes = [FinishInfo(part, *json.loads(line)) for line in results.read_text().splitlines()]
-    return [*outcomes, FinishInfo(part, "its process", fault, {})] if fault else outcomes
+    outcomes = [CheckResult(part, *json.loads(line)) for line in results.read_text().splitlines()]
+    return [*outcomes, CheckResult(part, "its process", fault, {})] if fault else outcomes
 
 
 def _environment(part: Part, scale: Scale, folder: Path) -> dict[str, str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ..report import markdown_table, number
 from ..workloads import DECODE_ROW
-from .plan import CONTINUOUS, GENERATE, OURS, TARGET_MODEL, FinishInfo
+from .plan import CONTINUOUS, GENERATE, OURS, TARGET_MODEL, CheckResult
 from .rows import BANDWIDTH_ROW, BATCH_ROW, COLD_START_ROW, CUT_BATCH_ROW, READ_ROW, START_ROW
 
 Table = dict[str, dict[str, float]]
@@ -16,7 +16,7 @@ _ENGINES = (OURS, GENERATE, CONTINUOUS)
 _SHARE_ROW = "weights' share of copy bandwidth at one request (%)"
 
 
-def summarize(outcomes: Sequence[FinishInfo]) -> str:
+def summarize(outcomes: Sequence[CheckResult]) -> str:
     tables: dict[str, Table] = defaultdict(lambda: defaultdict(dict))
     for part, _, _, figures in outcomes:
         for row, value in figures.items():
@@ -47,7 +47,7 @@ def _table(table: Table, engines: Sequence[str]) -> str:
     return markdown_table(["", *engines], rows)
 
 
-def _verdicts(outcomes: Sequence[FinishInfo]) -> Iterator[str]:
+def _verdicts(outcomes: Sequence[CheckResult]) -> Iterator[str]:
     counts: dict[str, list[int]] = defaultdict(lambda: [0, 0])
     for outcome in outcomes:
         counts[str(outcome.part)][bool(outcome.error)] += 1

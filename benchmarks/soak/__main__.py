@@ -139,11 +139,11 @@ class Soak:
         return "calls that were bad" if type(error) is call.must_raise else None
 
 
-def _empty_caches(loop: EngineCore) -> None:
+def _empty_caches(core: EngineCore) -> None:
     """How full they are varies from round to round, so whatever is left after this has leaked."""
-    loop.pool.forget_prefixes()
-    if loop.drafter is not None:
-        loop.drafter.free_memory()
+    core.pool.forget_prefixes()
+    if core.drafter is not None:
+        core.drafter.free_memory()
 
 
 def expect_progress() -> None:

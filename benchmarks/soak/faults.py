@@ -52,11 +52,11 @@ def close_a_loop_under_its_request(llm: LLM) -> None:
             async for _ in llm.generate_stream([1, 2, 3], max_tokens=50, ignore_eos=True):
                 pass
 
-    core = asyncio.new_event_loop()
-    core.set_exception_handler(lambda core, context: None)  # "Task was destroyed", as intended.
-    task = core.create_task(read())
-    core.run_until_complete(asyncio.wait([task], timeout=0.002))
-    core.close()
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(lambda loop, context: None)  # "Task was destroyed", as intended.
+    task = loop.create_task(read())
+    loop.run_until_complete(asyncio.wait([task], timeout=0.002))
+    loop.close()
 
 
 def sleep_and_wake(llm: LLM) -> None:

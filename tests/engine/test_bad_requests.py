@@ -15,8 +15,8 @@ from inproc_llm import (
     InvalidRequestError,
     LLMError,
     QueueFullError,
-    limits,
 )
+from inproc_llm.options import MAX_SAMPLES, MAX_STOP_LENGTH
 from tests.engine.support import ENDLESS, outcome, paused, together
 from tests.tiny import VOCAB, random_prompt
 
@@ -33,11 +33,11 @@ BAD_OPTIONS = [
     *((name, 1.5) for name in ("top_p", "min_p", "top_k", "n", "max_tokens", "seed")),
     *((name, "no") for name in ("ignore_eos", "skip_special_tokens", "include_stop")),
     *(("logit_bias", v) for v in ({VOCAB: 1}, {-1: 1}, {"a": 1}, {1: math.nan}, {1: "1"}, [1])),
-    *(("stop", value) for value in ("", [""], [3], 3, ["x" * (limits.MAX_STOP_LENGTH + 1)])),
+    *(("stop", value) for value in ("", [""], [3], 3, ["x" * (MAX_STOP_LENGTH + 1)])),
     *(("stop_token_ids", value) for value in ([VOCAB], [-1], ["a"], 3, [1.0])),
     *(("hidden_states", value) for value in ([3], [-4], ["last"], True)),
     *(("logits_processors", value) for value in ([3], abs)),
-    ("n", limits.MAX_SAMPLES + 1),
+    ("n", MAX_SAMPLES + 1),
     ("logprobs", VOCAB + 1),
     ("stop", map(str, itertools.count())),
     ("tools", []),

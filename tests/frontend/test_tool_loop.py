@@ -88,7 +88,7 @@ class Parcel:
 
 def test_arguments_arrive_as_the_annotated_types():
     def send(
-        payload: Parcel,
+        parcel: Parcel,
         /,
         json: datetime.date,
         _id: Annotated[int, pydantic.Field(ge=1, description="Positive.")],
@@ -96,7 +96,7 @@ def test_arguments_arrive_as_the_annotated_types():
         speed: Literal["slow"] = "slow",
         **more,
     ):
-        return payload, json, _id, speed, more
+        return parcel, json, _id, speed, more
 
     function = Function(send)
     assert list(function.schema["properties"]) == ["parcel", "json", "_id", "speed"]

@@ -25,9 +25,9 @@ def new_room(prefill):
 
 
 def run_pair(prefill, decode, ids, **fields):
-    """The completions of the decode leg."""
+    """The completions of the decode worker."""
     room = new_room(prefill)
-    first, second = (role.start(ids, room=room, **fields) for role in (prefill, decode))
+    first, second = (worker.start(ids, room=room, **fields) for role in (prefill, decode))
     completions(first)
     return completions(second)
 
@@ -73,19 +73,21 @@ def run_in_opposite_orders(prefills, decodes, prompts, at_once, **fields):
 
 
 def cancel_at_random(prefill, decode, prompts, latest):
-    """Start a pair for each prompt, and cancel or abort one leg or both within `latest` seconds."""
+    """Start a pair for each prompt, and cancel or abort one worker or both within `latest` seconds."""
 
     def one(number):
         chance, room = random.Random(number), new_room(prefill)
-        legs = chance.sample([prefill, decode], 2)
-        started = [role.start(prompts[number], room=room, stream=number % 2 == 0) for role in legs]
-        for role, call in list(zip(legs, started, strict=True))[: chance.choice([1, 2, 2, 2])]:
+        workers = chance.sample([prefill, decode], 2)
+        started = [
+            worker.start(prompts[number], room=room, stream=number % 2 == 0) for worker in workers
+        ]
+        for worker, call in list(zip(workers, started, strict=True))[: chance.choice([1, 2, 2, 2])]:
             time.sleep(latest * chance.random() ** 3)
             if chance.random() < 0.5:
                 call.cancel()
             else:
                 call.initial_metadata()
-                role.ask("Abort", request_id=f"room-{room[1]}")
+                worker.ask("Abort", request_id=f"room-{room[1]}")
         return started
 
     with ThreadPoolExecutor(8) as pool:

@@ -1,4 +1,4 @@
-"""The engine thread's work: propose, schedule, run, accept and publish, one step at a time."""
+"""The engine thread's work: draft, schedule, run, verify and report, one step at a time."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _FREE_MEMORY = "Free some memory on the device."
 
 
 class EngineCore:
-    """Everything that the engine thread owns. `on_end` is told of each sample that leaves."""
+    """Owns the scheduler, the model runner and the open requests, on the engine thread."""
 
     def __init__(
         self,
@@ -49,8 +49,8 @@ class EngineCore:
         self.scheduler = Scheduler(self.pool, sizes.step, cache.grow_slots)
         self.groups: dict[OutputQueue, SequenceGroup] = {}
         self.totals: Counter[str] = Counter()
-        self.rewindable = all(part.per == "page" for part in model.cache_specs)
-        self.drafter = drafter if self.rewindable else None
+        self.is_hybrid = any(spec.per == "slot" for spec in model.cache_specs)
+        self.drafter = drafter
         self.transfers = KVTransfers(self.scheduler, cache, self.totals)
         self._prefix_cache = settings.prefix_cache
         self._on_end = on_end
@@ -67,7 +67,7 @@ class EngineCore:
     def accept(self, request: EngineRequest, output_queue: OutputQueue) -> SequenceGroup:
         """Take on a request. It runs once it is given to `enqueue`."""
         group = self.groups[output_queue] = SequenceGroup(request, output_queue, self._prefix_cache)
-        if not self.rewindable:
+        if self.is_hybrid:
             group.cache_salt = None
         context = self.scheduler.limits.max_model_len
         for index in range(request.sampling.n):
@@ -93,7 +93,7 @@ class EngineCore:
         self._to_wake.append(output_queue)
 
     def step(self) -> None:
-        """Launch a step. Where steps overlap, it runs on while the one before is published."""
+        """Launch a step. Where steps overlap, it runs on while the one before is reported."""
         self.runner.host_io.attach()
         self._expire()
         arrived = self._place_remote_prefills()
@@ -185,7 +185,7 @@ class EngineCore:
         logger.warning("Out of memory in a step of %d tokens: going on with %d.", rows, rows // 2)
         self.runner.replayer.clear()
         # Writing a page twice is harmless, but recurrent state may have moved on.
-        self.scheduler.undo_step(keep_running=self.rewindable)
+        self.scheduler.undo_step(keep_running=not self.is_hybrid)
         self.scheduler.shrink_steps(rows // 2)
 
     def _fail_step(self, plan: Iterable[ScheduledSeq], error: Exception) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import logging
 import os
 import queue
@@ -17,10 +16,8 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from ..errors import (
-    ContextLengthError,
     EngineAsleepError,
     EngineClosedError,
-    InvalidRequestError,
     LLMError,
     QueueFullError,
 )
@@ -33,7 +30,7 @@ from .limits import PAGE_SIZE
 from .loader.load import LoadedModel
 from .output_queue import OutputQueue, wake
 from .scheduler.page_pool import CacheListener
-from .sizing import Sizes
+from .sizing import Sizes, check_request_fits
 from .sleep import SleepMode
 from .types import EngineRequest, LocalPrefixHit
 from .weight_sync import WeightUpdater
@@ -41,12 +38,12 @@ from .weight_sync import WeightUpdater
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# A user's function may hold the thread for ever; closing must not.
+# A user's function may block the engine thread for ever, so `close` waits only this long for it.
 _JOIN_SECONDS = 30
 
 
 class Engine:
-    """Every method may be called from any thread."""
+    """The thread-safe front of an `EngineCore`. Every method may be called from any thread."""
 
     def __init__(
         self,
@@ -75,11 +72,10 @@ class Engine:
         self._closed_because: str | None = None
         self._pid = os.getpid()
         self._core: EngineCore | None = EngineCore(model, sizes, settings, drafter, self._forget)
-        # Only now: building the loop tries the kernels, and may fall back.
+        # Building the core tests the kernels and may fall back, so the name is read after it.
         self.backend = model.ops.name
         self._last_stats = Stats(0, 0, 0, 0, self.backend)
-        digests, variant = loaded.info.weight_digests, _variant(loaded, settings)
-        self._updater = WeightUpdater(model.weights, digests, variant, self.fail)
+        self._updater = WeightUpdater(loaded, settings, self.fail)
         self._sleep_mode = SleepMode(self._updater)
         self._sleeps: set[Future[None]] = set()  # Those that no wake or cancel has undone.
         self._thread = threading.Thread(target=self._serve, name="inproc-llm", daemon=True)
@@ -124,7 +120,7 @@ class Engine:
     ) -> OutputQueue:
         """Queue a request. A `paced` caller bounds its own number, and is never refused for it.
 
-        Jobs with the same `private_salt` share their prefixes even with the prefix cache off.
+        Requests with the same `private_salt` share their prefixes even with the prefix cache off.
         """
         self.check_open()
         self.check_may_wait()
@@ -223,30 +219,8 @@ class Engine:
         self._updater.close()
 
     def check_fits(self, request: EngineRequest) -> None:
-        """Refuse a job that could not run even alone."""
-        length, sampling, sizes = len(request.prompt), request.sampling, self.sizes
-        if length == 0:
-            raise InvalidRequestError("The prompt is empty: give at least one token.")
-        needed = length + (sampling.max_tokens != 0)
-        if needed > sizes.step.max_model_len:
-            limit = (
-                f"the context is {sizes.max_context:,} tokens. Shorten the prompt."
-                if needed > sizes.max_context
-                else f"the KV cache holds {sizes.step.max_model_len:,} tokens. Shorten the prompt, or "
-                "raise kv_cache_tokens."
-            )
-            fault = (
-                "does not fit"
-                if length > sizes.step.max_model_len
-                else "leaves no room for a reply"
-            )
-            raise ContextLengthError(f"The prompt has {length:,} tokens and {fault}: {limit}")
-        for layer in sampling.hidden_states:
-            if not -self.layer_count - 1 <= layer <= self.layer_count:
-                raise InvalidRequestError(
-                    f"hidden_states has layer {layer}, but this model's run from 0 (the "
-                    f"embeddings) to {self.layer_count}, or back from -1."
-                )
+        """Refuse a request that could not run even alone."""
+        check_request_fits(request, self.sizes, self.layer_count)
 
     def _call(
         self,
@@ -282,7 +256,7 @@ class Engine:
             self.asleep = bool(self._sleeps)
 
     def _abort(self, output_queue: OutputQueue) -> None:
-        self._inbox.put(lambda barrier: barrier.core.drop(output_queue))
+        self._inbox.put(lambda barrier: barrier.abort(output_queue))
 
     def _forget(self, output_queue: OutputQueue) -> None:
         with self._lock:
@@ -310,7 +284,7 @@ class Engine:
         assert self._core is not None
         try:
             with torch.no_grad():
-                self._work(DrainBarrier(self._core))
+                self._work(self._core)
         except BaseException as error:
             logger.error("The engine has failed.", exc_info=error)
             self.fail(f"The engine has failed, and must be loaded again: {error!r}")
@@ -324,23 +298,25 @@ class Engine:
         with self._lock:
             self._core = None
         try:
-            core.wake_callers()  # Of requests that finished in the step that failed.
+            # Some requests may have finished in the step that failed, and their readers still wait.
+            core.wake_callers()
             core.runner.host_io.wait()
             for output_queue in list(core.groups):
                 core.drop(output_queue)
         except Exception:
             logger.exception("The engine did not stop cleanly.")
-        # The traceback of an error in a user's function holds this thread's frames, and the loop.
+        # The traceback of an error in a user's function holds this thread's frames, and through
+        # them the core. Emptying the core frees the weights even so.
         vars(core).clear()
 
-    def _work(self, barrier: DrainBarrier) -> None:
-        core, inbox = barrier.core, self._inbox
+    def _work(self, core: EngineCore) -> None:
+        barrier, inbox = DrainBarrier(core), self._inbox
         while not self.closed:
             if not core.has_work:
                 self.busy_since = None
                 inbox.get()(barrier)
             self.busy_since = time.monotonic()
-            # Only what is there now, so that a flood of requests cannot hold off the step.
+            # Take only what is in the inbox now, so that a flood of requests cannot delay the step.
             for _ in range(inbox.qsize()):
                 inbox.get()(barrier)
             barrier.open_if_drained()
@@ -348,10 +324,3 @@ class Engine:
                 core.step()
                 barrier.open_if_drained()
             core.wake_callers()
-
-
-def _variant(loaded: LoadedModel, settings: Settings) -> str:
-    """What, besides their values, decides how the weights answer."""
-    config = loaded.info.config.get_text_config()
-    rotary = json.dumps(getattr(config, "rope_parameters", None), sort_keys=True, default=str)
-    return f"{config.model_type} {rotary} {loaded.model.ops.dtype} {settings.quantize}"

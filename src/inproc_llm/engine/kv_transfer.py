@@ -1,7 +1,7 @@
 """The engine's side of moving a prompt's cache to another engine.
 
-What travels lies in host memory. So a request that waits for its peer holds no page and no slot,
-and two engines cannot keep from each other what each needs to go on.
+A cache in transit lies in host memory. So a request that waits for its peer holds no page and no
+slot, and two engines cannot deadlock by each holding memory that the other needs.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 class KVTransfers:
-    """Lives on the engine thread, and listens to the page pool."""
+    """Exports and imports prompts' KV caches, on the engine thread."""
 
     def __init__(self, scheduler: Scheduler, cache: KVCache, totals: Counter[str]) -> None:
         self._scheduler = scheduler
@@ -122,14 +122,14 @@ class KVTransfers:
 
 
 class _EvictionSaver:
-    """Saves promised pages as they are evicted, which is before anything overwrites them."""
+    """Copies a `LocalPrefixHit`'s pages to the host as they are evicted, before they are reused."""
 
     def __init__(self, cache: KVCache) -> None:
         self._cache = cache
         self.reserved: weakref.WeakValueDictionary[bytes, ReservedPage]
         self.reserved = weakref.WeakValueDictionary()
         self.epoch = 0
-        """Rises when promises are broken."""
+        """Rises when pages are lost, which makes every earlier `LocalPrefixHit` invalid."""
 
     def read(self, page: int) -> list[Tensor]:
         return [_read(tensor, [page]) for tensor in self._cache.tensors]

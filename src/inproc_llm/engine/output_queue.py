@@ -1,4 +1,4 @@
-"""Hands a request's updates from the engine thread to a caller on any thread or event loop."""
+"""Hands a request's outputs from the engine thread to a caller on any thread or event loop."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .types import EngineOutput
 
 
 class OutputQueue:
-    """One request's updates, for one reader. It belongs to no event loop."""
+    """One request's outputs, for one reader. It belongs to no event loop."""
 
     def __init__(self, timeout: float | None, on_abort: Callable[[OutputQueue], None]) -> None:
         self.submitted_at = time.monotonic()
@@ -39,14 +39,14 @@ class OutputQueue:
         return TimeoutError(f"The request did not finish within timeout={self.timeout:g} seconds.")
 
     def abort(self, error: BaseException | None = None) -> None:
-        """Stop all samples. Harmless once ended. A reader gets `error`, or finds the end."""
+        """Stop all samples, unless they have ended. A reader gets `error`, or finds the end."""
         if not self.ended:
             self.end(error)
             self._on_abort(self)
             wake([self])
 
     async def receive(self) -> list[EngineOutput]:
-        """Wait for updates. Empty at the end. Cancelling the wait aborts the request."""
+        """Wait for outputs. Empty at the end. Cancelling the wait aborts the request."""
         loop = asyncio.get_running_loop()
         while (outputs := self._take()) is None:
             self._waiter = future = loop.create_future()
@@ -86,13 +86,14 @@ class OutputQueue:
         # The engine checks deadlines too, but only between steps, and a step can be long.
         if self._seconds_left() == 0:
             self.abort(self.timeout_error())
-        ended = self.ended  # Read first: updates may still arrive until it is set.
+        ended = self.ended  # Outputs may arrive until this is set, so it is read before them.
         if self._outputs:
             return [self._outputs.popleft() for _ in range(len(self._outputs))]
         if ended and self._error is not None:
             try:
                 raise self._error
-            finally:  # Kept, it would hold the caller's frames in a cycle through its traceback.
+            finally:
+                # If the error were kept, its traceback would hold the caller's frames in a cycle.
                 self._error = None
         return [] if ended else None
 

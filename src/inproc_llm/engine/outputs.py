@@ -1,4 +1,4 @@
-"""Accounts for a step that has run, and words what its callers are told."""
+"""Updates the counters after a step, and builds each request's output."""
 
 from __future__ import annotations
 

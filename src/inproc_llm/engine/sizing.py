@@ -1,4 +1,4 @@
-"""Turns the user's settings and the memory at hand into the engine's sizes."""
+"""Chooses the engine's sizes from the settings and the free memory, and checks requests by them."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 import torch
 
-from ..errors import ModelLoadError
+from ..errors import ContextLengthError, InvalidRequestError, ModelLoadError
 from ..settings import Settings
 from .limits import PAGE_SIZE, StepLimits, pages_for
 from .memory import available_bytes, format_bytes
 from .models.base import Model
+from .types import EngineRequest
 
-# Slots are numbered in 32 bits.
+# A token's position in the KV cache must fit in an int32.
 _MAX_PAGES = 2**31 // PAGE_SIZE - 2
 _DRAFT_OUTPUTS = 256
 _STATE_SHARE = 0.5
@@ -80,3 +81,27 @@ def _entries_that_fit(
             entry_bytes[part.device] += part.entry_bytes
     fits = (int(room[device] * share) // size for device, size in entry_bytes.items())
     return max(min([_MAX_PAGES, *fits]), 0)
+
+
+def check_request_fits(request: EngineRequest, sizes: Sizes, layer_count: int) -> None:
+    length, sampling = len(request.prompt), request.sampling
+    if length == 0:
+        raise InvalidRequestError("The prompt is empty: give at least one token.")
+    needed = length + (sampling.max_tokens != 0)
+    if needed > sizes.step.max_model_len:
+        limit = (
+            f"the context is {sizes.max_context:,} tokens. Shorten the prompt."
+            if needed > sizes.max_context
+            else f"the KV cache holds {sizes.step.max_model_len:,} tokens. Shorten the prompt, "
+            "or raise kv_cache_tokens."
+        )
+        fault = (
+            "does not fit" if length > sizes.step.max_model_len else "leaves no room for a reply"
+        )
+        raise ContextLengthError(f"The prompt has {length:,} tokens and {fault}: {limit}")
+    for layer in sampling.hidden_states:
+        if not -layer_count - 1 <= layer <= layer_count:
+            raise InvalidRequestError(
+                f"hidden_states has layer {layer}, but this model's run from 0 (the "
+                f"embeddings) to {layer_count}, or back from -1."
+            )

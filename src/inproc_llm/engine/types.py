@@ -32,7 +32,7 @@ class EngineRequest:
     What lies before it may come from the prefix cache.
     """
     exports_cache: bool = False
-    """Hand over the prompt's cache in the outcome. `max_tokens` must be 1."""
+    """Hand over the prompt's cache in `FinishInfo`. `max_tokens` must be 1."""
     remote_prefill: RemotePrefill | None = None
     """The prompt's cache and first tokens, from another engine."""
 
@@ -64,7 +64,7 @@ class FinishInfo:
 
 @dataclass(slots=True)
 class EngineOutput:
-    """New tokens of one sample. Its last update has the outcome."""
+    """New tokens of one sample. Its last output has the `finish_info`."""
 
     sample: int
     token_ids: list[int]
@@ -83,7 +83,7 @@ class ReservedPage:
 class LocalPrefixHit:
     """A prompt's first pages, which this engine has and need not fetch.
 
-    They are not held. One that is evicted while the promise exists is copied to the host first.
+    The pages are not held. One that is evicted while this object lives is first copied to the host.
     """
 
     pages: list[ReservedPage]
@@ -96,7 +96,7 @@ class RemotePrefill:
 
     local_hit: LocalPrefixHit | None
     entries: list[bytearray]
-    """For each part of the cache: the pages after the promised ones, or the state."""
+    """For each part of the cache: the pages after those of `local_hit`, or the state."""
     first_tokens: list[tuple[int, RawLogprob | None]]
     is_current: Callable[[], bool]
     """Whether this engine still has the weights that it was made with."""

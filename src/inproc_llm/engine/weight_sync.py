@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import hashlib
+import json
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -12,8 +13,10 @@ import torch
 from torch import Tensor
 
 from ..errors import InvalidRequestError
+from ..settings import Settings
 from ..utils import checks
 from .loader.fingerprint import tensor_digest
+from .loader.load import LoadedModel
 from .models.weights import Weights
 
 
@@ -24,17 +27,12 @@ class WeightUpdater:
     """
 
     def __init__(
-        self,
-        weights: Weights,
-        digests: Mapping[str, bytes],
-        variant: str,
-        on_failure: Callable[[str], None],
+        self, loaded: LoadedModel, settings: Settings, on_failure: Callable[[str], None]
     ) -> None:
-        """`digests` has a hash for each weight. `variant` names what else makes equal weights
-        answer differently, such as the dtype. `on_failure` is told when a write fails midway."""
-        self._weights: Weights | None = weights
-        self._digests = dict(digests)
-        self._variant = variant
+        """`on_failure` is called with the reason when a write fails midway."""
+        self._weights: Weights | None = loaded.model.weights
+        self._digests = dict(loaded.info.weight_digests)
+        self._variant = _variant(loaded, settings)
         self._on_failure = on_failure
         self._deferred: list[dict[str, Tensor]] = []
         self.weights_id = self._identify()
@@ -121,3 +119,10 @@ def _wait_for(tensors: Iterable[Tensor]) -> None:
     """Wait for this thread's work on their GPUs. The engine and its callers have a stream each."""
     for device in {tensor.device for tensor in tensors if getattr(tensor, "is_cuda", False)}:
         torch.cuda.current_stream(device).synchronize()
+
+
+def _variant(loaded: LoadedModel, settings: Settings) -> str:
+    """What, besides their values, decides how the weights answer."""
+    config = loaded.info.config.get_text_config()
+    rotary = json.dumps(getattr(config, "rope_parameters", None), sort_keys=True, default=str)
+    return f"{config.model_type} {rotary} {loaded.model.ops.dtype} {settings.quantize}"

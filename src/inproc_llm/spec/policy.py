@@ -24,6 +24,7 @@ _ROW_OVERHEAD = 0.04
 # Waiting for a step's tokens leaves the device idle while the host plans the next.
 _WORTH_LOSING_OVERLAP = 1.2
 _STEPS_BETWEEN_PROBES = 64
+# After a plan with no gain, drafting is skipped for the batch size divided by this many steps.
 _SAMPLES_FOR_A_STEP_OF_REST = 6
 
 
@@ -81,7 +82,11 @@ class Policy:
             source.free_memory()
 
     def _row_price(self, rows: int) -> float:
-        """The tokens that one more row would cost a step of `rows` useful ones."""
+        """The acceptance probability at which one more draft token breaks even.
+
+        That is the share by which the token lengthens a step of `rows`, times the `rows` tokens
+        that the step makes, plus the token's cost outside the model.
+        """
         relative = self._cost.relative
         return rows * (relative(rows + 1) / relative(rows) - 1) + _ROW_OVERHEAD
 

@@ -136,7 +136,7 @@ def parse(format_name, chunks, cut_off):
     for chunk in chunks:
         parser.push(chunk)
     parser.close(cut_off=cut_off)
-    return parser.piece.text, parser.piece.reasoning, parser.piece.tool_calls
+    return parser.delta.text, parser.delta.reasoning, parser.delta.tool_calls
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_a_mixed_chunked_preempted_batch_matches_transformers(name, tmp_path, ma
 
 def test_the_documented_families_are_the_tested_ones():
     page = (Path(__file__).parents[3] / "docs" / "models.md").read_text()
-    rows = re.findall(r"^\|[^|]+\|([^|]+)\| (decoder|adapter) \|", page, re.MULTILINE)
+    rows = re.findall(r"^\|[^|]+\|([^|]+)\| (decoder|transformers) \|", page, re.MULTILINE)
     paths = {kind: path for kinds, path in rows for kind in re.findall(r"`(\w+)`", kinds)}
     assert {kind for kind in paths if paths[kind] == "decoder"} == set(MODEL_TYPES)
     assert paths.keys() >= TESTED

@@ -1,4 +1,4 @@
-"""`device_map`, and what a GPU needs of the adapter.
+"""`device_map`, and what a GPU needs of the transformers back end.
 
 The meta device stands in for a GPU: mixing it with the CPU raises, and so does reading it.
 """
@@ -108,10 +108,10 @@ def test_each_layer_runs_and_caches_on_its_own_device(model_type, meta_is_a_devi
     model = TransformersModel(meta_model, place(meta_model, SPLIT), ops, None)
     assert model.ops is ops[META]
     # Nothing can be copied back from the meta device, so the inputs start on the CPU.
-    run_trunk = model._run_trunk
+    run_decoder = model._run_decoder
     zero = torch.zeros(1, dtype=torch.int32)
     with monkeypatch.context() as patch:
-        patch.setattr(model, "_run_trunk", lambda *args: run_trunk(zero, zero, False))
+        patch.setattr(model, "_run_decoder", lambda *args: run_decoder(zero, zero, False))
         model.prepare(context=512)
     assert [part.device for part in model.cache_specs] == [CPU, META]
     assert not model.recordable

@@ -39,7 +39,7 @@ def assert_serves(llm, oracle, tolerance=1e-3):
         assert_greedy_matches(oracle, reply, tolerance)
 
 
-def through_adapter(monkeypatch):
+def through_transformers(monkeypatch):
     monkeypatch.setattr(load, "why_not_native", lambda config: "A test asks for it.")
 
 
@@ -83,7 +83,7 @@ def test_weights_are_updated_from_a_state_dict(name, tmp_path, make_llm):
     assert_serves(llm, oracle)
 
 
-def test_an_adapter_model_can_be_the_draft_model(tmp_path, make_llm):
+def test_a_transformers_model_can_be_the_draft_model(tmp_path, make_llm):
     oracle = CHECKPOINTS["gemma2"](tmp_path)
     llm = make_llm(tmp_path, speculate=DraftModel(tmp_path), draft_tokens=3)
     assert_serves(llm, oracle)
@@ -129,8 +129,8 @@ def test_longrope_has_one_set_of_frequencies_whatever_the_batch(max_context, tmp
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "qwen3_moe-windowed"])
-def test_the_adapter_also_runs_the_decoders_mixtures(name, tmp_path, make_llm, monkeypatch):
-    through_adapter(monkeypatch)
+def test_the_back_end_also_runs_the_decoders_mixtures(name, tmp_path, make_llm, monkeypatch):
+    through_transformers(monkeypatch)
     oracle = test_decoder.CHECKPOINTS[name](tmp_path)
     assert_serves(make_llm(tmp_path, **CROWDED), oracle)
 
@@ -314,7 +314,7 @@ def test_dropping_the_model_frees_its_weights_without_the_collector(tmp_path):
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 def test_the_comparison_at_load_passes_real_bfloat16_weights(backend, make_llm, monkeypatch):
     native = make_llm(SMOL).sync.chat("What is the capital of France?", max_tokens=7)
-    through_adapter(monkeypatch)
+    through_transformers(monkeypatch)
     monkeypatch.setattr("inproc_llm.engine.models.transformers_backend.model.TESTED", frozenset())
     reply = make_llm(SMOL, backend=backend).sync.chat(native.messages[:-1], max_tokens=7)
     assert reply.text == native.text

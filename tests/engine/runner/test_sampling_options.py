@@ -94,13 +94,13 @@ def assert_drawn_from(samples, probabilities):
     ids=str,
 )
 def test_greedy_with_penalties_and_bias_is_transformers(llm, tiny_oracle, options):
-    plain, needs_logit_processing = together(
+    plain, edited = together(
         llm, [llm.generate(PROMPT, max_tokens=60, **given) for given in ({}, options)]
     )
-    expected = distributions(tiny_oracle, needs_logit_processing.token_ids, options).argmax(-1)
-    assert needs_logit_processing.token_ids == expected[:-1].tolist() != plain.token_ids
+    expected = distributions(tiny_oracle, edited.token_ids, options).argmax(-1)
+    assert edited.token_ids == expected[:-1].tolist() != plain.token_ids
     if "min_tokens" in options:
-        assert (len(needs_logit_processing.token_ids), needs_logit_processing.finish_reason) == (
+        assert (len(edited.token_ids), edited.finish_reason) == (
             options["min_tokens"] + 1,
             "stop",
         )

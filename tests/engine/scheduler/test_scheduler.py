@@ -185,5 +185,5 @@ TestScheduling.settings = settings(max_examples=150, stateful_step_count=25)
 
 
 def test_the_scheduler_needs_no_torch():
-    code = "import sys, inproc_llm.engine.scheduler; sys.exit('torch' in sys.modules)"
+    code = "import sys, inproc_llm.engine.scheduler.scheduler; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -167,17 +167,17 @@ def test_cancelling_or_aborting_a_finished_prefill_keeps_its_parcel(pair, protoc
 
 @pytest.mark.parametrize("slow", [0, 1], ids=["prefill", "decode"])
 def test_a_busy_peer_is_waited_for_with_no_slot_held(pair, lose_patience, slow):
-    legs = pair()
-    room = new_room(legs[0])
-    with held(legs[slow].llm):
+    workers = pair()
+    room = new_room(workers[0])
+    with held(workers[slow].llm):
         lose_patience()
-        started = [role.start(PROMPT, room=room) for role in legs]
+        started = [worker.start(PROMPT, room=room) for worker in workers]
         assert not any(next(call).chunk.token_ids for call in started)
         time.sleep(calls.STALL_SECONDS + 0.5)
-        stats = legs[1 - slow].llm.stats()
+        stats = workers[1 - slow].llm.stats()
         assert (stats.running, stats.kv_tokens_used) == (0, 0)
     assert all(map(completions, started))
-    stats = legs[1].llm.stats()
+    stats = workers[1].llm.stats()
     assert (stats.transfer_fallbacks, stats.transferred_tokens) == (0, 37)
 
 
@@ -185,10 +185,10 @@ def test_a_pair_speaks_while_a_slow_grammar_compiles(pair, monkeypatch):
     compiled, read = threading.Event(), service.read_generate
     monkeypatch.setattr(service, "_SILENT_SECONDS", 0.01)
     monkeypatch.setattr(service, "read_generate", lambda *given: compiled.wait() and read(*given))
-    legs = pair()
-    room = new_room(legs[0])
+    workers = pair()
+    room = new_room(workers[0])
     try:
-        started = [role.start(PROMPT, room=room, regex="a{9}") for role in legs]
+        started = [worker.start(PROMPT, room=room, regex="a{9}") for worker in workers]
         assert all(next(call).HasField("chunk") for call in started)
     finally:
         compiled.set()

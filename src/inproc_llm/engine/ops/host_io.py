@@ -15,7 +15,7 @@ from .reference.ops import Ops
 
 
 class HostIO:
-    """For a device whose calls return when their work is done."""
+    """Uploads inputs and downloads results, for a device whose calls block until they are done."""
 
     overlaps = False
     """Whether a step may be launched while the one before is still running."""
@@ -46,10 +46,10 @@ class HostIO:
 
 
 class DeviceEvent(Protocol):
-    """A place in a `DeviceStream`."""
+    """A place in a `DeviceStream`, as a CUDA event is."""
 
     def set(self) -> None:
-        """Move it behind all that is in the queue now."""
+        """Record the event after all the work that is now in the stream."""
 
     def wait(self) -> None:
         """Return once the device has passed it; at once if it was never set."""

@@ -22,25 +22,28 @@ EXPERT_ALIGNMENT = 32
 
 @dataclass(frozen=True)
 class ForwardBatch:
-    """The layout of a step, in int32 tensors. Sequences lie end to end, a row a token.
+    """The layout of a step, in int32 tensors. Sequences lie end to end, with a row for each token.
 
     Unused sequence entries have no rows. Rows past the last sequence are padding: they have
     position 0 and write to page 0, which no sequence owns.
     """
 
     token_ids: Tensor
+    """`[num_tokens]`"""
     positions: Tensor
+    """`[num_tokens]`"""
     slot_mapping: Tensor
-    """Where each row's keys and values go: `page * PAGE_SIZE + offset`."""
+    """`[num_tokens]`: where each token's keys and values go: `page * PAGE_SIZE + offset`."""
     query_start_loc: Tensor
-    """Sequence `s` has the rows from `query_start_loc[s]` to `query_start_loc[s + 1]`."""
+    """`[max_num_seqs + 1]`: sequence `s` has the rows from entry `s` to entry `s + 1`."""
     seq_lens: Tensor
-    """Tokens in each sequence, this step's included."""
+    """`[max_num_seqs]`: the tokens in each sequence, this step's included."""
     state_indices: Tensor
-    """Each sequence's place in the caches of recurrent layers. Slot 0 is for padding."""
+    """`[max_num_seqs]`: each sequence's slot in the recurrent states. Slot 0 is for padding."""
     kv_indptr: Tensor
-    """Where each sequence's pages begin in `kv_indices`."""
+    """`[max_num_seqs]`: where each sequence's page table begins in `kv_indices`."""
     kv_indices: Tensor
+    """The page tables of all sequences."""
 
 
 @dataclass(frozen=True)

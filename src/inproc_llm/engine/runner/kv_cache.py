@@ -10,9 +10,9 @@ from torch import Tensor
 from ..memory import available_bytes, is_out_of_memory, reserve
 from ..models.base import CacheSpec
 
-# Each move voids the recordings, so the first is a long one.
+# Growing changes addresses and invalidates CUDA graphs, so the first growth is a large one.
 _FIRST_SIZE = {"page": 256, "slot": 4}
-# Growth leaves this much, or no step could run.
+# Growth leaves this much memory free for a step's activations.
 _SPARE_BYTES = 256 * 2**20
 
 
@@ -125,6 +125,6 @@ class KVCache:
         return True
 
     def _return_memory(self) -> None:
-        """torch would keep the old blocks for this stream, where nobody else can have them."""
+        """Empty torch's allocator cache, which would keep the old blocks for this stream alone."""
         if any(part.device.type == "cuda" for part in self.parts):
             torch.cuda.empty_cache()

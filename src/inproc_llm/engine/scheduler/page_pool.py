@@ -15,14 +15,14 @@ PUBLIC_SALT = b""
 
 
 def hash_page(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full page together with everything before it."""
+    """The hash of a full page, which through `parent` covers every token before it too."""
     return hashlib.blake2b(parent + array("i", tokens).tobytes(), digest_size=16).digest()
 
 
 def extend_page_hashes(
     page_hashes: list[bytes], salt: bytes, tokens: Sequence[int], pages: int
 ) -> None:
-    """Go on naming the pages of `tokens`, until `page_hashes` has that many."""
+    """Hash further pages of `tokens`, until `page_hashes` has that many."""
     for start in range(len(page_hashes) * PAGE_SIZE, pages * PAGE_SIZE, PAGE_SIZE):
         parent = page_hashes[-1] if page_hashes else salt
         page_hashes.append(hash_page(parent, tokens[start : start + PAGE_SIZE]))
@@ -55,7 +55,9 @@ class _Directory:
 
 
 class PagePool:
-    """Pages 1 to `ceiling`. One that nobody holds keeps its prefix until its room is needed.
+    """Allocates pages 1 to `ceiling`, with reference counts, and is the prefix cache.
+
+    A page that nobody holds keeps its prefix until it is evicted, least recently used first.
 
     `grow(count)` asks for memory behind that many pages and returns how many have it. The pool
     grows for live sequences, and to keep up to `idle_allowance` cached pages.
@@ -109,7 +111,7 @@ class PagePool:
             self._ref_counts[page] = self._ref_counts.get(page, 0) + 1
 
     def release(self, pages: Sequence[int]) -> None:
-        # Tails first, so that they are evicted before the pages that they depend on.
+        # Later pages are released first, so that they are evicted before the pages they depend on.
         for page in reversed(pages):
             if self._ref_counts[page] > 1:
                 self._ref_counts[page] -= 1

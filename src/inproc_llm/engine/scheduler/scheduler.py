@@ -1,4 +1,4 @@
-"""Decides what each step runs. There are no phases: a sequence owes tokens, and gets some."""
+"""Continuous batching with chunked prefill: prefill, decode and draft tokens share one budget."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ _new_chunk = partial(tuple.__new__, ScheduledSeq)
 
 
 class Scheduler:
-    """`grow_slots(count)` asks for state behind that many slots and returns how many have it."""
+    """Chooses each step's tokens, and gives sequences their slots and pages."""
 
     def __init__(
         self, pool: PagePool, limits: StepLimits, grow_slots: Callable[[int], int]
@@ -129,8 +129,8 @@ class Scheduler:
     def schedule_ahead(self, in_flight: Iterable[ScheduledSeq]) -> list[ScheduledSeq]:
         """As `schedule`, while the plan before, which has no drafts, is not yet committed.
 
-        Each of its samples is taken to go on. One that stops instead wastes a row, which writes
-        past its last published page, before anything of that page's next owner runs.
+        This assumes that no in-flight sequence hits EOS. If one does, its extra token writes KV to
+        a page that is not prefix-cached. Stream order puts that write before any reuse of the page.
         The plan is empty if it would take a preemption, which must wait for the real tokens.
         """
         presumed = []
@@ -176,7 +176,7 @@ class Scheduler:
     def undo_step(self, keep_running: bool = False) -> None:
         """After the latest plan failed midway, start everyone again, or only those it admitted.
 
-        The plan has published pages that it never wrote, and its newcomers may hold them.
+        The plan has prefix-cached pages that it never wrote, and its newcomers may hold them.
         """
         self.pool.forget_prefixes()
         for seq in reversed(self._admitted if keep_running else list(self.running)):

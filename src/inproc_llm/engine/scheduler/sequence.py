@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class SequenceGroup:
-    """A job that the engine has accepted, with its unfinished samples."""
+    """A request that the engine has accepted, with its unfinished samples."""
 
     def __init__(
         self, request: EngineRequest, output_queue: OutputQueue, prefix_cache: bool
@@ -33,7 +33,7 @@ class SequenceGroup:
             if request.sampling.seed is None
             else request.sampling.seed
         )
-        # Without the prefix cache, samples still share their prompt, under a root of their own.
+        # Without the prefix cache, samples still share their prompt, under a salt of their own.
         private_salt = os.urandom(16) if request.sampling.n > 1 else None
         self.cache_salt = PUBLIC_SALT if prefix_cache else private_salt
 
@@ -129,7 +129,7 @@ class Sequence:
         self.hidden_states: dict[int, list[Tensor]] = {n: [] for n in sampling.hidden_states}
         self.inspects = wants_prompt_logprobs or bool(self.hidden_states)
         self.inspected = request.inspect_from
-        """Positions before this need no inspection, or have had it."""
+        """The first position whose prompt logprobs or hidden states are not yet collected."""
         self.needs_host_sync = False
         """It needs more of a step than the sampled tokens, so the next step must wait."""
 

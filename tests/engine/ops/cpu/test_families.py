@@ -102,8 +102,8 @@ def new_experts(ops, format, hidden, inner, count=7, top_k=3, renormalize=True, 
     "settings",
     [
         {"format": "dense", "hidden": 37, "inner": 21},
-        {"format": "dense", "hidden": 70, "inner": 9, "renormalize": False, "active": 1},
-        {"format": "dense", "hidden": 33, "inner": 50, "active": 7, "limit": 0.7, "alpha": 1.7},
+        {"format": "dense", "hidden": 70, "inner": 9, "renormalize": False, "top_k": 1},
+        {"format": "dense", "hidden": 33, "inner": 50, "top_k": 7, "limit": 0.7, "alpha": 1.7},
         {"format": "int8", "hidden": 150, "inner": 131, "renormalize": False},
         {"format": "mxfp4", "hidden": 96, "inner": 160, "limit": 1.0, "alpha": 1.702},
     ],
@@ -140,7 +140,7 @@ def test_nan_router_logits_spoil_only_their_row(ops):
 
 def test_experts_that_do_not_fit_their_matrices_are_refused(ops):
     experts = new_experts(ops, "dense", 37, 21)
-    for wrong in ({"count": 14}, {"count": 6}, {"active": 8}):
+    for wrong in ({"count": 14}, {"count": 6}, {"top_k": 8}):
         changed = dataclasses.replace(experts, **wrong)
         with pytest.raises(ValueError, match=r"do not stack|Cannot choose"):
             ops.fused_moe(randn(2, 37), randn(2, changed.count), changed)
@@ -160,7 +160,7 @@ def recurrent_batch(chunks):
     starts = [0, *itertools.accumulate(end - start for _, start, end in chunks)]
     fields = dict.fromkeys((field.name for field in dataclasses.fields(ForwardBatch)), ints([]))
     fields["query_start_loc"] = ints(starts + starts[-1:] * 2)
-    fields["lengths"] = ints([end for _, _, end in chunks] + [0, 0])
+    fields["seq_lens"] = ints([end for _, _, end in chunks] + [0, 0])
     fields["state_indices"] = ints([slot for slot, _, _ in chunks] + [0, 0])
     return ForwardBatch(**fields)
 

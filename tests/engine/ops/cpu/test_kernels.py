@@ -108,12 +108,14 @@ def attend_in_steps(ops, heads, qkvs, step_tokens, seed):
         batch = ForwardBatch(
             token_ids=ints([0] * len(rows)),
             positions=ints([position for _, position in rows]),
-            slots=ints([tables[s][p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for s, p in rows]),
+            slot_mapping=ints(
+                [tables[s][p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for s, p in rows]
+            ),
             query_start_loc=ints([0, *counts, 0]).cumsum(0).int(),
-            lengths=ints([*(span.stop for span in spans.values()), 0]),
+            seq_lens=ints([*(span.stop for span in spans.values()), 0]),
             state_indices=ints([0] * (len(live) + 1)),
             kv_indptr=ints([0, *(len(tables[s]) for s in live)]).cumsum(0).int(),
-            pages=ints([page for s in live for page in tables[s]]),
+            kv_indices=ints([page for s in live for page in tables[s]]),
         )
         qkv = torch.stack([qkvs[s][position] for s, position in rows])
         angles = ops.rope_cos_sin(batch.positions, frequencies, 1.0)

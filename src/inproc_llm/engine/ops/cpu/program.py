@@ -52,7 +52,7 @@ class Recording:
 
 
 class CpuRuntime:
-    """A team of threads and the kernels of one instruction set."""
+    """A thread pool and the kernels of one instruction set."""
 
     def __init__(self, instruction_set: str | None = None, threads: int | None = None) -> None:
         available = instruction_sets()

@@ -37,13 +37,16 @@ class Capturer(Protocol):
 
 
 def bucket(rows: int) -> int:
-    """The least size that is recorded and holds `rows`: 1, 2, 4, 8s, then four to a doubling."""
+    """Round `rows` up to 1, 2, 4, a multiple of 8, or from 64 on one of four sizes a doubling."""
     step = 1 << (rows - 1).bit_length() if rows <= 8 else max(8, 1 << (rows - 1).bit_length() - 3)
     return -(-rows // step) * step
 
 
 class GraphReplayer:
-    """The first run of each size is an ordinary one, which also compiles its kernels."""
+    """A `Replayer` that captures a CUDA graph for each stage and padded size.
+
+    The first run of each size is an ordinary one, which also compiles its kernels.
+    """
 
     def __init__(self, capturer: Capturer) -> None:
         self._capturer = capturer

@@ -28,7 +28,7 @@ class CudaEvent:
             self._event.record(torch.cuda.current_stream(self._device))
 
     def wait(self) -> None:
-        if not self._event.query():  # Which keeps the GIL.
+        if not self._event.query():  # Unlike `synchronize`, `query` keeps the GIL.
             self._event.synchronize()
 
 
@@ -67,7 +67,7 @@ class CudaStream:
 
 
 class CudaCapturer:
-    """Unlike `torch.cuda.graph`, it does not wait for the whole device or collect garbage."""
+    """Captures CUDA graphs without the device-wide wait and the GC run of `torch.cuda.graph`."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

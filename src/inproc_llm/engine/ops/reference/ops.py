@@ -85,6 +85,7 @@ class Ops:
         return quantization.read(table, token_ids, self.dtype)
 
     def linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:
+        """From `[num_tokens, in_features]` to `[num_tokens, out_features]`."""
         if matrix.format == "dense":
             return F.linear(x, matrix.data, matrix.bias)
         return quantization.linear(x, matrix, 0, matrix.out_features)
@@ -117,27 +118,28 @@ class Ops:
         return moe.mix(x, router_logits, experts)
 
     def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: ForwardBatch) -> Tensor:
-        """SiLU of each column's convolution along its sequence, with `[taps, columns]` weights.
+        """A depthwise causal convolution of `[num_tokens, channels]` along each sequence, and SiLU.
 
-        The last tap is the row's own. `state` is `[slot_mapping, taps - 1, columns]`: each sequence's
-        latest inputs, oldest first, read as zero at position 0. Padding rows come out zero.
+        `weight` is `[taps, channels]`, and its last tap is the token's own. `state` is
+        `[num_slots, taps - 1, channels]`: each sequence's latest inputs, oldest first, which are
+        read as zero at position 0. Padding rows come out zero.
         """
         return delta.causal_conv(x, weight, state, batch)
 
     def delta_rule(
         self, qkv: Tensor, gates: Tensor, heads: DeltaParams, state: Tensor, batch: ForwardBatch
     ) -> Tensor:
-        """The gated delta rule along each sequence. A row of the result holds the value heads.
+        """The gated delta rule along each sequence, as `[num_tokens, value_heads * value_dim]`.
 
-        A row of `qkv` is the query heads, the key heads and the value heads; a row of `gates` is
-        each value head's write strength and then each one's step, before their activations.
-        `state` is `[slot_mapping, value_heads, key_dim, value_dim]` in float32, read as zero at position
+        A row of `qkv` is the query heads, the key heads and the value heads. A row of `gates` is
+        each value head's `beta` and then each one's `dt`, before their activations. `state` is
+        `[num_slots, value_heads, key_dim, value_dim]` in float32, and is read as zero at position
         0. Padding rows come out zero.
         """
         return delta.delta_rule(qkv, gates, heads, state, batch)
 
     def rope_cos_sin(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-        """For each position, its cosines and then its sines, in float32."""
+        """`[num_tokens, rotary_dim]` in float32: each position's cosines, and then its sines."""
         angles = positions[:, None].float() * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
 
@@ -169,7 +171,7 @@ class Ops:
     def attention(
         self, queries: Tensor, heads: AttentionParams, cache: Tensor, batch: ForwardBatch
     ) -> Tensor:
-        """Causal attention over the cached pages. Rows hold their heads end to end."""
+        """Causal attention of `[num_tokens, query_heads * head_dim]` over the paged KV cache."""
         out = torch.zeros_like(queries)
         starts, kv_indptr = batch.query_start_loc.tolist(), batch.kv_indptr.tolist()
         for sequence, length in enumerate(batch.seq_lens.tolist()):

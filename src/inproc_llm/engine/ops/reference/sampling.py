@@ -35,7 +35,7 @@ def _draw(logits: Tensor, settings: Tensor) -> Tensor:
     last = torch.where(top_p < 1, within_top_p.minimum(top_k - 1), top_k - 1)
     weights = ((logits - best) / temperature).exp()
     allowed = (logits >= ranked.gather(1, last)) & (weights >= min_p)
-    # Of exponential clocks that run at these rates, each is first with its token's probability.
+    # Gumbel-max sampling: `-log(noise)` is Gumbel noise, so this argmax draws from the weights.
     return torch.argmax(weights * allowed / _exponential_noise(settings, width), dim=-1)
 
 

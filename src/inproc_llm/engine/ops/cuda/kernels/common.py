@@ -16,15 +16,6 @@ MOST_REGISTERS = 255
 _WIDEN_PRODUCTS = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-def power_of_two(size: int) -> int:
-    """The least that holds `size`."""
-    return 1 << (size - 1).bit_length()
-
-
-def blocks(size: int, block: int) -> int:
-    return -(-size // block)
-
-
 @triton.jit
 def load_wide(pointers, mask):
     return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...types import DeltaParams, ForwardBatch
-from .common import OPTIONS, blocks, load_wide, power_of_two, silu
+from .common import OPTIONS, load_wide, silu
 
 _CONV_ROWS, _CONV_COLUMNS = 16, 128
 _STATE_COLUMNS = 16
@@ -17,9 +17,9 @@ _LENGTH_EPS = 1e-6
 def causal_conv(x: Tensor, weight: Tensor, state: Tensor, batch: ForwardBatch) -> Tensor:
     (rows, width), taps = x.shape, len(weight)
     out = torch.zeros_like(x)
-    _conv_kernel[min(rows, len(batch.seq_lens)), blocks(width, _CONV_COLUMNS)](
+    _conv_kernel[min(rows, len(batch.seq_lens)), triton.cdiv(width, _CONV_COLUMNS)](
         *(x, weight, state, out, batch.query_start_loc, batch.seq_lens, batch.state_indices),
-        *(width, taps, power_of_two(taps), _CONV_ROWS, _CONV_COLUMNS),
+        *(width, taps, triton.next_power_of_2(taps), _CONV_ROWS, _CONV_COLUMNS),
         **OPTIONS,
     )
     return out
@@ -75,14 +75,14 @@ def delta_rule(
 ) -> Tensor:
     rows = len(qkv)
     out = qkv.new_zeros(rows, heads.value_heads * heads.value_dim)
-    block_keys = power_of_two(heads.key_dim)
+    block_keys = triton.next_power_of_2(heads.key_dim)
     sequences = min(rows, len(batch.seq_lens))
-    _delta_kernel[sequences, heads.value_heads, blocks(heads.value_dim, _STATE_COLUMNS)](
+    _delta_kernel[sequences, heads.value_heads, triton.cdiv(heads.value_dim, _STATE_COLUMNS)](
         *(qkv, gates, heads.A_log, heads.dt_bias, state, out),
         *(batch.query_start_loc, batch.seq_lens, batch.state_indices),
         *(heads.key_heads, heads.value_heads, heads.key_dim, heads.value_dim),
         *(heads.key_dim**-0.5, _LENGTH_EPS, block_keys, _STATE_COLUMNS),
-        num_warps=blocks(block_keys, 128),  # Within a warp, the sums need no barrier.
+        num_warps=triton.cdiv(block_keys, 128),  # Within a warp, the sums need no barrier.
         **OPTIONS,
     )
     return out

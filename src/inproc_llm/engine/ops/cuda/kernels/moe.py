@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...types import Experts, LinearWeight
-from .common import INFINITY, OPTIONS, blocks, power_of_two, silu
+from .common import INFINITY, OPTIONS, silu
 from .quant_matmul import MOST_FLAT_ROWS, matmul, tiling
 
 _PAIRS_AT_ONCE = 1024
@@ -19,12 +19,12 @@ _PAIRS_AT_ONCE = 1024
 
 def fused_moe(x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
     (rows, hidden), count, top_k = x.shape, experts.count, experts.top_k
-    pairs, block_experts = rows * top_k, power_of_two(count)
+    pairs, block_experts = rows * top_k, triton.next_power_of_2(count)
     chosen = x.new_empty(pairs, dtype=torch.int32)
     shares = x.new_empty(pairs, dtype=torch.float32)
     _route_kernel[(rows,)](
         *(router_logits, chosen, shares),
-        *(count, top_k, experts.renormalize, block_experts, power_of_two(top_k)),
+        *(count, top_k, experts.renormalize, block_experts, triton.next_power_of_2(top_k)),
         num_warps=1,
         **OPTIONS,
     )
@@ -36,7 +36,7 @@ def fused_moe(x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         out = x.new_empty(pairs, outputs)
         constants = tiling(matrix, x, pairs <= count * MOST_FLAT_ROWS // 2)
         tiles = min(pairs, count + pairs // int(constants["BLOCK_ROWS"]))
-        _moe_matmul_kernel[tiles, blocks(outputs, int(constants["BLOCK_OUTPUTS"]))](
+        _moe_matmul_kernel[tiles, triton.cdiv(outputs, int(constants["BLOCK_OUTPUTS"]))](
             *(inputs, matrix.data, matrix.scales, matrix.bias, out, shares, members, counts, rows),
             *(count, top_k, block_experts, matrix.out_features // count, outputs),
             *(gated, experts.limit, experts.alpha),
@@ -98,7 +98,7 @@ def _moe_matmul_kernel(
     FORMAT: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr,
 ):  # fmt: skip
-    """If `GATED`, from rows to each pair's activations; else from those to its weighted result."""
+    """With `GATED`, the gate and up projections and the activation. Else the down projection."""
     tile, index = tl.program_id(0), tl.arange(0, BLOCK_EXPERTS)
     tiles = tl.cdiv(tl.load(counts + index, mask=index < EXPERTS, other=0), BLOCK_ROWS)
     before = tl.cumsum(tiles, 0) <= tile

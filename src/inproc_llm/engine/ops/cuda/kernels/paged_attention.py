@@ -2,8 +2,8 @@
 """Paged attention, for any mix of prompt, decode and draft rows.
 
 A program takes one KV head and a tile of one sequence's rows, with all the query heads that share
-that KV head. When a step has too few tiles to fill the card, each tile's keys are split between
-programs, and a second kernel merges their softmaxes.
+that KV head, and walks along the keys with an online softmax. When a step has too few tiles to fill
+the card, each tile's keys are split between programs (split-KV), and a second kernel merges them.
 """
 
 import math
@@ -15,7 +15,7 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from ...types import AttentionParams, ForwardBatch
-from .common import INFINITY, MOST_REGISTERS, OPTIONS, PAGE, dot, load_wide, power_of_two
+from .common import INFINITY, MOST_REGISTERS, OPTIONS, PAGE, dot, load_wide
 
 MOST_DECODE_ROWS = 512
 """A step of more rows is taken to be mostly prompts, and gets tall tiles."""
@@ -31,7 +31,7 @@ def split_count(rows: int, kv_heads: int) -> int:
 
 def _tiling(rows: int, group: int, block_dim: int, is_16_bit: bool) -> dict[str, int]:
     tall = rows > MOST_DECODE_ROWS and is_16_bit and block_dim <= 256
-    block_rows = max(min(2**14 // block_dim, 128) if tall else 16, power_of_two(group))
+    block_rows = max(min(2**14 // block_dim, 128) if tall else 16, triton.next_power_of_2(group))
     # Tiles of keys keep to 16 kB, so that two stages fit a consumer card's shared memory.
     block_keys = min(max(2**13 // block_dim, 16), 64) if is_16_bit else 16
     if tall and not cuda_capability_geq(9):  # Older cards multiply tiles from registers.
@@ -49,7 +49,7 @@ def attention(
     queries: Tensor, heads: AttentionParams, cache: Tensor, batch: ForwardBatch
 ) -> Tensor:
     rows, group = len(queries), heads.query_heads // heads.kv_heads
-    block_dim = max(power_of_two(heads.head_dim), 16)
+    block_dim = max(triton.next_power_of_2(heads.head_dim), 16)
     tiling = _tiling(rows, group, block_dim, is_16_bit=cache.itemsize == 2)
     sequences = min(rows, len(batch.seq_lens))
     splits = split_count(rows, heads.kv_heads)
@@ -83,7 +83,7 @@ def attention(
 
 @triton.jit
 def _find_sequence(query_start_loc, sequences, tile, TOKENS: tl.constexpr):
-    """Sequence `s` has the tiles from `query_start_loc[s] // TOKENS + s`, which leaves room for all."""
+    """The sequence `s` that owns a tile. Its tiles begin at `query_start_loc[s] // TOKENS + s`."""
     found = -1
     for first in range(0, sequences, _SEQUENCES_AT_ONCE):
         index = first + tl.arange(0, _SEQUENCES_AT_ONCE)
@@ -102,7 +102,7 @@ def _attention_kernel(
     BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
     TOKENS: tl.constexpr = BLOCK_ROWS // GROUP
-    # Last first: a prompt's later tiles take longest.
+    # Tiles run in reverse order, because a prompt's later tiles take longest.
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     token = tl.arange(0, BLOCK_ROWS) // GROUP
@@ -140,7 +140,8 @@ def _attention_kernel(
     stop = tl.minimum(stop, begin + share)
     own_pages = kv_indices + tl.load(kv_indptr + sequence)
 
-    # Scores are in base 2. A sink is a key with no value, and the first split counts it.
+    # Online softmax in base 2: `m_i` is the running maximum and `l_i` the running sum.
+    # A sink is a key with no value, and the first split counts it.
     m_i = tl.full([BLOCK_ROWS], -INFINITY, tl.float32)
     l_i = tl.zeros([BLOCK_ROWS], tl.float32)
     if sinks is not None:

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...types import GROUP_SIZES, LinearWeight
-from .common import OPTIONS, blocks, dot, load_wide
+from .common import OPTIONS, dot, load_wide
 
 MOST_FLAT_ROWS = 32
 """Up to this many rows, a product is bound by reading its weights, and gets flat, deep tiles."""
@@ -33,8 +33,8 @@ def linear(x: Tensor, matrix: LinearWeight) -> Tensor:
     rows = len(x)
     out = x.new_empty(rows, matrix.out_features)
     constants = tiling(matrix, x, rows <= MOST_FLAT_ROWS)
-    row_tiles = blocks(rows, int(constants["BLOCK_ROWS"]))
-    _linear_kernel[row_tiles, blocks(matrix.out_features, int(constants["BLOCK_OUTPUTS"]))](
+    row_tiles = triton.cdiv(rows, int(constants["BLOCK_ROWS"]))
+    _linear_kernel[row_tiles, triton.cdiv(matrix.out_features, int(constants["BLOCK_OUTPUTS"]))](
         x, matrix.data, matrix.scales, matrix.bias, out, rows, matrix.out_features, **constants
     )
     return out
@@ -60,7 +60,7 @@ def matmul(
     x, row, live, data, scales, bias, output, real,
     FORMAT: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The `live` of the rows `row` of `x`, times the `real` of a matrix's outputs `output`."""
+    """One tile of `x @ W.T`. `live` and `real` are the masks of its rows and its columns."""
     total = tl.zeros([row.shape[0], output.shape[0]], tl.float32)
     for first in range(0, INPUTS, BLOCK):
         column = first + tl.arange(0, BLOCK)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...types import AttentionParams, Norm
-from .common import MOST_REGISTERS, OPTIONS, PAGE, blocks, load_wide, power_of_two
+from .common import MOST_REGISTERS, OPTIONS, PAGE, load_wide
 
 _HEADS_AT_ONCE = 8
 
@@ -23,14 +23,14 @@ def rotate_and_cache(
     query_norm, key_norm = (
         [(norm.weight, norm.eps, norm.offset) for norm in norms] if norms else [(None, 0, 0)] * 2
     )
-    _rotate_kernel[len(qkv), blocks(heads.query_heads + 2 * heads.kv_heads, _HEADS_AT_ONCE)](
+    _rotate_kernel[len(qkv), triton.cdiv(heads.query_heads + 2 * heads.kv_heads, _HEADS_AT_ONCE)](
         *(qkv, angles, slot_mapping, queries, cache, *query_norm, *key_norm),
         QUERY_HEADS=heads.query_heads,
         KV_HEADS=heads.kv_heads,
         DIM=heads.head_dim,
         HALF=0 if angles is None else angles.shape[1] // 2,
         BLOCK_HEADS=_HEADS_AT_ONCE,
-        BLOCK_DIM=power_of_two(heads.head_dim),
+        BLOCK_DIM=triton.next_power_of_2(heads.head_dim),
         maxnreg=MOST_REGISTERS,
         **OPTIONS,
     )

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...types import Norm
-from .common import OPTIONS, blocks, load_wide, power_of_two, silu
+from .common import OPTIONS, load_wide, silu
 
 _COLUMNS = 1024
 
@@ -29,7 +29,7 @@ def _norm(
     x: Tensor, residual: Tensor | None, gate: Tensor | None, norm: Norm, out: Tensor, total: Tensor
 ) -> None:
     width = len(norm.weight)
-    block = power_of_two(width)
+    block = triton.next_power_of_2(width)
     _norm_kernel[(x.numel() // width,)](
         *(x, residual, gate, norm.weight, out, total),
         *(width, norm.eps, norm.offset, block),
@@ -61,7 +61,7 @@ def _norm_kernel(
 def silu_and_mul(gate_up: Tensor) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _activation_kernel[rows, blocks(width, _COLUMNS)](gate_up, out, width, _COLUMNS, **OPTIONS)
+    _activation_kernel[rows, triton.cdiv(width, _COLUMNS)](gate_up, out, width, _COLUMNS, **OPTIONS)
     return out
 
 
@@ -78,7 +78,7 @@ def _activation_kernel(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 def sigmoid_gate(x: Tensor, gate: Tensor, addend: Tensor | None = None) -> Tensor:
     rows, width = x.shape
     out = torch.empty_like(x)
-    _gate_kernel[rows, blocks(width, _COLUMNS)](
+    _gate_kernel[rows, triton.cdiv(width, _COLUMNS)](
         x, gate, addend, out, width, gate.shape[1] == 1, _COLUMNS, **OPTIONS
     )
     return out

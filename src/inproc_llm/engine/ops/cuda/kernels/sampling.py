@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...types import SAMPLE_ROW_WORDS
-from .common import INFINITY, OPTIONS, power_of_two
+from .common import INFINITY, OPTIONS
 
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 _MOST_LANES = 4096
@@ -22,8 +22,8 @@ def sample(logits: Tensor, settings: Tensor) -> Tensor:
     rows, width = logits.shape
     tokens = logits.new_empty(rows, dtype=torch.int32)
     # Rounded up, so that graphs of nearby sizes share one block of their pool.
-    lists = logits.new_empty(power_of_two(rows), width, dtype=torch.int32)
-    lanes = min(power_of_two(width), _MOST_LANES)
+    lists = logits.new_empty(triton.next_power_of_2(rows), width, dtype=torch.int32)
+    lanes = min(triton.next_power_of_2(width), _MOST_LANES)
     _sample_kernel[(rows,)](
         *(logits, settings, lists, tokens, width, SAMPLE_ROW_WORDS, lanes),
         num_warps=16,
