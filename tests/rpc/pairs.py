@@ -27,7 +27,7 @@ def new_room(prefill):
 def run_pair(prefill, decode, ids, **fields):
     """The completions of the decode worker."""
     room = new_room(prefill)
-    first, second = (worker.start(ids, room=room, **fields) for role in (prefill, decode))
+    first, second = (role.start(ids, room=room, **fields) for role in (prefill, decode))
     completions(first)
     return completions(second)
 
@@ -73,7 +73,7 @@ def run_in_opposite_orders(prefills, decodes, prompts, at_once, **fields):
 
 
 def cancel_at_random(prefill, decode, prompts, latest):
-    """Start a pair for each prompt, and cancel or abort one worker or both within `latest` seconds."""
+    """Start a pair for each prompt, and cancel or abort one or both calls within `latest` seconds."""
 
     def one(number):
         chance, room = random.Random(number), new_room(prefill)
