@@ -17,7 +17,7 @@ from inproc_llm.engine.loader.load import load_model
 from inproc_llm.engine.ops.cuda.graphs import Graph, GraphReplayer
 from inproc_llm.engine.ops.host_io import AsyncHostIO
 from inproc_llm.engine.output_queue import OutputQueue
-from inproc_llm.engine.runner import input_buffers, kv_cache
+from inproc_llm.engine.runner import kv_cache, model_runner
 from inproc_llm.engine.sizing import choose_sizes
 from inproc_llm.engine.types import EngineRequest
 from inproc_llm.options import SamplingParams
@@ -164,12 +164,15 @@ class Rig:
         settings = Settings(**{"kv_cache_tokens": 2048, "max_running": 8} | settings)
         self.gpu = gpu or contextlib.nullcontext()
         with self.gpu:
-            sizes = choose_sizes(model, 512, settings)
+            speculator = drafter and drafter.speculator
+            sizes = choose_sizes(model, 512, settings, speculator and speculator.model)
             self.core = EngineCore(model, sizes, settings, drafter, lambda output_queue: None)
 
     def submit(self, prompt, **sampling):
+        return self.submit_request(EngineRequest(prompt, SamplingParams(**sampling), stream=True))
+
+    def submit_request(self, request):
         output_queue = OutputQueue(None, self.core.drop)
-        request = EngineRequest(prompt, SamplingParams(**sampling), stream=True)
         self.core.enqueue(self.core.accept(request, output_queue))
         return output_queue
 
@@ -177,6 +180,7 @@ class Rig:
         with self.gpu, torch.no_grad():
             for _ in range(count):
                 self.core.step()
+                self.core.wake_callers()
 
     def drain(self):
         while self.core.has_work:
@@ -195,22 +199,38 @@ def tokens_of(updates, sample=0):
     return [token for update in updates if update.sample == sample for token in update.token_ids]
 
 
-def put_on_gpu(model, patch, fused=True):
+def _nothing(*arguments):
+    return None
+
+
+def _batch_like(prompt_ids, schedule, *others):
+    return (*[prompt_ids] * 3, *[schedule[0, 1:]] * 2)
+
+
+# The reference operations that read the host, each with the shape of its result.
+_KERNELS = {
+    "attention": lambda queries, *_: queries,
+    "prepare_inputs": _batch_like,
+    "edit_logits": lambda logits, *_: logits.float(),
+    "sample": lambda logits, settings, *_: settings[:, 0].clone(),
+    **dict.fromkeys(("scatter", "fill_rows", "logprobs", "verify", "append_drafts"), _nothing),
+}
+
+
+def put_on_gpu(model, patch, fused=True, draft_model=None):
     """Give `model` overlapped steps, graphs, and a cache that moves, with NaN in unused pages.
 
     With `fused`, the reference operations that read the host count as kernels, which do not.
     """
-    gpu, ops = PretendGpu(), model.ops
-    patch.setattr(
-        input_buffers, "select_host_io", lambda ops, *sizes: AsyncHostIO(ops, gpu, *sizes)
-    )
+    gpu = PretendGpu()
+    patch.setattr(model_runner, "select_host_io", lambda device: AsyncHostIO(device, gpu))
     patch.setattr(kv_cache, "grows_by_copying", lambda device: True)
     patch.setattr(kv_cache, "_FIRST_SIZE", {"page": 4, "slot": 1})
     patch.setattr(torch.Tensor, "new_empty", _new_poisoned)
-    patch.setattr(ops, "new_replayer", lambda: GraphReplayer(gpu))
-    if fused:
-        patch.setattr(ops, "attention", gpu.kernel(ops.attention, lambda queries, *_: queries))
-        patch.setattr(ops, "sample", gpu.kernel(ops.sample, lambda _, rows: rows[:, 0].clone()))
+    for ops in [own.ops for own in (model, draft_model) if own is not None]:
+        patch.setattr(ops, "new_replayer", lambda: GraphReplayer(gpu))
+        for name, like in _KERNELS.items() if fused else ():
+            patch.setattr(ops, name, gpu.kernel(getattr(ops, name), like))
     return gpu
 
 

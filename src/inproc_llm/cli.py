@@ -24,6 +24,7 @@ _COUNTS = (
     "max_waiting",
     "max_batch_tokens",
     "draft_tokens",
+    "seed",
 )
 _TEXTS = ("device", "device_map", "dtype", "quantize", "backend", "revision")
 _WORKER = ("host", "port", "protocol", "role", "requests_per_second", "prefill_hosts")

@@ -194,7 +194,7 @@ class LLM:
     def tokenize_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[int]:
         """Exactly the ids that `chat` would run."""
         return self._runtime.encode(
-            self._runtime.parse_request(messages, options, chat=True)
+            self._runtime.parse_request(messages, options, chat=True, will_run=False)
         ).token_ids
 
     async def update_weights(self, state_dict: Mapping[str, Tensor]) -> None:
@@ -292,7 +292,7 @@ class LLM:
     async def _answer(self, content: Any, options: Mapping[str, Any], *, chat: bool) -> Reply:
         parsed = self._runtime.parse_request(content, options, chat=chat)
         prompt = await self._runtime.encode_off_loop(parsed)
-        return await self._runtime.submit(prompt, parsed.sampling, stream=False).result()
+        return await self._runtime.submit(prompt, parsed, stream=False).result()
 
 
 def _blocking(

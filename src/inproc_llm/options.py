@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 from .errors import InvalidRequestError, unknown_name
 from .utils import checks
@@ -19,6 +19,7 @@ LogitsProcessor: TypeAlias = "Callable[[Sequence[int], Tensor], Tensor]"
 MAX_SAMPLES = 4096
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 4096
+MAX_BAD_WORDS = 10_000
 MAX_TOP_LOGPROBS = 1024
 MAX_LOGITS_PROCESSORS = 64
 MAX_ITERATED = 50_000
@@ -40,14 +41,17 @@ class GenerateOptions(TypedDict, total=False):
     frequency_penalty: The same, times its count.
     repetition_penalty: Scales down the logit of each token in the prompt or output.
     logit_bias: Token id to a number added to its logit. `-inf` bans the token.
+    allowed_token_ids: Only these tokens may be sampled.
+    bad_words: Strings whose tokens never appear, with or without a leading space.
     stop: A string, or several, that end the text.
     stop_token_ids: Tokens that end the reply, besides the model's own.
     ignore_eos: Do not stop at the model's end tokens.
     skip_special_tokens: Leave special tokens out of the text. Default: True.
     include_stop: Keep the matched stop in the text.
     timeout: Seconds until the call is aborted with `TimeoutError`.
-    logprobs: Report each token's logprob, from the raw logits, and this many alternatives.
+    logprobs: Report each token's logprob, and this many alternatives.
     top_logprobs: The number of alternatives, with `logprobs=True`.
+    logprobs_mode: "raw" (the default), or "processed": after penalties, temperature and filters.
     prompt_logprobs: As `logprobs`, for the prompt's tokens.
     hidden_states: Layers whose hidden states to return, numbered as in transformers.
     logits_processors: Functions `f(output_ids, logits) -> logits`, applied before sampling.
@@ -70,6 +74,8 @@ class GenerateOptions(TypedDict, total=False):
     frequency_penalty: float | None
     repetition_penalty: float | None
     logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    allowed_token_ids: Sequence[int] | None
+    bad_words: Sequence[str] | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
@@ -78,6 +84,7 @@ class GenerateOptions(TypedDict, total=False):
     timeout: float | None
     logprobs: int | bool | None
     top_logprobs: int | None
+    logprobs_mode: Literal["raw", "processed"] | None
     prompt_logprobs: int | bool | None
     hidden_states: Sequence[int] | None
     logits_processors: Sequence[LogitsProcessor] | None
@@ -130,6 +137,8 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: tuple[int, ...] = ()
+    bad_words: tuple[str, ...] = ()
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
@@ -137,6 +146,7 @@ class SamplingParams:
     include_stop: bool = False
     timeout: float | None = None
     logprobs: int | None = None
+    logprobs_mode: str = "raw"
     prompt_logprobs: int | None = None
     hidden_states: tuple[int, ...] = ()
     logits_processors: tuple[LogitsProcessor, ...] = ()
@@ -176,6 +186,11 @@ def resolve_sampling(
         raise InvalidRequestError(
             f"min_tokens ({sampling.min_tokens}) is above max_tokens ({sampling.max_tokens})."
         )
+    if sampling.logprobs_mode != "raw" and sampling.logprobs is None:
+        raise InvalidRequestError(
+            "logprobs_mode='processed' has no effect without logprobs: give logprobs=0 or more. "
+            "The prompt's logprobs are always raw."
+        )
     return sampling
 
 
@@ -213,6 +228,8 @@ def _rules(vocab_size: int) -> dict[str, Callable[[str, Any], Any]]:
         "frequency_penalty": lambda name, value: checks.number(name, value, -(10**9), 10**9),
         "repetition_penalty": lambda name, value: checks.positive(name, value, 10**9),
         "logit_bias": lambda name, value: _logit_bias(name, value, vocab_size),
+        "allowed_token_ids": lambda name, value: _allowed_token_ids(name, value, vocab_size),
+        "bad_words": _bad_words,
         "stop": _stop_strings,
         "stop_token_ids": lambda name, value: tuple(
             checks.token_ids(name, value, vocab_size, vocab_size)
@@ -222,6 +239,7 @@ def _rules(vocab_size: int) -> dict[str, Callable[[str, Any], Any]]:
         "include_stop": checks.flag,
         "timeout": lambda name, value: checks.positive(name, value, 10**9),
         "logprobs": alternatives,
+        "logprobs_mode": _logprobs_mode,
         "prompt_logprobs": alternatives,
         "hidden_states": lambda name, value: tuple(
             checks.integer(name, layer, -math.inf) for layer in checks.items(name, value, 4096)
@@ -240,6 +258,27 @@ def _logit_bias(name: str, value: Any, vocab_size: int) -> dict[int, float]:
         token: -math.inf if bias == -math.inf else checks.number(f"{name}[{token}]", bias)
         for token, bias in zip(tokens, value.values(), strict=True)
     }
+
+
+def _allowed_token_ids(name: str, value: Any, vocab_size: int) -> tuple[int, ...]:
+    if not (allowed := checks.token_ids(name, value, vocab_size, 16 * vocab_size)):
+        raise InvalidRequestError(f"{name} is empty, so no token could be sampled.")
+    return tuple(sorted(set(allowed)))
+
+
+def _bad_words(name: str, value: Any) -> tuple[str, ...]:
+    words = checks.items(name, [value] if isinstance(value, str) else value, MAX_BAD_WORDS)
+    for word in words:
+        if not isinstance(word, str) or not 0 < len(word) <= MAX_STOP_LENGTH:
+            wanted = f"a string of 1 to {MAX_STOP_LENGTH:,} characters"
+            raise checks.invalid(f"Each of {name}", wanted, word)
+    return tuple(sorted(set(words)))
+
+
+def _logprobs_mode(name: str, value: Any) -> str:
+    if not isinstance(value, str) or value not in ("raw", "processed"):
+        raise checks.invalid(name, "'raw' or 'processed'", value)
+    return value
 
 
 def _stop_strings(name: str, value: Any) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from .notebook import html
+from .utils.deferred import defers
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,6 +24,7 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring = 80
 
 
+@defers("top")
 @dataclass(frozen=True, slots=True)
 class Logprob:
     """A token with its log probability, and in `top` the likeliest tokens at its position."""
@@ -74,6 +76,7 @@ class Timing:
     total: float
 
 
+@defers("logprobs")
 @dataclass(frozen=True, slots=True)
 class Choice:
     """One sample of a reply. `token_ids` includes the end token."""
@@ -112,6 +115,7 @@ class Choice:
         return message
 
 
+@defers("prompt_logprobs")
 @dataclass(frozen=True, slots=True)
 class Reply:
     """The result of `chat` or `generate`. The first choice's fields are on the reply too."""
@@ -200,6 +204,7 @@ class Score:
     token_ids: list[int]
 
 
+@defers("logprobs")
 @dataclass(frozen=True, slots=True)
 class Delta:
     """What is new in choice `index`. A choice's deltas join to its final value."""

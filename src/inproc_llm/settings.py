@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -46,6 +47,7 @@ class LLMSettings(TypedDict, total=False):
     graphs: Record steps on first need ("lazy"), up front ("load") or never (None).
     speculate: "auto" (n-gram drafts when they pay), None, a `DraftModel` or any `Proposer`.
     draft_tokens: None adapts the draft length; an integer fixes it.
+    seed: Seeds the requests that give none, by the order in which they are made.
     chat_template: Jinja text or a file, in place of the model's template.
     chat_format: The model's output format. "auto" detects it; "template" turns Harmony off.
     tokenizer: A transformers tokenizer, for a model that comes without one.
@@ -68,6 +70,7 @@ class LLMSettings(TypedDict, total=False):
     graphs: Literal["lazy", "load"] | None
     speculate: Literal["auto"] | DraftModel | Proposer | None
     draft_tokens: int | None
+    seed: int | None
     chat_template: str | os.PathLike[str] | None
     chat_format: str
     tokenizer: Any
@@ -94,6 +97,7 @@ class Settings:
     graphs: str | None = "lazy"
     speculate: Any = "auto"
     draft_tokens: int | None = None
+    seed: int | None = None
     chat_template: Any = None
     chat_format: str = "auto"
     tokenizer: Any = None
@@ -102,13 +106,14 @@ class Settings:
     trust_remote_code: bool = False
 
 
-_RANGES = {
+_RANGES: dict[str, tuple[float, float]] = {
     "max_context": (2, 2**31 - 1),
     "kv_cache_tokens": (2, 2**31 - 1),
     "max_running": (1, 65_536),
     "max_waiting": (0, 2**31 - 1),
     "max_batch_tokens": (1, 1_048_576),
     "draft_tokens": (0, MAX_DRAFT_TOKENS),
+    "seed": (-math.inf, math.inf),
 }
 _CHOICES = {
     "quantize": (None, "int8"),

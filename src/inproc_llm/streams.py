@@ -80,7 +80,7 @@ class Stream(_BaseStream):
         if self._processor is None and not self._closed:
             prompt = await self._runtime.encode_off_loop(self._parsed)
             if not self._closed:
-                self._processor = self._runtime.submit(prompt, self._parsed.sampling, stream=True)
+                self._processor = self._runtime.submit(prompt, self._parsed, stream=True)
         if self._processor is not None and not self._pending and not self._closed:
             self._pending += await self._heartbeat.during(self._processor.deltas())
         if not self._pending:
@@ -114,7 +114,7 @@ class SyncStream(_BaseStream):
     def __next__(self) -> Delta:
         if self._processor is None and not self._closed:
             prompt = self._runtime.encode(self._parsed)
-            self._processor = self._runtime.submit(prompt, self._parsed.sampling, stream=True)
+            self._processor = self._runtime.submit(prompt, self._parsed, stream=True)
         if self._processor is not None and not self._pending and not self._closed:
             try:
                 self._pending += self._processor.deltas_blocking()

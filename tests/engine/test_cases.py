@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from inproc_llm import ContextLengthError
 from inproc_llm.engine import memory
 from inproc_llm.engine.limits import PAGE_SIZE
-from inproc_llm.engine.runner.model_runner import ModelRunner
+from inproc_llm.engine.scheduler.scheduler import Scheduler
 from tests.engine.support import (
     ALONE,
     BACKENDS,
@@ -250,16 +250,18 @@ def test_thinking_that_ends_mid_draft_is_followed_by_the_schema(make_llm, draft_
 @pytest.fixture
 def steps(monkeypatch):
     """The rows of each step, having checked that each has a page."""
-    rows, launch = [], ModelRunner.launch
+    rows, schedule = [], Scheduler.schedule
 
-    def noting(runner, plan):
-        assert all(
-            c.start + len(c.token_ids) <= len(c.sequence.page_table) * PAGE_SIZE for c in plan
-        )
-        rows.append(sum(len(chunk.token_ids) for chunk in plan))
-        return launch(runner, plan)
+    def noting(scheduler, plan, in_flight):
+        step = schedule(scheduler, plan, in_flight)
+        ends = {seq: len(seq.tokens) for seq in step.decodes}
+        for seq, own in step.others.items():
+            ends[seq] = (len(seq.tokens) - 1 if own.start is None else own.start) + own.num_tokens
+        assert all(end <= len(seq.page_table) * PAGE_SIZE for seq, end in ends.items())
+        rows.append(len(step.decodes) + sum(own.num_tokens for own in step.others.values()))
+        return step
 
-    monkeypatch.setattr(ModelRunner, "launch", noting)
+    monkeypatch.setattr(Scheduler, "schedule", noting)
     return rows
 
 

@@ -5,8 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inproc_llm.engine import kv_transfer
-from inproc_llm.engine.output_queue import OutputQueue
-from inproc_llm.engine.types import EngineRequest
+from inproc_llm.engine.types import EngineRequest, RemotePrefill
 from inproc_llm.options import SamplingParams
 from tests.engine.runner.test_overlap import Drafts, assert_greedy
 from tests.pretend_gpu import Rig, load_reference, put_on_gpu, tokens_of
@@ -29,15 +28,9 @@ def new_rig(request, model, monkeypatch):
     return new_rig
 
 
-def submit(rig, request):
-    output_queue = OutputQueue(None, rig.core.drop)
-    rig.core.enqueue(rig.core.accept(request, output_queue))
-    return output_queue
-
-
 def fetch(prefill, decode, prompt, is_current=lambda: True):
-    output_queue = submit(
-        prefill, EngineRequest(prompt, SamplingParams(max_tokens=1), exports_cache=True)
+    output_queue = prefill.submit_request(
+        EngineRequest(prompt, SamplingParams(max_tokens=1), exports_cache=True)
     )
     prefill.drain()
     (update,) = output_queue.receive_blocking()
@@ -46,14 +39,14 @@ def fetch(prefill, decode, prompt, is_current=lambda: True):
         bytearray(entry[len(entry) // pages * len(local_hit.pages) :])
         for entry in update.finish_info.exported_cache
     ]
-    return kv_transfer.RemotePrefill(
+    return RemotePrefill(
         local_hit, entries, [(update.token_ids[0], None)], is_current, lambda: None
     )
 
 
 def finish(decode, prompt, remote_prefill, oracle):
-    output_queue = submit(
-        decode, EngineRequest(prompt, SamplingParams(max_tokens=6), remote_prefill=remote_prefill)
+    output_queue = decode.submit_request(
+        EngineRequest(prompt, SamplingParams(max_tokens=6), remote_prefill=remote_prefill)
     )
     decode.drain()
     assert_greedy(oracle, prompt, tokens_of(output_queue.receive_blocking()), 6)
@@ -101,17 +94,15 @@ def test_an_arrival_is_drafted_for_at_once_also_beside_a_step_in_flight(new_rig)
     remote_prefill = fetch(prefill, decode, PROMPT)
     decode.submit(random_prompt(60, seed=1), max_tokens=0)
     decode.step(2)
-    output_queue = submit(
-        decode,
+    output_queue = decode.submit_request(
         EngineRequest(
             PROMPT, SamplingParams(max_tokens=5), stream=True, remote_prefill=remote_prefill
         ),
     )
     decode.drain()
-    assert [update.token_ids for update in output_queue.receive_blocking()] == [
-        text[70:71],
-        text[71:],
-    ]
+    [output] = output_queue.receive_blocking()
+    assert output.token_ids == text[70:]
+    assert (output.finish_info.drafted_tokens, output.finish_info.accepted_tokens) == (3, 3)
 
 
 @settings(max_examples=5)
@@ -125,8 +116,7 @@ def test_arrivals_among_local_requests_in_a_small_cache(new_rig, tiny_oracle, re
         output_queues.append(
             (
                 prompt,
-                submit(
-                    decode,
+                decode.submit_request(
                     EngineRequest(
                         prompt, SamplingParams(max_tokens=18), remote_prefill=remote_prefill
                     ),

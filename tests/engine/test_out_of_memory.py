@@ -67,7 +67,9 @@ def test_a_decoding_sample_keeps_its_pages_and_steps_grow_again(model, monkeypat
     rig.step(2)
     rig.submit(random_prompt(80), max_tokens=1)
     rig.step()
-    assert [seq.num_computed_tokens for seq in rig.core.scheduler.running] == [3]
+    assert [(len(seq.tokens), len(seq.page_table)) for seq in rig.core.scheduler.running] == [
+        (4, 1)
+    ]
     assert rig.core.scheduler.step_tokens == 32
     rows[0] = 64
     rig.step(6)
@@ -97,7 +99,7 @@ def test_another_error_is_not_retried(model, monkeypatch):
         output_queue.receive_blocking()
 
 
-def test_logprobs_and_penalties_are_done_in_pieces(model, monkeypatch):
+def test_logprobs_and_penalties_survive_smaller_steps(model, monkeypatch):
     options = {"max_tokens": 4, "logprobs": 1, "prompt_logprobs": 1, "presence_penalty": 1.0}
     requests = [(random_prompt(9, seed), options) for seed in range(5)]
 
@@ -110,9 +112,7 @@ def test_logprobs_and_penalties_are_done_in_pieces(model, monkeypatch):
         return [e.token_ids for e in entries], torch.tensor([e.logprobs for e in entries])
 
     expected = play()
-    refusals = [
-        limit(monkeypatch, model.ops, name, [2], argument=1) for name in ("logprobs", "edit_logits")
-    ]
+    refusals = [limit(monkeypatch, model.ops, name, [2]) for name in ("logprobs", "edit_logits")]
     found = play()
     assert all(refusals)
     assert found[0] == expected[0]

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from inproc_llm import LLM, DraftModel
 from tests.conftest import assert_idle
-from tests.tiny import VOCAB, oracle_logprobs, random_prompt, save_tiny
+from tests.tiny import END, VOCAB, oracle_logprobs, random_prompt, save_tiny
 
 BUDGET = 24
 
@@ -44,9 +44,9 @@ def step_sizes(llm):
     sizes = []
 
     def watch(core):
-        launch = core.runner.launch
-        core.runner.launch = lambda plan: (
-            sizes.append(sum(len(chunk.token_ids) for chunk in plan)) or launch(plan)
+        launch = core.runner.launch_forward
+        core.runner.launch_forward = lambda step, *rest: (
+            sizes.append(step.num_tokens) or launch(step, *rest)
         )
 
     llm._runtime.engine._call(watch).result()
@@ -85,11 +85,27 @@ OPTIONS = st.fixed_dictionaries(
         "stop": st.just(["AA", "e"]),
         "stop_token_ids": st.just(list(range(0, 256, 16))),
         "logprobs": st.integers(0, 2),
+        "allowed_token_ids": st.just(list(range(32, 127)) + [END]),
+        "bad_words": st.just(["AA", "a is", "Z"]),
         "regex": st.just(r"([a-d]{2} is [A-Z]\. ){1,3}"),
     },
 )
+
+
+@st.composite
+def any_options(draw):
+    drawn = draw(OPTIONS)
+    if "logprobs" in drawn:
+        drawn["logprobs_mode"] = draw(st.sampled_from(["raw", "processed"]))
+    if "regex" in drawn:  # A grammar that has to write a bad word leaves no token.
+        drawn.pop("bad_words", None)
+    else:
+        drawn["min_tokens"] = min(draw(st.sampled_from([0, 7])), drawn["max_tokens"])
+    return drawn
+
+
 REQUESTS = st.lists(
-    st.tuples(st.integers(1, 50), st.integers(0, 2), OPTIONS), min_size=1, max_size=5
+    st.tuples(st.integers(1, 50), st.integers(0, 2), any_options()), min_size=1, max_size=5
 )
 
 

@@ -7,7 +7,7 @@ from inproc_llm.spec.base import DraftBudget
 from inproc_llm.spec.ngram import NgramProposer, RecentOutputs
 from inproc_llm.spec.token_index import TokenIndex
 
-FIXED = DraftBudget(longest=4, min_accept_prob=0, tokens_per_second=0)
+FIXED = DraftBudget(longest=4, min_accept_prob=0)
 
 
 def sample(tokens, id=0, prompt_length=None):
@@ -25,6 +25,7 @@ def test_the_index_finds_the_longest_and_latest_match_as_it_grows(tokens):
     index = TokenIndex(grown)
     for token in tokens:
         grown.append(token)
+        index.catch_up(1)
         matches = [
             (length, end)
             for end in range(1, len(grown))
@@ -62,6 +63,7 @@ def test_the_store_is_bounded_and_keeps_the_latest():
         store.add(range(start, start + 30))
     store.add(range(5000, 5400))
     assert sum(len(index.tokens) for index in store.indexes) <= 100
+    store.indexes[0].catch_up(100)
     assert store.indexes[0].longest_match([5390, 5391, 5392])[0] == 3
 
 
@@ -78,7 +80,8 @@ def test_a_step_reads_no_more_of_a_long_context_than_of_a_short_one():
     def reads_in_50_steps(context):
         tokens = CountingList(n * n % 7 for n in range(context))
         lookup, state = NgramProposer(), sample(tokens)
-        draft(lookup, state)
+        for _ in range(40):  # Enough to index either.
+            draft(lookup, state)
         tokens.reads = 0
         for step in range(50):
             tokens.append(step % 5)
@@ -86,3 +89,17 @@ def test_a_step_reads_no_more_of_a_long_context_than_of_a_short_one():
         return tokens.reads
 
     assert reads_in_50_steps(70_000) <= reads_in_50_steps(700)
+
+
+def test_a_long_prompt_is_indexed_a_little_in_each_step_also_for_several_samples():
+    def reads_in_a_step(context):
+        lookup = NgramProposer()
+        samples = [sample(CountingList([*range(context), 7, 8]), id) for id in range(4)]
+        lookup.propose(samples, FIXED)
+        reads = sum(one.tokens.reads for one in samples)
+        for _ in range(200):
+            drafts = lookup.propose(samples, FIXED)
+        assert [found.tokens for found in drafts] == [[9, 10, 11, 12]] * 4
+        return reads
+
+    assert reads_in_a_step(100_000) == reads_in_a_step(5000) < 5000

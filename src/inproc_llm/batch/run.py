@@ -37,7 +37,7 @@ async def run_batch(
     keep_errors = checks.flag("return_exceptions", return_exceptions)
     shown = None if progress is None else checks.flag("progress", progress)
     # The shared options are checked first, so that an error in them is not blamed on a row.
-    shared = runtime.parse_request(None, options, chat=chat)
+    shared = runtime.parse_request(None, options, chat=chat, will_run=False)
     with contextlib.ExitStack() as stack:
         file = None
         if checkpoint is not None:
@@ -100,7 +100,7 @@ class _BatchRun:
                 key = row_key(runtime, row, parsed, prompt)
                 if self._resume(self._file, row, key, prompt):
                     return
-            processor = runtime.submit(prompt, parsed.sampling, stream=False, row=row, paced=True)
+            processor = runtime.submit(prompt, parsed, stream=False, row=row, paced=True)
             self.results[row] = reply = await processor.result()
         except (EngineClosedError, EngineAsleepError):
             raise  # Every other row would fail too.

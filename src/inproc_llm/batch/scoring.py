@@ -126,7 +126,7 @@ def _continuation_ids(runtime: Runtime, continuation: Any) -> list[int]:
 
 
 def _score(finish_info: FinishInfo) -> Score:
-    entries = finish_info.prompt_logprobs or []
+    entries = list(finish_info.prompt_logprobs or ())
     logprobs = [entry.logprobs[0] for entry in entries]
     return Score(
         logprob=math.fsum(logprobs),

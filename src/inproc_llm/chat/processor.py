@@ -18,7 +18,9 @@ from .grammar.compiler import Compiler
 from .grammar.constraints import read_constraint
 from .grammar.lark import UnenforceableError
 from .messages import copy_messages, with_reply
+from .output.bad_words import BadWords
 from .output.guide import GrammarGuide
+from .output.masks import MaskWriter, SampleGuide
 from .output.parser import OutputLayout, Phase
 from .output.reader import Reader
 from .output.rules import OutputConstraints, RuleMaker
@@ -62,6 +64,7 @@ class ChatProcessor:
         if chat_format not in names:
             raise unknown_name("chat_format", chat_format, names)
         self._vocabulary = vocabulary = Vocabulary(tokenizer, logits_width)
+        self.token_bytes = vocabulary.token_bytes
         self._encoder = Encoder(vocabulary, context)
         self._chat_format = chat_format
         new_renderer = functools.partial(_new_renderer, self._encoder, chat_format)
@@ -90,6 +93,7 @@ class ChatProcessor:
         self.end_token_ids = end_token_ids | self._ids_of(self._format.ends)
         self._compiler = Compiler(self._encoder, self.end_token_ids)
         self._rule_maker = RuleMaker(self._compiler)
+        self._mask_writer = MaskWriter(self._compiler)
 
     def encode_chat(
         self, messages: Any, given: Mapping[str, Any], sampling: SamplingParams
@@ -212,13 +216,17 @@ class ChatProcessor:
             drops_first_space=starts_text and self._vocabulary.pads_first_word and not layout.bound,
         )
         stops = StringMatcher(sampling.stop) if sampling.stop else None
-        compiler = self._compiler
+        compiler, mask_writer = self._compiler, self._mask_writer
+        bad_words = BadWords(sampling.bad_words, self._encoder) if sampling.bad_words else None
+
+        def new_guide() -> SampleGuide:
+            grammar = GrammarGuide(compiler, rules, layout, reader(None)) if rules else None
+            return SampleGuide(mask_writer, grammar, bad_words)
+
         return Prompt(
             token_ids=list(layout.prompt),
             new_reader=lambda: reader(stops),
-            new_guide=(lambda: GrammarGuide(compiler, rules, layout, reader(None)))
-            if rules
-            else None,
+            new_guide=new_guide if rules or bad_words else None,
             new_stop_watcher=(lambda: reader(stops)) if stops else None,
             end_token_ids=self.end_token_ids | self._ids_of(layout.format.ends),
             parse=constraint.parse if constraint else None,

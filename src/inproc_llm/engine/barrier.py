@@ -36,9 +36,7 @@ class DrainBarrier:
     def add(
         self, request: EngineRequest, output_queue: OutputQueue, private_salt: bytes | None
     ) -> None:
-        group = self._core.accept(request, output_queue)
-        if group.cache_salt is None and not self._core.is_hybrid:
-            group.cache_salt = private_salt
+        group = self._core.accept(request, output_queue, private_salt)
         if self._waiting_calls:
             self._waiting_calls[-1].held.append(group)
         else:

@@ -1,34 +1,44 @@
-"""The engine thread's work: draft, schedule, run, verify and report, one step at a time."""
+"""The engine thread's work: draft, schedule, launch and commit, one step at a time."""
 
 from __future__ import annotations
 
 import heapq
 import itertools
 import logging
+import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from typing import NamedTuple
 
 from ..errors import LLMError
 from ..settings import Settings
-from .drafter import Drafter
+from .drafter import DraftContext, Drafter
 from .kv_transfer import KVTransfers
 from .memory import is_out_of_memory
-from .models.base import Model
+from .models.base import Model, is_hybrid
 from .output_queue import OutputQueue, wake
-from .outputs import commit_step, finish_info_of, take_output
-from .runner.logprobs import inspect_step
+from .outputs import Commit, finish_info_of, plan_inspections
 from .runner.model_runner import InFlightStep, ModelRunner
-from .runner.verify import accept_tokens
-from .scheduler.page_pool import PagePool
-from .scheduler.scheduler import ScheduledSeq, Scheduler
+from .runner.step_output import SpeculatedDraft
+from .runner.token_state import edit_flags
+from .scheduler.output import DraftPlan, ScheduledStep
+from .scheduler.page_pool import PUBLIC_SALT, PagePool
+from .scheduler.scheduler import Scheduler
 from .scheduler.sequence import Sequence, SequenceGroup
 from .sizing import Sizes
+from .steering import StepSteering, is_steered
 from .types import EngineRequest
 
 logger = logging.getLogger(__name__)
 
 _FREE_MEMORY = "Free some memory on the device."
+
+
+class _Launched(NamedTuple):
+    scheduled: ScheduledStep
+    on_device: InFlightStep
+    inspected: list[Sequence]
 
 
 class EngineCore:
@@ -42,36 +52,41 @@ class EngineCore:
         drafter: Drafter | None,
         on_end: Callable[[OutputQueue], None],
     ) -> None:
+        """`on_end` is told of each sample that leaves."""
         self.model = model
-        self.runner = ModelRunner(model, sizes.step, sizes.max_pages, settings.graphs)
+        self.drafter = drafter
+        speculator = drafter.speculator if drafter else None
+        self.runner = ModelRunner(model, sizes.step, sizes.max_pages, settings.graphs, speculator)
         cache = self.runner.cache
         self.pool = PagePool(sizes.max_pages, sizes.idle_pages, cache.grow_pages)
         self.scheduler = Scheduler(self.pool, sizes.step, cache.grow_slots)
         self.groups: dict[OutputQueue, SequenceGroup] = {}
         self.totals: Counter[str] = Counter()
-        self.is_hybrid = any(spec.per == "slot" for spec in model.cache_specs)
-        self.drafter = drafter
-        self.transfers = KVTransfers(self.scheduler, cache, self.totals)
+        self.transfers = KVTransfers(self.scheduler, self.runner, self.totals)
+        self._is_hybrid = is_hybrid(model)
         self._prefix_cache = settings.prefix_cache
         self._on_end = on_end
         self._ids = itertools.count()
         self._deadlines: list[tuple[float, int, OutputQueue]] = []
         self._to_wake: list[OutputQueue] = []
-        self._in_flight: InFlightStep | None = None
-        self._finished = 0.0
+        self._in_flight: _Launched | None = None
+        self._speculated: dict[Sequence, SpeculatedDraft] = {}  # By the last step that finished.
+        self._finished_at = 0.0
 
     @property
     def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
 
-    def accept(self, request: EngineRequest, output_queue: OutputQueue) -> SequenceGroup:
+    def accept(
+        self, request: EngineRequest, output_queue: OutputQueue, private_salt: bytes | None = None
+    ) -> SequenceGroup:
         """Take on a request. It runs once it is given to `enqueue`."""
-        group = self.groups[output_queue] = SequenceGroup(request, output_queue, self._prefix_cache)
-        if self.is_hybrid:
-            group.cache_salt = None
-        context = self.scheduler.limits.max_model_len
+        # Without the prefix cache, samples still share their prompt, under a salt of their own.
+        own_salt = private_salt or (os.urandom(16) if request.sampling.n > 1 else None)
+        salt = None if self._is_hybrid else PUBLIC_SALT if self._prefix_cache else own_salt
+        group = self.groups[output_queue] = SequenceGroup(request, output_queue, salt)
         for index in range(request.sampling.n):
-            group.sequences[index] = Sequence(group, index, next(self._ids), context)
+            group.new_sequence(index, next(self._ids), self.scheduler.limits.max_model_len)
         if output_queue.deadline is not None:
             if len(self._deadlines) > 2 * len(self.groups):
                 self._deadlines = sorted(entry for entry in self._deadlines if not entry[2].ended)
@@ -79,6 +94,12 @@ class EngineCore:
         return group
 
     def enqueue(self, group: SequenceGroup) -> None:
+        try:
+            if edit_flags(group.request.sampling):
+                self.runner.sampler.reserve_token_state()
+        except (MemoryError, RuntimeError) as error:
+            message = f"There is no memory for penalties and logit biases. {_FREE_MEMORY}"
+            self.drop(group.output_queue, LLMError(f"{message} Or lower max_running. ({error!r})"))
         for seq in group.sequences.values():
             self.scheduler.add(seq)
 
@@ -93,144 +114,163 @@ class EngineCore:
         self._to_wake.append(output_queue)
 
     def step(self) -> None:
-        """Launch a step. Where steps overlap, it runs on while the one before is reported."""
+        """Launch a step. Where steps overlap, the one before is finished while this one runs."""
         self.runner.host_io.attach()
         self._expire()
-        arrived = self._place_remote_prefills()
-        previous, self._in_flight = self._in_flight, None
-        if previous is None:
-            self._propose()
-            plan = self.scheduler.schedule()
-            if not plan:
+        self._place_remote_prefills()
+        scheduled = self._schedule()
+        if scheduled is None:
+            if self._in_flight is None:
                 self._fail_what_cannot_fit()
-        else:
-            ahead = self._can_overlap(previous, arrived)
-            plan = self.scheduler.schedule_ahead(previous.plan) if ahead else []
-        try:
-            self._in_flight = self.runner.launch(plan) if plan else None
-        except Exception as error:
-            if previous is not None:
-                self._finish(previous)
-            self._recover(plan, error)
+            self._finish_in_flight(None)
             return
-        if previous is None and not self.runner.host_io.overlaps:
-            previous, self._in_flight = self._in_flight, None
-        if previous is not None:
-            self._finish(previous)
+        try:
+            launched = self._launch(scheduled)
+        except Exception as error:
+            self.runner.host_io.wait()  # Copies may be queued into buffers that are now dropped.
+            if self._finish_in_flight(None):
+                self._recover(scheduled, error)
+            return
+        if launched is not None and self._finish_in_flight(scheduled):
+            self._in_flight = launched
+            if not self.runner.host_io.overlaps:
+                self._finish_in_flight(None)
 
     def wake_callers(self) -> None:
         output_queues, self._to_wake = self._to_wake, []
         wake(output_queues)
+
+    @property
+    def _step_in_flight(self) -> ScheduledStep | None:
+        return self._in_flight.scheduled if self._in_flight else None
 
     def _expire(self) -> None:
         while self._deadlines and self._deadlines[0][0] <= time.monotonic():
             output_queue = heapq.heappop(self._deadlines)[2]
             self.drop(output_queue, output_queue.timeout_error())
 
-    def _place_remote_prefills(self) -> list[Sequence]:
-        """Start the samples whose prompt another engine has run, and return them."""
-        placed = []
-        while (seq := self.scheduler.admit_remote_prefill()) is not None:
+    def _place_remote_prefills(self) -> None:
+        """Start the samples whose prompt another engine has run."""
+        while (seq := self.scheduler.admit_remote_prefill(self._step_in_flight)) is not None:
             now = time.monotonic()
-            if self.transfers.place(seq, now):
-                placed.append(seq)
-            if seq.error is not None:
-                self.drop(seq.output_queue, seq.error)
-            elif seq.first_token_at and (seq.finish_reason or seq.streams):
-                self._report([seq], now)
-        return placed
+            self.transfers.place(seq, now)
+            if seq.finish_reason or seq.error:
+                self._end(seq, now)
+            elif seq.streams:
+                self._to_wake.append(seq.group.output_queue)
 
-    def _propose(self) -> None:
-        """Drafts are set before scheduling, so that they count against the budget and pages."""
-        if self.drafter is not None and (decoding := self.scheduler.decoding()):
-            room = self.scheduler.limits.max_num_logits - len(self.scheduler.running)
-            self.drafter.draft(decoding, room, self.scheduler.prompt_rows())
+    def _schedule(self) -> ScheduledStep | None:
+        """Drafts are planned first, so that they count against the budget and the pages."""
+        scheduler, in_flight, plan = self.scheduler, self._step_in_flight, DraftPlan()
+        if self.drafter is not None:
+            room = scheduler.limits.max_num_logits - len(scheduler.running)
+            context = DraftContext(
+                scheduler.decoding, room, scheduler.num_prompt_tokens(), in_flight
+            )
+            plan = self.drafter.plan(context)
+        return None if plan.wait else scheduler.schedule(plan, in_flight)
 
-    def _can_overlap(self, step: InFlightStep, arrived: list[Sequence]) -> bool:
-        """Whether the next step can be launched without the results of this one."""
-        if not step.can_overlap:
-            return False
-        if self.drafter is None:
+    def _launch(self, scheduled: ScheduledStep) -> _Launched | None:
+        """None if the step before has failed meanwhile, since this one was built on it."""
+        inspections = plan_inspections(scheduled)
+        step = self.runner.launch_forward(scheduled.output, list(inspections.values()))
+        steering = None
+        if is_steered(scheduled):
+            # Masks depend on the last step's tokens. The device has the forward pass to work on.
+            if not self._finish_in_flight(scheduled):
+                return None
+            steering = StepSteering(scheduled, self._speculated, self.model.vocab_size)
+        self.runner.launch_sampling(step, steering)
+        return _Launched(scheduled, step, list(inspections))
+
+    def _finish_in_flight(self, following: ScheduledStep | None) -> bool:
+        """Wait for the step in flight, if any, and commit it. False if it has failed."""
+        if self._in_flight is None:
             return True
-        decoding = [seq for seq, _, _, outputs in step.plan if outputs and not seq.ended]
-        decoding += [seq for seq in arrived if not seq.ended]
-        return not (decoding and self.drafter.might_draft(decoding))
-
-    def _finish(self, step: InFlightStep) -> None:
+        (scheduled, step, inspected), self._in_flight = self._in_flight, None
         try:
-            sampled = self.runner.collect(step)
-            now = time.monotonic()
-            if step.logits is not None:
-                accept_tokens(self.model.ops, step.plan, step.logits, sampled)
-            if not step.can_overlap:
-                inspect_step(self.model, step)
+            output = self.runner.collect(step)
         except Exception as error:
-            self._in_flight = None  # It was built on this one.
-            self._fail_step(step.plan, error)
-            return
+            self._fail_step(scheduled, error)
+            return False
+        now = time.monotonic()
+        commit = Commit(output, self.totals, now, self.scheduler.due, self._to_wake)
+        commit.run(scheduled, dict(zip(inspected, step.inspected, strict=True)))
+        for seq in commit.cut_short:
+            self.scheduler.resync(seq, following)
+        for seq in commit.ended:
+            self._end(seq, now)
+        void = {*scheduled.discarded, *commit.cut_short}
+        drafts = zip(scheduled.speculated, output.drafts, strict=True)
+        self._set_speculated({seq: d for seq, d in drafts if not seq.ended and seq not in void})
         if self.drafter is not None and not step.recorded:
-            self.drafter.observe(step.rows, now - max(step.started, self._finished))
-        self._finished = now
-        failed, to_report = commit_step(self.scheduler, step.plan, self.totals, now)
-        for seq in failed:
-            self.drop(seq.output_queue, seq.error)
-        self._report(to_report, now)
+            self.drafter.observe(scheduled.output, now - max(step.started, self._finished_at))
+        self._finished_at = now
+        return True
 
-    def _recover(self, plan: list[ScheduledSeq], error: Exception) -> None:
+    def _set_speculated(self, drafts: dict[Sequence, SpeculatedDraft]) -> None:
+        self._speculated = drafts
+        if self.drafter is not None:
+            self.drafter.receive(drafts)
+
+    def _recover(self, scheduled: ScheduledStep, error: Exception) -> None:
         """After a launch that failed: if for want of memory, go on with steps of half the size."""
-        rows = sum(len(chunk.token_ids) for chunk in plan)
+        rows = scheduled.output.num_tokens
         if rows == 1 or not is_out_of_memory(error):
-            self._fail_step(plan, error)
+            self._fail_step(scheduled, error)
             return
         logger.warning("Out of memory in a step of %d tokens: going on with %d.", rows, rows // 2)
-        self.runner.replayer.clear()
+        self.runner.forget_recordings()
+        self._set_speculated({})
         # Writing a page twice is harmless, but recurrent state may have moved on.
-        self.scheduler.undo_step(keep_running=not self.is_hybrid)
+        self.scheduler.undo(scheduled, keep_running=not self._is_hybrid)
         self.scheduler.shrink_steps(rows // 2)
 
-    def _fail_step(self, plan: Iterable[ScheduledSeq], error: Exception) -> None:
+    def _fail_step(self, scheduled: ScheduledStep, error: Exception) -> None:
         logger.error("A step failed, and its requests with it.", exc_info=error)
         message = f"A step failed: {error!r}"
         if is_out_of_memory(error):
             message = f"Out of memory, even for one token. {_FREE_MEMORY} ({error!r})"
-        for chunk in plan:
-            if not chunk.sequence.ended:
-                self.drop(chunk.sequence.output_queue, LLMError(message))
-        self.scheduler.undo_step()
+        for seq in (*scheduled.decodes, *scheduled.others):
+            if not seq.ended:
+                self.drop(seq.group.output_queue, LLMError(message))
+        self._set_speculated({})
+        self.scheduler.undo(scheduled)
 
     def _fail_what_cannot_fit(self) -> None:
         if self.scheduler.waiting:
             seq = next(iter(self.scheduler.waiting))
             message = f"Out of memory: the KV cache cannot grow to hold {len(seq.tokens):,} tokens."
-            self.drop(seq.output_queue, LLMError(f"{message} {_FREE_MEMORY}"))
+            self.drop(seq.group.output_queue, LLMError(f"{message} {_FREE_MEMORY}"))
 
-    def _report(self, sequences: list[Sequence], now: float) -> None:
-        for seq in sequences:
-            if seq.ended:  # Another sample has failed the request.
-                continue
-            if seq.finish_reason is None:
-                seq.output_queue.put(take_output(seq, None))
-            else:
-                self._report_end(seq, now)
-            self._to_wake.append(seq.output_queue)
-
-    def _report_end(self, seq: Sequence, now: float) -> None:
-        exports = seq.group.request.exports_cache and seq.index == 0
+    def _end(self, seq: Sequence, now: float) -> None:
+        """Report a sample that has finished, or fail its request."""
+        group, output = seq.group, seq.output
+        if seq.ended:  # Another sample has failed the request.
+            return
+        if seq.error is not None:
+            self.drop(group.output_queue, seq.error)
+            return
+        exports = group.request.exports_cache and output.index == 0
         try:
             finish_info = finish_info_of(seq, now, self.transfers.export(seq) if exports else None)
         except (MemoryError, RuntimeError) as error:  # Joining hidden states needs memory.
-            self.drop(seq.output_queue, LLMError(f"The reply could not be put together: {error!r}"))
+            self.drop(
+                group.output_queue, LLMError(f"The reply could not be put together: {error!r}")
+            )
             return
-        output = take_output(seq, finish_info)
         self._remove(seq)
-        seq.output_queue.put(output)
-        if not seq.group.sequences:
-            self.drop(seq.output_queue)
+        output.end = seq.tokens[seq.prompt_length + len(output.token_ids) :], finish_info
+        if not seq.streams:
+            group.output_queue.add(output)
+        self._to_wake.append(group.output_queue)
+        if not group.sequences:
+            self.drop(group.output_queue)
 
     def _remove(self, seq: Sequence) -> None:
         seq.ended = True
-        del seq.group.sequences[seq.index]
+        del seq.group.sequences[seq.output.index]
         self.scheduler.remove(seq)
-        self._on_end(seq.output_queue)
+        self._on_end(seq.group.output_queue)
         if self.drafter is not None and seq.begun:
             self.drafter.release(seq)

@@ -2,49 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Collection, Mapping
+from typing import NamedTuple, Protocol
 
-from ..options import SamplingParams
-from ..protocols import Guide
-from .runner.model_runner import ModelRunner
+from .runner.speculator import Speculator
+from .runner.step_output import SpeculatedDraft
+from .scheduler.output import DraftPlan, ScheduledStep, SchedulerOutput
+from .scheduler.sequence import Sequence
 
 
-class Draftable(Protocol):
-    """What a `Drafter` sees of a sample. It changes nothing but `draft`."""
+class DraftContext(NamedTuple):
+    """What a `Drafter` knows of the step that is about to be scheduled."""
 
-    id: int
-    tokens: list[int]
-    prompt_length: int
-    max_length: int
-    guide: Guide | None
-    draft: list[int]
-    sampling: SamplingParams
-    seed: int
+    decoding: Collection[Sequence]
+    room: int
+    """About how many draft tokens fit in the step."""
+    num_prompt_tokens: int
+    """How many prompt tokens are waiting to share the step."""
+    in_flight: ScheduledStep | None = None
+    """A step whose tokens the sequences do not have yet. A draft has to continue after those."""
 
 
 class Drafter(Protocol):
-    """Decides each step's drafts. Called on the engine's thread only, and never raises."""
+    """Decides each step's drafts. It is called on the engine's thread only, and never raises."""
 
-    runners: Sequence[ModelRunner]
-    """Of its own models, which sleep and wake with the target."""
+    speculator: Speculator | None
 
-    def draft(self, decoding: Sequence[Draftable], room: int, prompt_rows: int) -> None:
-        """Set `draft` on some samples, to valid ids, about `room` in all.
+    def plan(self, context: DraftContext) -> DraftPlan: ...
 
-        `prompt_rows` is how many prompt tokens are waiting to share the step.
-        """
-
-    def might_draft(self, decoding: Sequence[Draftable]) -> bool:
-        """Where steps overlap: is it worth waiting for the token that each sample still lacks?
-
-        If not, the next step is launched at once, and `draft` is not called for it.
-        """
-
-    def observe(self, rows: int, seconds: float) -> None:
+    def observe(self, step: SchedulerOutput, seconds: float) -> None:
         """Learn what a step cost."""
 
-    def release(self, sample: Draftable) -> None: ...
+    def receive(self, drafts: Mapping[Sequence, SpeculatedDraft]) -> None:
+        """Take what the speculator has left on the device. It replaces all earlier drafts."""
+
+    def release(self, seq: Sequence) -> None: ...
 
     def free_memory(self) -> None:
-        """Drop what can be rebuilt. No sample is running."""
+        """Drop what can be rebuilt. No sequence is running."""

@@ -15,7 +15,10 @@ import torch
 from torch import Tensor
 
 from .limits import PAGE_SIZE, pages_for
+from .outputs import count_prompt
 from .runner.kv_cache import KVCache
+from .runner.model_runner import ModelRunner
+from .scheduler.output import NewPages
 from .scheduler.page_pool import PUBLIC_SALT, hash_page
 from .scheduler.scheduler import Scheduler
 from .scheduler.sequence import Sequence
@@ -27,9 +30,12 @@ logger = logging.getLogger(__name__)
 class KVTransfers:
     """Exports and imports prompts' KV caches, on the engine thread."""
 
-    def __init__(self, scheduler: Scheduler, cache: KVCache, totals: Counter[str]) -> None:
+    def __init__(self, scheduler: Scheduler, runner: ModelRunner, totals: Counter[str]) -> None:
         self._scheduler = scheduler
-        self._cache = cache
+        self._runner = runner
+        self._cache = cache = runner.cache
+        # A speculator's tensors come after these. They do not travel, so the peer needs none.
+        self._specs = runner.model.cache_specs
         self._totals = totals
         self._saver = _EvictionSaver(cache)
         scheduler.pool.listeners.append(self._saver)
@@ -39,8 +45,8 @@ class KVTransfers:
         places = {"page": seq.page_table[: pages_for(seq.prompt_length)], "slot": [seq.slot]}
         try:
             copies = [
-                _read(tensor, places[part.per])
-                for part, tensor in zip(self._cache.parts, self._cache.tensors, strict=True)
+                _read(tensor, places[spec.per])
+                for spec, tensor in zip(self._specs, self._cache.tensors, strict=False)
             ]
         except (RuntimeError, MemoryError) as error:
             logger.warning("A prompt's cache could not be copied for its transfer: %r", error)
@@ -62,23 +68,22 @@ class KVTransfers:
         self._totals["transfer_fallbacks"] += 1
         logger.warning("Computing a prompt here, for want of its transfer: %s", reason)
 
-    def place(self, seq: Sequence, now: float) -> bool:
-        """Move a sample that was just admitted past its prompt. If False, it runs the prompt."""
+    def place(self, seq: Sequence, now: float) -> None:
+        """Move a sample that was just admitted past its prompt, or else leave it to run that."""
         remote_prefill, seq.remote_prefill = seq.remote_prefill, None
         assert remote_prefill is not None
         if (local_hit := remote_prefill.local_hit) is None or seq.error is not None:
-            return False
+            return
         if problem := self._write(seq, remote_prefill, local_hit):
             self.fall_back(problem)
             remote_prefill.spend()
-            return False
+            return
         remote_prefill.unplaced -= 1
         if not remote_prefill.unplaced:
             remote_prefill.spend()
         seq.cached_tokens = max(seq.cached_tokens, len(local_hit.pages) * PAGE_SIZE)
         self._scheduler.skip_prompt(seq)
-        self._start(seq, *remote_prefill.first_tokens[seq.index], now)
-        return True
+        self._start(seq, *remote_prefill.first_tokens[seq.output.index], now)
 
     def _write(
         self, seq: Sequence, remote_prefill: RemotePrefill, local_hit: LocalPrefixHit
@@ -86,38 +91,38 @@ class KVTransfers:
         """Fill the pages that the admission did not find cached. Returns what went wrong."""
         if not remote_prefill.is_current():
             return "the weights were replaced while it waited."
-        hits, reserved = seq.num_computed_tokens // PAGE_SIZE, len(local_hit.pages)
+        hits, reserved = seq.num_prefilled // PAGE_SIZE, len(local_hit.pages)
         evicted = local_hit.pages[hits:]
         if evicted and local_hit.epoch != self._saver.epoch:
             return "the prefix cache was emptied while it waited."
         places = {"page": seq.page_table[hits : pages_for(seq.prompt_length)], "slot": [seq.slot]}
         try:
             copies = [kept.copy or self._saver.read(kept.page) for kept in evicted]
-            for index, part in enumerate(self._cache.parts):
-                rows = torch.frombuffer(remote_prefill.entries[index], dtype=part.dtype)
-                rows = rows.view(-1, *part.shape)
+            for index, spec in enumerate(self._specs):
+                rows = torch.frombuffer(remote_prefill.entries[index], dtype=spec.dtype)
+                rows = rows.view(-1, *spec.shape)
                 if copies:
                     rows = torch.cat([*(copy[index] for copy in copies), rows])
-                elif part.per == "page":
+                elif spec.per == "page":
                     rows = rows[hits - reserved :]
                 tensor = self._cache.tensors[index]
-                tensor.index_copy_(0, _indices(tensor, places[part.per]), rows.to(tensor.device))
+                tensor.index_copy_(0, _indices(tensor, places[spec.per]), rows.to(tensor.device))
+            pages = NewPages(seq.slot, 0, seq.page_table)
+            self._runner.prefill_speculator(pages, seq.tokens, seq.num_prefilled)
         except (RuntimeError, MemoryError) as error:
             return f"it could not be copied into the cache ({error!r})."
         return None
 
     def _start(self, seq: Sequence, token: int, logprob: RawLogprob | None, now: float) -> None:
-        seq.first_token_at = now
-        if seq.logprobs is not None and logprob is not None:
-            seq.logprobs.append(logprob)
+        count_prompt(seq, self._totals, now)
+        if seq.output.logprobs is not None and logprob is not None:
+            seq.output.logprobs.append(logprob)
         try:
             seq.append(token)
         except Exception as error:
             seq.error = error
         self._totals["generated_tokens"] += 1
-        if seq.index == 0:
-            self._totals["prompt_tokens"] += seq.prompt_length
-            self._totals["cached_tokens"] += seq.cached_tokens
+        if seq.output.index == 0:
             self._totals["transferred_tokens"] += seq.prompt_length - seq.cached_tokens
 
 

@@ -7,8 +7,37 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
-from .types import EngineOutput
+from .types import EngineOutput, FinishInfo, PackedLogprobs
+
+
+@dataclass(slots=True, eq=False)
+class SampleOutput:
+    """One sample's output so far. The engine thread appends to it, and the reader follows.
+
+    A step therefore makes no object for a sample, and a reader that lags takes all that has piled
+    up at once. A token's logprobs are appended before the token is.
+    """
+
+    index: int
+    logprobs: PackedLogprobs | None
+    token_ids: list[int] = field(default_factory=list)
+    end: tuple[list[int], FinishInfo] | None = None
+    """The token that ended the sample, if any, which a reader must get together with the end."""
+    num_taken: int = 0
+
+    def take(self) -> EngineOutput | None:
+        end, start = self.end, self.num_taken  # Once `end` is set, nothing more is appended.
+        token_ids, finish_info = self.token_ids[start:], None
+        if end is not None:
+            token_ids += end[0]
+            finish_info = end[1]
+        elif not token_ids:
+            return None
+        self.num_taken = stop = start + len(token_ids)
+        logprobs = None if self.logprobs is None else self.logprobs.between(start, stop)
+        return EngineOutput(self.index, token_ids, logprobs, finish_info)
 
 
 class OutputQueue:
@@ -19,16 +48,19 @@ class OutputQueue:
         self.timeout = timeout
         self.deadline = None if timeout is None else self.submitted_at + timeout
         self.ended = False
-        """Nothing more will be put: every sample has finished, or the request has failed."""
-        self._outputs: deque[EngineOutput] = deque()
+        """Nothing more will come: every sample has finished, or the request has failed."""
+        self._added: deque[SampleOutput] = deque()
+        self._followed: list[SampleOutput] = []  # Only the reader touches this.
+        self._has_news = False
         self._error: BaseException | None = None
         self._waiter: asyncio.Future[None] | threading.Event | None = None
         # Waking a loop gives up the GIL, so a blocked loop is told only once about each wait.
         self._woken: asyncio.Future[None] | None = None
         self._on_abort = on_abort
 
-    def put(self, output: EngineOutput) -> None:
-        self._outputs.append(output)
+    def add(self, sample: SampleOutput) -> None:
+        """Show a sample to the reader: as it begins if it is streamed, and else at its end."""
+        self._added.append(sample)
 
     def end(self, error: BaseException | None = None) -> None:
         if not self.ended:
@@ -46,7 +78,10 @@ class OutputQueue:
             wake([self])
 
     async def receive(self) -> list[EngineOutput]:
-        """Wait for outputs. Empty at the end. Cancelling the wait aborts the request."""
+        """Wait for news, one output a sample. Empty at the end.
+
+        Cancelling the wait aborts the request.
+        """
         loop = asyncio.get_running_loop()
         while (outputs := self._take()) is None:
             self._waiter = future = loop.create_future()
@@ -76,7 +111,7 @@ class OutputQueue:
         return outputs
 
     def _ready(self) -> bool:
-        return self.ended or bool(self._outputs)
+        return self.ended or self._has_news
 
     def _seconds_left(self) -> float | None:
         return None if self.deadline is None else max(self.deadline - time.monotonic(), 0)
@@ -87,8 +122,20 @@ class OutputQueue:
         if self._seconds_left() == 0:
             self.abort(self.timeout_error())
         ended = self.ended  # Outputs may arrive until this is set, so it is read before them.
-        if self._outputs:
-            return [self._outputs.popleft() for _ in range(len(self._outputs))]
+        if not (self._has_news or ended):
+            return None
+        self._has_news = False
+        while self._added:
+            self._followed.append(self._added.popleft())
+        outputs, unfinished = [], []
+        for sample in self._followed:
+            if (output := sample.take()) is not None:
+                outputs.append(output)
+            if output is None or output.finish_info is None:
+                unfinished.append(sample)
+        self._followed = unfinished
+        if outputs:
+            return outputs
         if ended and self._error is not None:
             try:
                 raise self._error
@@ -103,10 +150,13 @@ def wake(output_queues: Iterable[OutputQueue]) -> None:
     waiting: defaultdict[asyncio.AbstractEventLoop, dict[asyncio.Future[None], OutputQueue]]
     waiting = defaultdict(dict)
     for output_queue in output_queues:
+        output_queue._has_news = True
         waiter = output_queue._waiter
+        if waiter is None or waiter is output_queue._woken:
+            continue
         if isinstance(waiter, threading.Event):
             waiter.set()
-        elif waiter is not None and waiter is not output_queue._woken:
+        else:
             output_queue._woken = waiter
             waiting[waiter.get_loop()][waiter] = output_queue
     for loop, futures in waiting.items():

@@ -1,68 +1,162 @@
-"""Updates the counters after a step, and builds each request's output."""
+"""Gives a finished step's tokens to its sequences, in one pass, and updates the counters."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, abc
+from dataclasses import dataclass, field
 
 import torch
 
-from .scheduler.scheduler import ScheduledSeq, Scheduler
+from ..errors import LLMError
+from .ops.request_table import REJECTED
+from .output_queue import OutputQueue
+from .runner.inspection import Inspected, Inspection
+from .runner.step_output import StepOutput
+from .scheduler.output import ScheduledSeq, ScheduledStep
 from .scheduler.sequence import Sequence
-from .types import EngineOutput, FinishInfo
+from .types import FinishInfo
 
 
-def commit_step(
-    scheduler: Scheduler, plan: Iterable[ScheduledSeq], totals: Counter[str], now: float
-) -> tuple[list[Sequence], list[Sequence]]:
-    """Call once the tokens are accepted. Returns the sequences that failed, and those with news."""
-    totals["steps"] += 1
-    generated = 0
-    failed, to_report = [], []
-    for chunk in plan:
-        seq, start, token_ids, outputs = chunk
-        if seq.ended:
+def plan_inspections(step: ScheduledStep) -> dict[Sequence, Inspection]:
+    """The rows whose hidden states or prompt logprobs are wanted, and not yet collected."""
+    inspections = {}
+    for seq, scheduled, row, _ in step.rows():
+        if not seq.hidden_states and (seq.prompt_logprobs is None or scheduled.start is None):
             continue
-        if seq.error is not None:
-            failed.append(seq)
-            continue
-        scheduler.commit(chunk)
-        if outputs:
-            generated += seq.num_computed_tokens - start - len(token_ids) + outputs
-        elif seq.num_computed_tokens == seq.max_length:  # The prompt was all that it asked for.
+        rows, next_token_ids = range(row, row + scheduled.num_tokens), []
+        if scheduled.start is not None:
+            first = max(scheduled.start, seq.num_inspected)
+            rows = rows[first - scheduled.start :]
+            if seq.prompt_logprobs is not None:
+                next_token_ids = seq.tokens[
+                    first + 1 : min(first + 1 + len(rows), seq.prompt_length)
+                ]
+        if rows:
+            top = seq.sampling.prompt_logprobs or 0
+            inspections[seq] = Inspection(rows, list(seq.hidden_states), next_token_ids, top)
+    return inspections
+
+
+@dataclass
+class Commit:
+    """Appends one step's tokens, and lists the sequences that the core has to act on."""
+
+    output: StepOutput
+    totals: Counter[str]
+    now: float
+    due: dict[Sequence, None]
+    """The scheduler's list of the sequences that it has to look at."""
+    with_news: list[OutputQueue]
+    ended: list[Sequence] = field(default_factory=list)
+    """Those that have finished or failed."""
+    cut_short: list[Sequence] = field(default_factory=list)
+    """Those of which the device has accepted more tokens than the host."""
+
+    def run(self, step: ScheduledStep, inspected: abc.Mapping[Sequence, Inspected]) -> None:
+        self.totals["steps"] += 1
+        self._commit_decodes(step.decodes)
+        for seq, scheduled, _, row in step.rows():
+            self._commit_other(seq, scheduled, row, inspected.get(seq))
+
+    def _commit_decodes(self, decodes: abc.Iterable[Sequence]) -> None:
+        """This runs for nearly every token, so the common case makes no call of ours."""
+        logprobs, with_news, generated = self.output.logprobs, self.with_news, 0
+        for row, (seq, token) in enumerate(zip(decodes, self.output.token_ids, strict=False)):
+            if seq.ended:
+                continue
+            tokens, output = seq.tokens, seq.output
+            if (
+                len(tokens) + 1 >= seq.due_at
+                or token < 0
+                or token in seq.stop_tokens
+                or seq.stop_watcher
+            ):
+                generated += self._append(seq, row)
+                self._notify(seq)
+                continue
+            if output.logprobs is not None:
+                output.logprobs.append_from(logprobs, row)
+            tokens.append(token)
+            output.token_ids.append(token)
+            generated += 1
+            if seq.streams:
+                with_news.append(seq.group.output_queue)
+        self.totals["generated_tokens"] += generated
+
+    def _commit_other(
+        self, seq: Sequence, scheduled: ScheduledSeq, row: int, inspected: Inspected | None
+    ) -> None:
+        start = len(seq.tokens) - 1 if scheduled.start is None else scheduled.start
+        end = start + scheduled.num_tokens
+        if scheduled.num_logits and seq.error is None:
+            self._accept(seq, range(row, row + scheduled.num_logits))
+            end = len(seq.tokens) - 1
+        elif end == seq.max_length:  # The prompt was all that it asked for.
             seq.finish_reason = "length"
-        else:
-            continue
-        if not seq.first_token_at:
-            seq.first_token_at = now
-            if seq.index == 0:
-                totals["prompt_tokens"] += seq.prompt_length
-                totals["cached_tokens"] += seq.cached_tokens
-        if outputs > 1:
-            _count_draft(chunk, totals)
-        if seq.finish_reason is not None or seq.streams:
-            to_report.append(seq)
-    totals["generated_tokens"] += generated
-    return failed, to_report
+        if inspected is not None and seq.error is None:
+            for layer, rows in inspected.hidden_states.items():
+                seq.hidden_states[layer].append(rows[: end - max(start, seq.num_inspected)])
+            if seq.prompt_logprobs is not None:
+                seq.prompt_logprobs.extend(inspected.prompt_logprobs())
+            seq.num_inspected = end
+        if scheduled.num_logits or seq.finish_reason or seq.error:
+            if not seq.first_token_at and seq.error is None:
+                count_prompt(seq, self.totals, self.now)
+            self._notify(seq)
+
+    def _accept(self, seq: Sequence, rows: range) -> None:
+        """Append the tokens that the device has accepted, for as long as the host agrees."""
+        verified = [row for row in rows if self.output.token_ids[row] != REJECTED]
+        count = 0
+        for row in verified:
+            if count and seq.guide is not None and not seq.guide.next_mask_was_right():
+                self.cut_short.append(seq)
+                break
+            count += self._append(seq, row)
+            if seq.finish_reason or seq.error:
+                break
+        self.totals["generated_tokens"] += count
+        if drafted := len(rows) - 1:
+            # Every verified token but the last was in the draft.
+            accepted = min(count, len(verified) - 1)
+            seq.drafted_tokens += drafted
+            seq.accepted_tokens += accepted
+            self.totals["drafted_tokens"] += drafted
+            self.totals["accepted_tokens"] += accepted
+
+    def _append(self, seq: Sequence, row: int) -> bool:
+        if (token := self.output.token_ids[row]) < 0:
+            seq.error = LLMError(
+                f"No token can be sampled after {len(seq.tokens) - seq.prompt_length} output "
+                "tokens: the logits hold NaN, or every token is ruled out. Check "
+                "logits_processors, logit_bias, allowed_token_ids, bad_words and constraints; a "
+                "float16 model may need dtype='bfloat16'."
+            )
+            return False
+        if seq.output.logprobs is not None:
+            seq.output.logprobs.append_from(self.output.logprobs, row)
+        try:
+            seq.append(token)
+        except Exception as error:
+            seq.error = error
+        return seq.error is None
+
+    def _notify(self, seq: Sequence) -> None:
+        if seq.finish_reason or seq.error:
+            self.ended.append(seq)
+            return
+        if len(seq.tokens) >= seq.due_at:
+            self.due[seq] = None
+        if seq.streams:
+            self.with_news.append(seq.group.output_queue)
 
 
-def take_output(seq: Sequence, finish_info: FinishInfo | None) -> EngineOutput:
-    """What the caller has not yet been told."""
-    logprobs = None if seq.logprobs is None else seq.logprobs[seq.reported - seq.prompt_length :]
-    output = EngineOutput(seq.index, seq.tokens[seq.reported :], logprobs, finish_info)
-    seq.reported = len(seq.tokens)
-    return output
-
-
-def _count_draft(chunk: ScheduledSeq, totals: Counter[str]) -> None:
-    seq, start, token_ids, outputs = chunk
-    accepted = seq.num_computed_tokens - start - 1
-    # A last token that equals its draft was accepted too, though its row goes unused.
-    accepted += token_ids[accepted + 1 : accepted + 2] == seq.tokens[-1:]
-    seq.drafted_tokens += outputs - 1
-    seq.accepted_tokens += accepted
-    totals["drafted_tokens"] += outputs - 1
-    totals["accepted_tokens"] += accepted
+def count_prompt(seq: Sequence, totals: Counter[str], now: float) -> None:
+    """Note that a sample's prompt is done. A request's prompt counts once."""
+    seq.first_token_at = now
+    if seq.output.index == 0:
+        totals["prompt_tokens"] += seq.prompt_length
+        totals["cached_tokens"] += seq.cached_tokens
 
 
 def finish_info_of(

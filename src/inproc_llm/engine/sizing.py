@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +12,7 @@ from ..errors import ContextLengthError, InvalidRequestError, ModelLoadError
 from ..settings import Settings
 from .limits import PAGE_SIZE, StepLimits, pages_for
 from .memory import available_bytes, format_bytes
-from .models.base import Model
+from .models.base import CacheSpec, Model
 from .types import EngineRequest
 
 # A token's position in the KV cache must fit in an int32.
@@ -44,23 +44,26 @@ class Sizes:
     idle_pages: int
 
 
-def choose_sizes(model: Model, native_context: int, settings: Settings) -> Sizes:
+def choose_sizes(
+    model: Model, native_context: int, settings: Settings, draft_model: Model | None = None
+) -> Sizes:
+    specs = [*model.cache_specs, *(draft_model.cache_specs if draft_model else ())]
     defaults = _CPU if model.ops.device.type == "cpu" else _ACCELERATOR
     context = settings.max_context or native_context
     tokens = settings.max_batch_tokens or defaults.batch_tokens
-    room = {part.device: available_bytes(part.device) for part in model.cache_specs}
+    room = {spec.device: available_bytes(spec.device) for spec in specs}
     # Recurrent state is kept for each running sequence, so memory limits how many may run.
-    slots = _entries_that_fit(model, "slot", room, defaults.cache_share * _STATE_SHARE)
+    slots = _entries_that_fit(specs, "slot", room, defaults.cache_share * _STATE_SHARE)
     sequences = min(settings.max_running, tokens, max(slots, 1))
-    for part in model.cache_specs:
-        if part.per == "slot":
-            room[part.device] -= (sequences + 1) * part.entry_bytes
+    for spec in specs:
+        if spec.per == "slot":
+            room[spec.device] -= (sequences + 1) * spec.entry_bytes
     if settings.kv_cache_tokens is None:
-        max_pages = _entries_that_fit(model, "page", room, defaults.cache_share)
+        max_pages = _entries_that_fit(specs, "page", room, defaults.cache_share)
         idle_pages = int(max_pages * defaults.idle_share)
     else:
         max_pages = idle_pages = pages_for(settings.kv_cache_tokens)
-    if max_pages > (most := _entries_that_fit(model, "page", room, 1.0)) or max_pages == 0:
+    if max_pages > (most := _entries_that_fit(specs, "page", room, 1.0)) or max_pages == 0:
         raise ModelLoadError(
             f"There is no room for a KV cache of {max(max_pages, 1) * PAGE_SIZE:,} tokens: the "
             f"{format_bytes(max(min(room.values()), 0))} of memory that the weights leave "
@@ -72,13 +75,13 @@ def choose_sizes(model: Model, native_context: int, settings: Settings) -> Sizes
 
 
 def _entries_that_fit(
-    model: Model, per: str, room: Mapping[torch.device, int], share: float
+    specs: Sequence[CacheSpec], per: str, room: Mapping[torch.device, int], share: float
 ) -> int:
     """How many pages or slots fit in a share of each device's room."""
     entry_bytes: Counter[torch.device] = Counter()
-    for part in model.cache_specs:
-        if part.per == per:
-            entry_bytes[part.device] += part.entry_bytes
+    for spec in specs:
+        if spec.per == per:
+            entry_bytes[spec.device] += spec.entry_bytes
     fits = (int(room[device] * share) // size for device, size in entry_bytes.items())
     return max(min([_MAX_PAGES, *fits]), 0)
 
@@ -87,7 +90,9 @@ def check_request_fits(request: EngineRequest, sizes: Sizes, layer_count: int) -
     length, sampling = len(request.prompt), request.sampling
     if length == 0:
         raise InvalidRequestError("The prompt is empty: give at least one token.")
-    needed = length + (sampling.max_tokens != 0)
+    only_scores = sampling.prompt_logprobs is not None and not sampling.hidden_states
+    # A reply needs room for a token. A prompt that is only scored never runs its last.
+    needed = length + 1 if sampling.max_tokens != 0 else length - only_scores
     if needed > sizes.step.max_model_len:
         limit = (
             f"the context is {sizes.max_context:,} tokens. Shorten the prompt."

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import LLMError
 from .core import EngineCore
 from .memory import format_bytes
-from .runner.model_runner import ModelRunner
+from .models.base import Model
 from .weight_sync import WeightUpdater
 
 
@@ -31,23 +31,22 @@ class SleepMode:
         if core.drafter is not None:
             core.drafter.free_memory()
         core.pool.shrink()
-        core.runner.cache.release()
+        core.runner.release_memory()
         self._released = True
-        self._offload_weights(_runners(core))
+        self._offload_weights(core.runner.models)
 
     def wake(self, core: EngineCore) -> None:
         if self._released:
             self._restore_weights()
             self._updater.resume()
-            for runner in _runners(core):
-                runner.prepare()
+            core.runner.prepare()
             self._released = False
 
     def close(self) -> None:
         self._offloaded = []
 
-    def _offload_weights(self, runners: Iterable[ModelRunner]) -> None:
-        tensors = [tensor for runner in runners for tensor in runner.model.weights.tensors]
+    def _offload_weights(self, models: Iterable[Model]) -> None:
+        tensors = [tensor for model in models for tensor in model.weights.tensors]
         # Emptying the storages leaves every tensor and view that the model holds in place.
         for storage in device_storages(tensors):
             if storage.nbytes():
@@ -77,7 +76,3 @@ class SleepMode:
 def device_storages(tensors: Iterable[Tensor]) -> list[torch.UntypedStorage]:
     """The memory that sleep gives back."""
     return [tensor.untyped_storage() for tensor in tensors if tensor.device.type != "cpu"]
-
-
-def _runners(core: EngineCore) -> list[ModelRunner]:
-    return [core.runner, *(core.drafter.runners if core.drafter else ())]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -26,6 +27,8 @@ class EngineRequest:
     """Report tokens as they come, not only when a sample ends."""
     input_index: int = 0
     """The request's place in its batch, which is hashed into the seed."""
+    default_seed: int | None = None
+    """The seed to use if `sampling` has none. Without either, a random one is drawn."""
     inspect_from: int = 0
     """The first position whose hidden states, and whose prediction of the prompt, are wanted.
 
@@ -44,6 +47,46 @@ class RawLogprob(NamedTuple):
     logprobs: list[float]
 
 
+@dataclass(slots=True)
+class PackedLogprobs:
+    """The `RawLogprob` of each of some positions, end to end in two arrays.
+
+    The engine thread appends to them without making an object for each token.
+    """
+
+    width: int
+    """The entries of one position: its token, and the alternatives."""
+    token_ids: array[int] = field(default_factory=lambda: array("i"))
+    logprobs: array[float] = field(default_factory=lambda: array("f"))
+
+    def __len__(self) -> int:
+        return len(self.logprobs) // self.width
+
+    def __iter__(self) -> Iterator[RawLogprob]:
+        for start in range(0, len(self.logprobs), self.width):
+            end = start + self.width
+            yield RawLogprob(self.token_ids[start:end].tolist(), self.logprobs[start:end].tolist())
+
+    def append(self, entry: RawLogprob) -> None:
+        self.token_ids.extend(entry.token_ids)
+        self.logprobs.extend(entry.logprobs)
+
+    def append_from(self, rows: PackedLogprobs, row: int) -> None:
+        """Append the start of one position of `rows`, which may be wider."""
+        start = row * rows.width
+        end = start + self.width
+        self.token_ids += rows.token_ids[start:end]
+        self.logprobs += rows.logprobs[start:end]
+
+    def extend(self, other: PackedLogprobs) -> None:
+        self.token_ids += other.token_ids
+        self.logprobs += other.logprobs
+
+    def between(self, start: int, stop: int) -> PackedLogprobs:
+        entries = slice(start * self.width, stop * self.width)
+        return PackedLogprobs(self.width, self.token_ids[entries], self.logprobs[entries])
+
+
 @dataclass(frozen=True, slots=True)
 class FinishInfo:
     """How a sample ended. Times are from `time.monotonic`."""
@@ -55,7 +98,7 @@ class FinishInfo:
     accepted_tokens: int
     first_token_at: float
     finished_at: float
-    prompt_logprobs: list[RawLogprob] | None
+    prompt_logprobs: PackedLogprobs | None
     """In sample 0 only, for the prompt's tokens from `inspect_from + 1` on."""
     hidden_states: dict[int, Tensor] | None
     exported_cache: list[memoryview] | None = None
@@ -68,7 +111,7 @@ class EngineOutput:
 
     sample: int
     token_ids: list[int]
-    logprobs: list[RawLogprob] | None
+    logprobs: PackedLogprobs | None
     finish_info: FinishInfo | None
 
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from functools import partial
 
 from ..chat.prompt import OutputReader, ParsedDelta, Prompt
 from ..engine.output_queue import OutputQueue
-from ..engine.types import EngineOutput, FinishInfo, RawLogprob
+from ..engine.types import EngineOutput, FinishInfo, PackedLogprobs
 from ..errors import LLMError
 from ..options import SamplingParams
 from ..results import Choice, Delta, FinishReason, Logprob, Reply, Timing, ToolCall, Usage
+from ..utils.deferred import deferred
+from .logprobs import TokenBytes, to_objects
 
 
 class _Sample:
@@ -22,7 +24,7 @@ class _Sample:
         self.reasoning: list[str] = []
         self.tool_calls: list[ToolCall] = []
         self.token_ids: list[int] = []
-        self.logprobs: list[Logprob] = []
+        self.logprobs: PackedLogprobs | None = None
         self.finish_info: FinishInfo | None = None
 
     @property
@@ -33,7 +35,7 @@ class _Sample:
             return "tool_calls"
         return self.finish_info.reason
 
-    def read(self, output: EngineOutput, logprobs: list[Logprob] | None) -> Delta:
+    def read(self, output: EngineOutput) -> ParsedDelta:
         self.finish_info = output.finish_info
         parsed = (
             self.reader.feed(output.token_ids) if output.finish_info is None else self._end(output)
@@ -42,17 +44,10 @@ class _Sample:
         self.reasoning.append(parsed.reasoning)
         self.tool_calls += parsed.tool_calls
         self.token_ids += output.token_ids
-        self.logprobs += logprobs or ()
-        return Delta(
-            index=output.sample,
-            text=parsed.text,
-            reasoning=parsed.reasoning,
-            tool_calls=parsed.tool_calls,
-            tool_call_fragments=parsed.fragments,
-            token_ids=output.token_ids,
-            logprobs=logprobs,
-            finish_reason=self.finish_reason,
-        )
+        if output.logprobs is not None:
+            self.logprobs = self.logprobs or PackedLogprobs(output.logprobs.width)
+            self.logprobs.extend(output.logprobs)
+        return parsed
 
     def _end(self, output: EngineOutput) -> ParsedDelta:
         assert output.finish_info is not None
@@ -73,6 +68,10 @@ def _abort_if_alive(reference: weakref.ref[OutputQueue]) -> None:
         output_queue.abort()
 
 
+def _prompt_logprobs(packed: PackedLogprobs, token_bytes: TokenBytes) -> list[Logprob | None]:
+    return [None, *to_objects(packed, token_bytes)]
+
+
 class OutputProcessor:
     """Turns one request's engine outputs into deltas and a reply.
 
@@ -84,13 +83,12 @@ class OutputProcessor:
         output_queue: OutputQueue,
         prompt: Prompt,
         sampling: SamplingParams,
-        token_text: Callable[[int], str],
+        token_bytes: TokenBytes,
         model_name: str,
     ) -> None:
         self._output_queue = output_queue
         self._prompt = prompt
-        self._sampling = sampling
-        self._token_text = token_text
+        self._token_bytes = token_bytes
         self._model_name = model_name
         # The finalizer refers to the queue weakly. The queue holds the task that reads it, and a
         # task on a closed event loop never ends, so a strong reference would leak both.
@@ -114,8 +112,9 @@ class OutputProcessor:
 
     async def result(self) -> Reply:
         try:
-            while await self.deltas():
-                pass
+            while not self.finished and (outputs := await self._output_queue.receive()):
+                for output in outputs:
+                    self._parse(output)
         finally:
             self.abort()
         return self.reply()
@@ -149,27 +148,35 @@ class OutputProcessor:
             prompt_logprobs=(
                 None
                 if raw_prompt_logprobs is None
-                else [None, *map(self._logprob, raw_prompt_logprobs)]
+                else deferred(partial(_prompt_logprobs, raw_prompt_logprobs, self._token_bytes))
             ),
             messages=prompt.conversation(choices[0].message) if prompt.conversation else None,
         )
 
+    def _parse(self, output: EngineOutput) -> ParsedDelta:
+        self._unfinished -= output.finish_info is not None
+        return self._samples[output.sample].read(output)
+
     def _read(self, outputs: list[EngineOutput]) -> list[Delta]:
         deltas = []
         for output in outputs:
-            raw = output.logprobs
-            logprobs = None if raw is None else list(map(self._logprob, raw))
-            deltas.append(self._samples[output.sample].read(output, logprobs))
-            self._unfinished -= output.finish_info is not None
+            parsed = self._parse(output)
+            deltas.append(
+                Delta(
+                    index=output.sample,
+                    text=parsed.text,
+                    reasoning=parsed.reasoning,
+                    tool_calls=parsed.tool_calls,
+                    tool_call_fragments=parsed.fragments,
+                    token_ids=output.token_ids,
+                    logprobs=self._logprobs(output.logprobs),
+                    finish_reason=self._samples[output.sample].finish_reason,
+                )
+            )
         return deltas
 
-    def _logprob(self, raw: RawLogprob) -> Logprob:
-        first, *top = (
-            Logprob(token, self._token_text(token), logprob)
-            for token, logprob in zip(raw.token_ids, raw.logprobs, strict=True)
-        )
-        first.top.extend(top)
-        return first
+    def _logprobs(self, packed: PackedLogprobs | None) -> list[Logprob] | None:
+        return None if packed is None else deferred(partial(to_objects, packed, self._token_bytes))
 
     def _choice(self, sample: _Sample) -> Choice:
         reason, parse = sample.finish_reason, self._prompt.parse
@@ -183,6 +190,6 @@ class OutputProcessor:
             reasoning="".join(sample.reasoning) or None,
             tool_calls=sample.tool_calls,
             parsed=parse(text) if parse is not None and reason == "stop" else None,
-            logprobs=None if self._sampling.logprobs is None else sample.logprobs,
+            logprobs=self._logprobs(sample.logprobs),
             hidden_states=sample.finish_info.hidden_states,
         )

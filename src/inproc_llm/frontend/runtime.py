@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
+import itertools
 import math
 import traceback
 from collections.abc import Callable, Mapping
@@ -38,6 +40,7 @@ class ParsedRequest:
     given: Mapping[str, Any]
     sampling: SamplingParams
     chat: bool
+    default_seed: int | None = None
 
 
 class Runtime:
@@ -66,8 +69,11 @@ class Runtime:
             chat_template=settings.chat_template,
             chat_format=settings.chat_format,
         )
-        sizes = choose_sizes(model, self.info.context, settings)
-        self.engine = Engine(loaded, sizes, settings, make_drafter(loaded, sizes, settings))
+        drafter = make_drafter(loaded, settings)
+        draft_model = drafter.speculator.model if drafter and drafter.speculator else None
+        sizes = choose_sizes(model, self.info.context, settings, draft_model)
+        self.engine = Engine(loaded, sizes, settings, drafter)
+        self._request_numbers = itertools.count()
         self.pace = 2 * sizes.step.max_num_seqs
         """How many samples a batch call keeps submitted: enough to fill the engine twice."""
         self.on_close: list[Callable[[], object]] = []
@@ -108,14 +114,25 @@ class Runtime:
         }
 
     def parse_request(
-        self, content: Any, options: Mapping[str, Any], *, chat: bool
+        self, content: Any, options: Mapping[str, Any], *, chat: bool, will_run: bool = True
     ) -> ParsedRequest:
         given = given_options(options, chat=chat)
         sampling = resolve_sampling(given, self.info.sampling_defaults, self.engine.vocab_size)
         # The content is encoded later, when the caller may have changed the list or a message.
         if isinstance(content, list):
             content = [dict(item) if type(item) is dict else item for item in content]
-        return ParsedRequest(content, given, sampling, chat)
+        seed = self.next_seed(sampling) if will_run else None
+        return ParsedRequest(content, given, sampling, chat, seed)
+
+    def next_seed(self, sampling: SamplingParams) -> int | None:
+        """The seed that the engine's own gives to the next request that has none.
+
+        It is drawn when the call is made, since requests are encoded on threads, in any order.
+        """
+        if self.settings.seed is None or sampling.seed is not None:
+            return None
+        key = f"{self.settings.seed:x} {next(self._request_numbers)}".encode()
+        return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest())
 
     def encode(self, parsed: ParsedRequest) -> Prompt:
         encode = self.chat_processor.encode_chat if parsed.chat else self.chat_processor.encode_text
@@ -136,16 +153,22 @@ class Runtime:
     def submit(
         self,
         prompt: Prompt,
-        sampling: SamplingParams,
+        parsed: ParsedRequest,
         *,
         stream: bool,
         row: int = 0,
         paced: bool = False,
     ) -> OutputProcessor:
-        request = make_engine_request(prompt, sampling, stream=stream, input_index=row)
+        request = make_engine_request(
+            prompt,
+            parsed.sampling,
+            stream=stream,
+            input_index=row,
+            default_seed=parsed.default_seed,
+        )
         output_queue = self.engine.submit(request, paced=paced)
         return OutputProcessor(
-            output_queue, prompt, sampling, self.chat_processor.token_text, self.info.name
+            output_queue, prompt, parsed.sampling, self.chat_processor.token_bytes, self.info.name
         )
 
     def close(self) -> None:

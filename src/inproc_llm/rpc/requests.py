@@ -84,7 +84,11 @@ def read_generate(runtime: Runtime, protocol: Protocol, request: Any) -> Generat
     )
     inspect_from = 0 if wants_hidden_states else logprobs_from or 0
     engine_request = make_engine_request(
-        prompt, sampling, stream=request.stream, inspect_from=inspect_from
+        prompt,
+        sampling,
+        stream=request.stream,
+        inspect_from=inspect_from,
+        default_seed=runtime.next_seed(sampling),
     )
     runtime.engine.check_fits(engine_request)
     chunk_tokens = checks.integer("stream_interval", getattr(params, "stream_interval", 0))

@@ -57,7 +57,8 @@ class Responder:
             sample.logprobs += output.logprobs or ()
             sample.finish_info = output.finish_info
             if output.finish_info is not None and output.sample == 0:
-                self._prompt_logprobs = output.finish_info.prompt_logprobs
+                packed = output.finish_info.prompt_logprobs
+                self._prompt_logprobs = None if packed is None else list(packed)
         if not self._engine_request.stream:
             # The router numbers choices by their arrival, so each waits for those before it.
             while self._samples and self._samples[index := next(iter(self._samples))].finish_info:

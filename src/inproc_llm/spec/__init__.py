@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from ..engine.drafter import Drafter
 from ..engine.loader.load import LoadedModel
-from ..engine.sizing import Sizes
+from ..engine.models.base import is_hybrid
 from ..errors import InvalidRequestError
 from ..settings import DraftModel, Settings
-from .base import DraftSource, can_rewind
+from .base import DraftSource
 from .custom import CustomProposer
-from .draft_model import load_draft_model
+from .draft_model import DraftModelSpeculator
 from .jump_forward import JumpForwardProposer
 from .ngram import NgramProposer
 from .policy import Policy
 
 
-def make_drafter(target: LoadedModel, sizes: Sizes, settings: Settings) -> Drafter | None:
+def make_drafter(target: LoadedModel, settings: Settings) -> Drafter | None:
     speculate, length = settings.speculate, settings.draft_tokens
     if speculate is None or length == 0:
         return None
-    if not can_rewind(target.model):
+    if is_hybrid(target.model):
         if speculate == "auto" and length is None:
             return None
         raise InvalidRequestError(
@@ -28,11 +28,11 @@ def make_drafter(target: LoadedModel, sizes: Sizes, settings: Settings) -> Draft
         )
     sources: list[DraftSource] = [JumpForwardProposer()]
     if isinstance(speculate, DraftModel):
-        small = load_draft_model(speculate, target, sizes, settings)
-        return Policy([*sources, NgramProposer(), small], length, [small.runner.steps])
+        speculator = DraftModelSpeculator(speculate, target, settings)
+        share = speculator.model.weights.nbytes / target.model.weights.nbytes
+        return Policy([*sources, NgramProposer()], length, speculator, share)
+    vocab_size = target.model.vocab_size
     sources.append(
-        NgramProposer()
-        if speculate == "auto"
-        else CustomProposer(speculate, target.model.vocab_size)
+        NgramProposer() if speculate == "auto" else CustomProposer(speculate, vocab_size)
     )
     return Policy(sources, length)

@@ -2,47 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections import abc
+from typing import Literal, NamedTuple, Protocol
 
-from ..engine.drafter import Draftable
-from ..engine.models.base import Model
+from ..engine.scheduler.sequence import Sequence
 
 
 class Draft(NamedTuple):
-    """A draft, with each token's chance of being accepted together with all before it."""
+    """Tokens, each with the probability that it is accepted together with all before it."""
 
     tokens: list[int]
     accept_probs: list[float]
 
 
 class DraftBudget(NamedTuple):
-    """What the next step can use. With a fixed draft length, rows and time count as free."""
+    """What the next step can use. With a fixed draft length, rows count as free."""
 
     longest: int
     min_accept_prob: float
     """A token that is less likely than this does not pay for its row."""
-    tokens_per_second: float
-    """What the engine would make without drafts, and so loses while a source thinks."""
+
+
+Waiting = Literal["useless", "helps", "required"]
+"""What a source gains if the step in flight is finished before it is asked.
+
+It "helps" a source that, after a wrong guess, soon finds another as good. It is "required" by one
+that cannot be asked until the host has every token.
+"""
 
 
 class DraftSource(Protocol):
-    is_cheap: bool
-    """It can be asked just to see what it would say."""
+    """Drafts on the host, from the tokens that the host has."""
+
+    @property
+    def waiting(self) -> Waiting: ...
 
     def propose(
-        self, samples: Sequence[Draftable], budget: DraftBudget
-    ) -> Sequence[Draft | None]: ...
+        self, seqs: abc.Sequence[Sequence], budget: DraftBudget
+    ) -> abc.Sequence[Draft | None]: ...
 
-    def release(self, sample: Draftable) -> None: ...
+    def release(self, seq: Sequence) -> None: ...
 
     def free_memory(self) -> None: ...
 
 
-def draft_limit(sample: Draftable, budget: DraftBudget) -> int:
+def draft_limit(seq: Sequence, budget: DraftBudget) -> int:
     """Checking a draft gives one token more, which must fit too."""
-    return min(budget.longest, sample.max_length - len(sample.tokens) - 1)
-
-
-def can_rewind(model: Model) -> bool:
-    return all(part.per == "page" for part in model.cache_specs)
+    return min(budget.longest, seq.max_length - len(seq.tokens) - 1)

@@ -19,45 +19,60 @@ class _Curve(NamedTuple):
 # A dense model turns sharply; a mixture of experts reads more weights with each row.
 _CURVES = [_Curve(2 ** (step / 2), sharpness) for step in range(-2, 22) for sharpness in (1, 2)]
 _FIRST_GUESS = _Curve(8, 2)
+_SHARES = [2 ** (step / 3) for step in range(-18, 2)]
 _KEPT = 0.98
-_FADE = 0.99
 # Some steps are far off for reasons of their own: a recording, a page fault, a busy neighbour.
 _WORST_MISS = 0.5
+
+
+Passes = tuple[tuple[int, int], ...]
+"""The speculator's forward passes in a step: how many there were, of how many rows."""
 
 
 class StepCost:
     """Picks the curve that best predicts how time changes from each step to the next.
 
     Only neighbouring steps are compared, so a growing context or a busy machine does not mislead.
+    In the same way it picks `draft_share`: what a speculator's pass costs, as a share of the
+    target's pass on as many rows. The two run in one step, and cannot be timed apart.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, draft_share: float = 1.0) -> None:
+        self.draft_share = draft_share
         self._curve = _FIRST_GUESS
-        self._misses = [0.01 * abs(math.log(curve.knee / _FIRST_GUESS.knee)) for curve in _CURVES]
-        self._unit_seconds: list[float] = []
-        self._last = (0, 0.0)
+        self._curve_misses = [0.01 * abs(math.log(c.knee / _FIRST_GUESS.knee)) for c in _CURVES]
+        self._share_misses = [0.1 * abs(math.log(share / draft_share)) for share in _SHARES]
+        self._last: tuple[int, Passes, float] | None = None
 
-    def relative(self, rows: int) -> float:
-        return self._curve.at(rows)
+    def relative(self, rows: int, passes: Passes = ()) -> float:
+        return _cost(self._curve, self.draft_share, rows, passes)
 
-    def seconds(self, rows: int) -> float:
-        """From the median of the latest steps; 0 before the first."""
-        recent = sorted(self._unit_seconds) or [0.0]
-        return recent[(len(recent) - 1) // 2] * self.relative(rows)
-
-    def fade(self) -> None:
-        """Grow more hopeful, so that what seemed too slow to run is some day measured again."""
-        self._unit_seconds = [seconds * _FADE for seconds in self._unit_seconds]
-
-    def observe(self, rows: int, seconds: float) -> None:
+    def observe(self, rows: int, seconds: float, passes: Passes = ()) -> None:
         if seconds <= 0:
             return
-        (last_rows, last_seconds), self._last = self._last, (rows, seconds)
+        last, self._last = self._last, (rows, passes, seconds)
+        if last is None:
+            return
+        last_rows, last_passes, last_seconds = last
+
+        def best(misses: list[float], models: list[tuple[_Curve, float]]) -> int:
+            for index, model in enumerate(models):
+                predicted = _cost(*model, rows, passes) / _cost(*model, last_rows, last_passes)
+                miss = abs(math.log(predicted * last_seconds / seconds))
+                misses[index] = misses[index] * _KEPT + min(miss, _WORST_MISS)
+            return misses.index(min(misses))
+
         # Between steps of nearly the same size there is only noise to see.
-        if last_rows and abs(rows - last_rows) > 0.1 * last_rows:
-            change = seconds / last_seconds
-            for index, curve in enumerate(_CURVES):
-                miss = abs(math.log(curve.at(rows) / curve.at(last_rows) / change))
-                self._misses[index] = self._misses[index] * _KEPT + min(miss, _WORST_MISS)
-            self._curve = _CURVES[self._misses.index(min(self._misses))]
-        self._unit_seconds = [*self._unit_seconds[-4:], seconds / self.relative(rows)]
+        if abs(rows - last_rows) > 0.1 * last_rows:
+            models = [(curve, self.draft_share) for curve in _CURVES]
+            self._curve = _CURVES[best(self._curve_misses, models)]
+        if sum(count for count, _ in passes) != sum(count for count, _ in last_passes):
+            models = [(self._curve, share) for share in _SHARES]
+            self.draft_share = _SHARES[best(self._share_misses, models)]
+
+
+def _cost(curve: _Curve, draft_share: float, rows: int, passes: Passes) -> float:
+    cost = curve.at(rows)
+    for count, pass_rows in passes:
+        cost += draft_share * count * curve.at(pass_rows)
+    return cost

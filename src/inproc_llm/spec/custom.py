@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import logging
 import numbers
-from collections.abc import Iterable, Sequence
+from collections import abc
+from collections.abc import Iterable
 from typing import Any
 
 from ..drafts import DraftRequest, Proposer
-from ..engine.drafter import Draftable
+from ..engine.scheduler.sequence import Sequence
 from .acceptance import AcceptanceStats
-from .base import Draft, DraftBudget, draft_limit
+from .base import Draft, DraftBudget, Waiting, draft_limit
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ _PRIORS = (0.8, 0.85)
 
 
 class CustomProposer:
-    is_cheap = False
+    waiting: Waiting = "required"
 
     def __init__(self, proposer: Proposer, vocab_size: int) -> None:
         self._proposer = proposer
@@ -28,14 +29,14 @@ class CustomProposer:
         self._records: dict[int, AcceptanceStats] = {}
         self._has_warned = False
 
-    def propose(self, samples: Sequence[Draftable], budget: DraftBudget) -> list[Draft]:
+    def propose(self, seqs: abc.Sequence[Sequence], budget: DraftBudget) -> list[Draft]:
         requests = []
-        for sample in samples:
-            record = self._records.setdefault(sample.id, AcceptanceStats(_PRIORS))
-            record.begin(sample.tokens)
-            limit = _worthwhile(record, draft_limit(sample, budget), budget.min_accept_prob)
+        for seq in seqs:
+            record = self._records.setdefault(seq.id, AcceptanceStats(_PRIORS))
+            record.begin(seq.tokens)
+            limit = _worthwhile(record, draft_limit(seq, budget), budget.min_accept_prob)
             if limit:
-                requests.append(DraftRequest(sample.id, sample.tokens[:], limit))
+                requests.append(DraftRequest(seq.id, seq.tokens[:], limit))
             else:
                 record.fade()
         drafts = self._proposer.propose(requests) if requests else ()
@@ -45,12 +46,12 @@ class CustomProposer:
         ):
             for place, token in enumerate(self._clipped(draft, request.limit)):
                 self._records[request.id].add(token, min(place, 1))
-        return [self._records[sample.id].latest for sample in samples]
+        return [self._records[seq.id].latest for seq in seqs]
 
-    def release(self, sample: Draftable) -> None:
-        self._records.pop(sample.id, None)
+    def release(self, seq: Sequence) -> None:
+        self._records.pop(seq.id, None)
         if (release := getattr(self._proposer, "release", None)) is not None:
-            release(sample.id)
+            release(seq.id)
 
     def free_memory(self) -> None:
         pass

@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import abc
 
-from ..engine.drafter import Draftable
-from .base import Draft, DraftBudget, draft_limit
+from ..engine.scheduler.sequence import Sequence
+from .base import Draft, DraftBudget, Waiting, draft_limit
 
 # The text is certain, but the model may split it into other tokens.
 _CHANCE = 0.95
 
 
 class JumpForwardProposer:
-    is_cheap = True
+    waiting: Waiting = "useless"
 
-    def propose(self, samples: Sequence[Draftable], budget: DraftBudget) -> list[Draft | None]:
-        return [None if sample.guide is None else _forced(sample, budget) for sample in samples]
+    def propose(self, seqs: abc.Sequence[Sequence], budget: DraftBudget) -> list[Draft | None]:
+        return [None if seq.guide is None else _forced(seq, budget) for seq in seqs]
 
-    def release(self, sample: Draftable) -> None:
+    def release(self, seq: Sequence) -> None:
         pass
 
     def free_memory(self) -> None:
         pass
 
 
-def _forced(sample: Draftable, budget: DraftBudget) -> Draft:
-    assert sample.guide is not None
-    tokens = list(sample.guide.forced()[: max(draft_limit(sample, budget), 0)])
+def _forced(seq: Sequence, budget: DraftBudget) -> Draft:
+    assert seq.guide is not None
+    tokens = list(seq.guide.forced()[: max(draft_limit(seq, budget), 0)])
     return Draft(tokens, [_CHANCE**count for count in range(1, len(tokens) + 1)])

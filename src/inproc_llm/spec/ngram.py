@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections import abc
 
-from ..engine.drafter import Draftable
+from ..engine.scheduler.sequence import Sequence
 from .acceptance import AcceptanceStats
-from .base import Draft, DraftBudget, draft_limit
+from .base import Draft, DraftBudget, Waiting, draft_limit
 from .token_index import LONGEST_MATCH, TokenIndex
 
 # The longer a match, the likelier it goes on. Each kind starts at one of these lengths.
@@ -17,6 +17,10 @@ _KINDS = [bisect_right(_KIND_LENGTHS, length) - 1 for length in range(LONGEST_MA
 _SHORT_MATCH = 4
 _BOUNDARY = -1
 _STORE_TOKENS = 1 << 17
+# Indexing takes about a millisecond for this many tokens, and every stream waits for it. So a long
+# prompt is indexed over many steps. Each index also gets enough to keep up with its own output.
+_INDEXED_IN_A_STEP = 2048
+_INDEXED_FOR_EACH = 48
 
 
 class RecentOutputs:
@@ -27,13 +31,12 @@ class RecentOutputs:
         self._half = capacity // 2
         self._tokens: list[int] = []
 
-    def add(self, tokens: Sequence[int]) -> None:
+    def add(self, tokens: abc.Sequence[int]) -> None:
         kept = [*tokens[-self._half + 1 :], _BOUNDARY]
         if not self.indexes or len(self._tokens) + len(kept) > self._half:
             self._tokens = []
             self.indexes = [TokenIndex(self._tokens), *self.indexes[:1]]
         self._tokens += kept
-        self.indexes[0].catch_up()
 
 
 class _Follower:
@@ -42,8 +45,8 @@ class _Follower:
     def __init__(self, tokens: list[int]) -> None:
         self.record = AcceptanceStats(_PRIORS)
         self._tokens = tokens
-        self._own = TokenIndex(tokens)
-        self._text: Sequence[int] = tokens
+        self.index = TokenIndex(tokens)
+        self._text: abc.Sequence[int] = tokens
         self._length = self._end = self._seen = 0
 
     def propose(self, recent: RecentOutputs, limit: int, min_accept_prob: float) -> Draft:
@@ -76,7 +79,7 @@ class _Follower:
             self._end += count
             return
         self._text = tokens
-        self._length, self._end = self._own.longest_match(tokens)
+        self._length, self._end = self.index.longest_match(tokens)
         for index in recent.indexes:
             length, end = index.longest_match(tokens)
             # Among unrelated texts, a short match is mere chance.
@@ -85,27 +88,30 @@ class _Follower:
 
 
 class NgramProposer:
-    is_cheap = True
+    waiting: Waiting = "helps"
 
     def __init__(self) -> None:
         self._recent = RecentOutputs()
         self._followers: dict[int, _Follower] = {}
 
-    def propose(self, samples: Sequence[Draftable], budget: DraftBudget) -> list[Draft]:
-        drafts = []
-        for sample in samples:
-            follower = self._followers.get(sample.id)
+    def propose(self, seqs: abc.Sequence[Sequence], budget: DraftBudget) -> list[Draft]:
+        drafts, allowance = [], _INDEXED_IN_A_STEP
+        for index in self._recent.indexes:
+            allowance -= index.catch_up(allowance // 2)
+        for seq in seqs:
+            follower = self._followers.get(seq.id)
             if follower is None:
-                follower = self._followers[sample.id] = _Follower(sample.tokens)
-            limit = draft_limit(sample, budget)
+                follower = self._followers[seq.id] = _Follower(seq.tokens)
+            allowance -= follower.index.catch_up(max(allowance, _INDEXED_FOR_EACH))
+            limit = draft_limit(seq, budget)
             drafts.append(follower.propose(self._recent, limit, budget.min_accept_prob))
         return drafts
 
-    def release(self, sample: Draftable) -> None:
-        self._followers.pop(sample.id, None)
-        if len(sample.tokens) > sample.prompt_length + 1:
+    def release(self, seq: Sequence) -> None:
+        self._followers.pop(seq.id, None)
+        if len(seq.tokens) > seq.prompt_length + 1:
             # With the prompt's end, a repeated request matches from its first token.
-            self._recent.add(sample.tokens[max(sample.prompt_length - LONGEST_MATCH, 0) :])
+            self._recent.add(seq.tokens[max(seq.prompt_length - LONGEST_MATCH, 0) :])
 
     def free_memory(self) -> None:
         self._recent = RecentOutputs()

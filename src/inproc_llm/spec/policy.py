@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
-from collections import Counter
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections import Counter, abc
+from typing import NamedTuple
 
-from ..engine.drafter import Draftable
+from ..engine.drafter import DraftContext
+from ..engine.runner.speculator import Speculator
+from ..engine.runner.step_output import SpeculatedDraft
+from ..engine.scheduler.output import DraftPlan, SchedulerOutput
+from ..engine.scheduler.sequence import Sequence
 from .base import Draft, DraftBudget, DraftSource
 from .cost import StepCost
-
-if TYPE_CHECKING:
-    from ..engine.runner.model_runner import ModelRunner
+from .speculated import SpeculatedDrafts
 
 logger = logging.getLogger(__name__)
 
 _LONGEST = 24
 # With a first token this likely, later and dearer sources are not asked.
 _CONFIDENT = 0.7
-# What a row costs at the least, in tokens, apart from the model: staging, sampling, a mask.
+# What a row costs at the least, in tokens, apart from the model: sampling, a mask, bookkeeping.
 _ROW_OVERHEAD = 0.04
 # Waiting for a step's tokens leaves the device idle while the host plans the next.
 _WORTH_LOSING_OVERLAP = 1.2
@@ -28,52 +30,77 @@ _STEPS_BETWEEN_PROBES = 64
 _SAMPLES_FOR_A_STEP_OF_REST = 6
 
 
+class _Candidate(NamedTuple):
+    """The best draft for a sequence, from the first token after those that are in flight."""
+
+    seq: Sequence
+    draft: Draft
+    probs_if_waited: list[float]
+    on_device: bool
+
+
 class Policy:
-    """A `Drafter` over sources, cheapest first. `fixed_length` turns the adapting off."""
+    """A `Drafter` over sources on the host, cheapest first, and perhaps a speculator.
+
+    Beside a step in flight, a source drafts from the tokens that the host has. The start of its
+    draft then stands for that step's tokens, and the next step checks the rest.
+    """
 
     def __init__(
         self,
-        sources: Sequence[DraftSource],
+        sources: abc.Sequence[DraftSource],
         fixed_length: int | None,
-        runners: Sequence[ModelRunner] = (),
+        speculator: Speculator | None = None,
+        draft_share: float = 1.0,
     ) -> None:
-        self.runners = runners
+        """`fixed_length` turns the adapting off. `draft_share` is `StepCost`'s first guess."""
+        self.speculator = speculator
         self._sources = sources
         self._fixed_length = fixed_length
-        self._cost = StepCost()
+        self._speculated = SpeculatedDrafts()
+        self._cost = StepCost(draft_share)
         self._steps_since_draft = 0
         self._resting_steps = 0
         self._has_warned = False
 
-    def draft(self, decoding: Sequence[Draftable], room: int, prompt_rows: int) -> None:
-        if room <= 0:
-            return
-        if self._fixed_length is not None:
-            budget = DraftBudget(min(self._fixed_length, room), 0, 0)
-            for sample, propose in self._propose(decoding, budget):
-                sample.draft = propose.tokens[:]
-            return
-        for sample, draft in self._plan(decoding, room, len(decoding) + prompt_rows)[1]:
-            sample.draft = draft
-            self._steps_since_draft = 0
+    def plan(self, context: DraftContext) -> DraftPlan:
+        # The cost of wider steps is learnt only from wider steps.
+        probing = self._steps_since_draft >= _STEPS_BETWEEN_PROBES
+        plan = DraftPlan()
+        if context.decoding and context.room > 0:
+            if self._fixed_length is None:
+                self._plan_adaptive(plan, context, probing)
+            elif context.in_flight is not None:
+                plan.wait = True
+            else:
+                budget = DraftBudget(min(self._fixed_length, context.room), 0)
+                for candidate in self._candidates(context, budget):
+                    _add(plan, candidate, budget.longest)
+        if self.speculator is not None and not plan.wait:
+            limit = self.speculator.max_context
+            plan.not_speculated.update(seq for seq in context.decoding if len(seq.tokens) >= limit)
+            passes = self._fixed_length or self._best_passes(context, plan, self.speculator)
+            plan.num_passes = max(passes, probing)
+        return plan
 
-    def might_draft(self, decoding: Sequence[Draftable]) -> bool:
-        rows = len(decoding)
-        if self._fixed_length is not None:
-            return True
-        if not all(source.is_cheap for source in self._sources):
-            return self._row_price(rows) < _CONFIDENT
-        return self._plan(decoding, _LONGEST * rows, rows)[0] > _WORTH_LOSING_OVERLAP
-
-    def observe(self, rows: int, seconds: float) -> None:
-        self._cost.observe(rows, seconds)
+    def observe(self, step: SchedulerOutput, seconds: float) -> None:
+        passes = []
+        if self.speculator is not None and step.speculator_follows:
+            passes.append((1, step.num_tokens))
+        if step.num_passes:
+            passes.append((step.num_passes, 2 * len(step.speculated_slots)))
+        self._cost.observe(step.num_tokens, seconds, tuple(passes))
         self._steps_since_draft += 1
         self._resting_steps -= 1
 
-    def release(self, sample: Draftable) -> None:
+    def receive(self, drafts: abc.Mapping[Sequence, SpeculatedDraft]) -> None:
+        self._speculated.receive(drafts)
+
+    def release(self, seq: Sequence) -> None:
+        self._speculated.release(seq)
         for source in self._sources:
             try:
-                source.release(sample)
+                source.release(seq)
             except BaseException as error:
                 self._warn(error)
 
@@ -90,69 +117,94 @@ class Policy:
         relative = self._cost.relative
         return rows * (relative(rows + 1) / relative(rows) - 1) + _ROW_OVERHEAD
 
-    def _plan(
-        self, decoding: Sequence[Draftable], room: int, rows: int
-    ) -> tuple[float, list[tuple[Draftable, list[int]]]]:
-        """The best drafts for a step that has `rows` without them, and the speed-up they give."""
-        # The cost of wider steps is learnt only from wider steps.
-        probing = self._steps_since_draft >= _STEPS_BETWEEN_PROBES
+    def _plan_adaptive(self, plan: DraftPlan, context: DraftContext, probing: bool) -> None:
+        rows, room = len(context.decoding) + context.num_prompt_tokens, context.room
         price = self._row_price(rows)
-        if not probing and (price >= 1 or self._resting_steps > 0):
-            return 1, []
-        seconds = self._cost.seconds(rows)
-        min_accept_prob = min(price, _CONFIDENT) if probing else price
-        budget = DraftBudget(min(_LONGEST, room), min_accept_prob, rows / seconds if seconds else 0)
-        drafts = self._propose(decoding, budget)
-        # A draft's chances fall along it, so every prefix of this ranking is a set of drafts.
+        is_resting = self._resting_steps > 0 and not self._speculated.ready(context.in_flight)
+        if not probing and (price >= 1 or is_resting):
+            return
+        has_to_wait = any(source.waiting == "required" for source in self._sources)
+        if context.in_flight is not None and has_to_wait:
+            plan.wait = probing or price < _CONFIDENT
+            return
+        least = min(price, _CONFIDENT) if probing else price
+        candidates = self._candidates(context, DraftBudget(min(_LONGEST, room), least))
+        # A draft's probabilities fall along it, so every prefix of this ranking is a set of drafts.
         ranked = sorted(
-            (-chance, index)
-            for index, (_, propose) in enumerate(drafts)
-            for chance in propose.accept_probs
-            if chance >= min_accept_prob
+            (-prob, index)
+            for index, candidate in enumerate(candidates)
+            for prob in candidate.draft.accept_probs[:_LONGEST]
+            if prob >= least
         )[:room]
-        speed_up, count = self._best_prefix([-chance for chance, _ in ranked], rows)
+        speed_up, count = self._best_prefix([-prob for prob, _ in ranked], rows)
+        if context.in_flight is not None:
+            waited = (prob for one in candidates for prob in one.probs_if_waited if prob >= least)
+            if_waited, _ = self._best_prefix(sorted(waited, reverse=True)[:room], rows)
+            if if_waited > _WORTH_LOSING_OVERLAP * speed_up:
+                plan.wait = True
+                return
         if probing:
-            self._steps_since_draft = 0
             count = max(count, rows // 8 + 1)
         if speed_up < 1.02:  # For a large batch, looking is itself a cost.
-            self._resting_steps = len(decoding) // _SAMPLES_FOR_A_STEP_OF_REST
-        lengths = Counter(index for _, index in ranked[:count])
-        return speed_up, [(drafts[i][0], drafts[i][1].tokens[:n]) for i, n in lengths.items()]
+            self._resting_steps = len(context.decoding) // _SAMPLES_FOR_A_STEP_OF_REST
+        for index, length in Counter(index for _, index in ranked[:count]).items():
+            _add(plan, candidates[index], length)
+        if plan.drafts or probing:
+            self._steps_since_draft = 0
 
     def _best_prefix(self, accept_probs: list[float], rows: int) -> tuple[float, int]:
+        """How many of these draft tokens make a step of `rows` fastest, and by what factor."""
         relative = self._cost.relative
         plain_rate = rows / relative(rows)
         tokens, best = float(rows), (1.0, 0)
-        for count, chance in enumerate(accept_probs, 1):
-            tokens += chance - _ROW_OVERHEAD
+        for count, prob in enumerate(accept_probs, 1):
+            tokens += prob - _ROW_OVERHEAD
             speed_up = tokens / relative(rows + count) / plain_rate
             if speed_up < best[0]:
                 break
             best = (speed_up, count)
         return best
 
-    def _propose(
-        self, samples: Sequence[Draftable], budget: DraftBudget
-    ) -> list[tuple[Draftable, Draft]]:
-        best: dict[int, tuple[Draftable, Draft]] = {}
+    def _best_passes(self, context: DraftContext, plan: DraftPlan, speculator: Speculator) -> int:
+        """How many tokens the speculator should draft, if the next step is like this one."""
+        seqs = max(len(context.decoding), 1)
+        drafted = seqs - len(plan.not_speculated)
+        most = min(speculator.max_draft_tokens, context.room // drafted) if drafted > 0 else 0
+        # With no pass the speculator still runs the step's tokens, to keep its cache whole.
+        rates, tokens = [seqs / self._cost.relative(seqs, ((1, seqs),))], float(seqs)
+        for passes, prob in enumerate(self._speculated.expected(most).accept_probs, 1):
+            tokens += drafted * (prob - _ROW_OVERHEAD)
+            cost = self._cost.relative(seqs + drafted * passes, ((passes, 2 * drafted),))
+            rates.append(tokens / cost)
+        return rates.index(max(rates))
+
+    def _candidates(self, context: DraftContext, budget: DraftBudget) -> list[_Candidate]:
+        in_flight, seqs = context.in_flight, list(context.decoding)
+        pending = {seq: in_flight.num_pending(seq) for seq in seqs} if in_flight else {}
+        budget = budget._replace(longest=budget.longest + max(pending.values(), default=0))
+        best: dict[Sequence, _Candidate] = {}
+
+        def offer(new: _Candidate) -> None:
+            old = best.get(new.seq)
+            if old is None or sum(new.probs_if_waited) > sum(old.probs_if_waited):
+                best[new.seq] = new
+
         for source in self._sources:
             try:
-                drafts = source.propose(samples, budget) if samples else ()
+                drafts = source.propose(seqs, budget) if seqs else ()
             except BaseException as error:  # Even SystemExit from a proposer costs only speed.
                 self._warn(error)
                 continue
             unsure = []
-            for sample, propose in zip(samples, drafts, strict=True):
-                if propose is None or not propose.tokens:
-                    unsure.append(sample)
-                    continue
-                if sample.id not in best or sum(propose.accept_probs) > sum(
-                    best[sample.id][1].accept_probs
-                ):
-                    best[sample.id] = (sample, propose)
-                if propose.accept_probs[0] < _CONFIDENT:
-                    unsure.append(sample)
-            samples = unsure
+            for seq, draft in zip(seqs, drafts, strict=True):
+                if draft is not None and draft.tokens:
+                    offer(_after_pending(seq, draft, pending.get(seq, 0), source))
+                if seq not in best or not _is_confident(best[seq].probs_if_waited):
+                    unsure.append(seq)
+            seqs = unsure
+        for seq, draft in self._speculated.ready(in_flight).items():
+            if seq in context.decoding:
+                offer(_Candidate(seq, draft, draft.accept_probs, True))
         return list(best.values())
 
     def _warn(self, error: BaseException) -> None:
@@ -162,3 +214,29 @@ class Policy:
                 "Drafting failed, which costs speed only. Later failures are not logged.",
                 exc_info=error,
             )
+
+
+def _after_pending(seq: Sequence, draft: Draft, pending: int, source: DraftSource) -> _Candidate:
+    """What is left of a draft whose first `pending` tokens stand for those of a step in flight."""
+    probs = draft.accept_probs
+    rest = Draft(draft.tokens[pending:], probs[pending:])
+    if not pending or source.waiting != "helps":
+        return _Candidate(seq, rest, rest.accept_probs, False)
+    # Had we waited, a wrong guess at those tokens would have been replaced by a fresh draft.
+    missed = 1 - probs[min(pending, len(probs)) - 1]
+    pairs = itertools.zip_longest(probs[:_LONGEST], rest.accept_probs[:_LONGEST], fillvalue=0.0)
+    return _Candidate(seq, rest, [kept + missed * fresh for fresh, kept in pairs], False)
+
+
+def _is_confident(accept_probs: list[float]) -> bool:
+    return bool(accept_probs) and accept_probs[0] >= _CONFIDENT
+
+
+def _add(plan: DraftPlan, candidate: _Candidate, length: int) -> None:
+    seq, draft = candidate.seq, candidate.draft
+    plan.drafts[seq] = draft.tokens[:length]
+    if candidate.on_device:
+        plan.on_device.add(seq)
+    elif len(draft.tokens) > 1 and _is_confident(draft.accept_probs[-1:]):
+        # A copy that is still likely at its end will go on, so the speculator can be spared.
+        plan.not_speculated.add(seq)

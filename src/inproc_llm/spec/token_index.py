@@ -20,8 +20,10 @@ class TokenIndex:
         self._earlier = array("i", [0])
 
     def longest_match(self, query: Sequence[int]) -> tuple[int, int]:
-        """The length of the longest suffix of `query` found, and the place just after it."""
-        self.catch_up()
+        """The length of the longest suffix of `query` found, and the place just after it.
+
+        Only the tokens that `catch_up` has indexed are searched.
+        """
         tokens, earlier = self.tokens, self._earlier
         best_length = best_end = 0
         end = self._latest_pair.get(query[-2] << 32 | query[-1], 0) if len(query) > 1 else 0
@@ -38,10 +40,13 @@ class TokenIndex:
             return 1, end
         return best_length, best_end
 
-    def catch_up(self) -> None:
+    def catch_up(self, most: int) -> int:
+        """Index up to `most` further tokens, and return how many that were."""
+        first = len(self._earlier)
         tokens, pairs, singles = self.tokens, self._latest_pair, self._latest_token
-        for end in range(len(self._earlier), len(tokens)):
+        for end in range(first, min(len(tokens), first + most)):
             last = tokens[end - 1]
             pair = tokens[end - 2] << 32 | last if end > 1 else -1
             self._earlier.append(pairs.get(pair, 0))
             pairs[pair] = singles[last] = end
+        return len(self._earlier) - first

@@ -1,13 +1,16 @@
 """Overlapped steps and graphs give the tokens of transformers, or of plain blocking steps."""
 
+import random
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inproc_llm import LLMError
+from inproc_llm.engine.scheduler.output import DraftPlan
 from tests.pretend_gpu import Rig, load_reference, put_on_gpu, tokens_of
-from tests.tiny import oracle_logprobs, random_prompt
+from tests.tiny import VOCAB, oracle_logprobs, random_prompt
 
 
 @pytest.fixture(scope="module")
@@ -27,25 +30,38 @@ def assert_greedy(oracle, prompt, output, count):
 
 
 class Drafts:
-    """Drafts the known continuation while `active`, and checks what it is shown."""
+    """Drafts the known continuation while `active`, and checks what it is shown.
 
-    def __init__(self, text, active):
-        self.text, self.active = text, active
+    It has the step in flight finished first, unless it `overlaps`. Each token is spoilt with the
+    chance `wrong`.
+    """
+
+    speculator = None
+
+    def __init__(self, *texts, active=True, overlaps=False, wrong=0.0):
+        self.texts, self.active, self.overlaps, self.wrong = texts, active, overlaps, wrong
         self.observed = 0
+        self.rng = random.Random(0)
 
-    def might_draft(self, decoding):
-        assert all(seq.tokens == self.text[: len(seq.tokens)] for seq in decoding)
-        return self.active
+    def plan(self, context):
+        plan, in_flight = DraftPlan(), context.in_flight
+        for seq in context.decoding:
+            known = next(text for text in self.texts if text[: len(seq.tokens)] == seq.tokens)
+            if self.active and in_flight and not self.overlaps:
+                return DraftPlan(wait=True)
+            if self.active:
+                first = len(seq.tokens) + (in_flight.num_pending(seq) if in_flight else 0)
+                spoilt = (token ^ (self.rng.random() < self.wrong) for token in known[first:][:3])
+                plan.drafts[seq] = [min(token, VOCAB - 1) for token in spoilt]
+        return plan
 
-    def draft(self, decoding, room, prompt_rows):
-        for seq in decoding if self.active else ():
-            assert seq.tokens == self.text[: len(seq.tokens)]
-            seq.draft = self.text[len(seq.tokens) :][:3]
-
-    def observe(self, rows, seconds):
+    def observe(self, step, seconds):
         self.observed += 1
 
-    def release(self, sample):
+    def receive(self, drafts):
+        assert not drafts
+
+    def release(self, seq):
         pass
 
 

@@ -39,7 +39,7 @@ class Rules:
 
 
 class GrammarGuide:
-    """A `Guide` that follows the output's phases, and enforces the grammars of each phase.
+    """Follows the output's phases, and enforces the grammars of each phase.
 
     Alternative grammars have a matcher each, because one lexer cannot tell where they diverge.
     """
@@ -61,6 +61,16 @@ class GrammarGuide:
         self._bind(rules.entering.get(layout.start, ()))
         self._check_budget()
 
+    @property
+    def has_matchers(self) -> bool:
+        return bool(self._matchers)
+
+    @property
+    def matchers(self) -> list[LLMatcher]:
+        """The matchers, if the mask is the union of theirs and nothing else."""
+        overruled = self._closing or self._ended or self._gap or self._phase is Phase.REASONING
+        return [] if overruled else self._matchers
+
     def mask(self) -> bytes | None:
         if self._closing:
             return self._compiler.mask(frozenset(self._closing[:1]))
@@ -75,10 +85,7 @@ class GrammarGuide:
             return self.mask()
         if masks and self._gap:
             masks.append(self._compiler.mask(self._rules.gap_tokens))
-        if len(masks) < 2:
-            return masks[0] if masks else None
-        bits = functools.reduce(operator.or_, (int.from_bytes(mask) for mask in masks))
-        return bits.to_bytes(len(masks[0]))
+        return union(masks) if masks else None
 
     def forced(self) -> Sequence[int]:
         if self._closing:
@@ -174,3 +181,10 @@ class GrammarGuide:
                 "Simplify it, and check that logit_bias and logits_processors leave it a token."
             )
         self._matchers = alive
+
+
+def union(masks: list[bytes]) -> bytes:
+    if len(masks) == 1:
+        return masks[0]
+    bits = functools.reduce(operator.or_, (int.from_bytes(mask) for mask in masks))
+    return bits.to_bytes(len(masks[0]))

@@ -40,6 +40,7 @@ class Reader:
         self._sampling = sampling
         self._cutter = StopCutter(stops, include_stop=sampling.include_stop) if stops else None
         self._drops_space = drops_first_space
+        self._may_reason_again = layout.format.channels
         self._matched: str | None = None
 
     def advance(self, token: int) -> str | None:
@@ -47,8 +48,22 @@ class Reader:
         return self._matched
 
     def feed(self, token_ids: Sequence[int]) -> ParsedDelta:
-        # Token by token, so that the result does not depend on how many came in one step.
-        return _joined([self._read(token) for token in token_ids if self._matched is None])
+        if self._is_in_final_answer():
+            self.tokens += len(token_ids)
+            if text := "".join(map(self.detokenizer.add, token_ids)):
+                self.parser.push(text)
+            return _joined([self._collect()])
+        deltas = []
+        # Reasoning is counted and stop strings are armed token by token, so that the result does
+        # not depend on how many tokens came at once.
+        for place, token in enumerate(token_ids, 1):
+            if self._matched is not None:
+                break
+            deltas.append(self._read(token))
+            if self._is_in_final_answer():
+                deltas.append(self.feed(token_ids[place:]))
+                break
+        return _joined(deltas)
 
     def finish(self, end_token: int | None) -> ParsedDelta:
         if self._matched is not None:
@@ -63,6 +78,11 @@ class Reader:
             if not (special and self._sampling.skip_special_tokens):
                 delta.text += self._vocabulary.token_bytes(end_token).decode(errors="replace")
         return _joined([delta])
+
+    def _is_in_final_answer(self) -> bool:
+        """Whether nothing is left that depends on where one token ends and the next begins."""
+        in_answer = self.parser.phase is Phase.ANSWER and not self._may_reason_again
+        return in_answer and self._cutter is None and not self._drops_space
 
     def _read(self, token: int) -> ParsedDelta:
         self.tokens += 1

@@ -61,3 +61,8 @@ class Model(Protocol):
         """
 
     def logits(self, hidden: Tensor) -> Tensor: ...
+
+
+def is_hybrid(model: Model) -> bool:
+    """Whether it has recurrent layers, whose state cannot be rewound or shared."""
+    return any(spec.per == "slot" for spec in model.cache_specs)

@@ -57,9 +57,9 @@ def _cuda_ops(device: torch.device, dtype: torch.dtype) -> Ops:
     return ops
 
 
-def select_host_io(ops: Ops, input_words: int, most_tokens: int) -> HostIO:
-    if ops.device.type != "cuda":
-        return HostIO(ops, input_words)
+def select_host_io(device: torch.device) -> HostIO:
+    if device.type != "cuda":
+        return HostIO(device)
     from .cuda.stream import CudaStream
 
-    return AsyncHostIO(ops, CudaStream(ops.device), input_words, most_tokens)
+    return AsyncHostIO(device, CudaStream(device))

@@ -1,45 +1,62 @@
-"""How a step's inputs reach the device and its tokens come back: blocking, or overlapped."""
+"""How a step's inputs reach the device and its results come back: blocking, or overlapped.
+
+The host's side of each buffer is a memoryview, which unlike torch and NumPy never gives up the GIL.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ..memory import map_zeros
-from .reference.ops import Ops
+
+
+class Transfer:
+    """A fixed int32 tensor on the device that the host writes, or reads. Copies block."""
+
+    def __init__(self, device: torch.device, words: int) -> None:
+        block = map_zeros(4 * words)
+        self._words = memoryview(block).cast("i")
+        self._host = torch.frombuffer(block, dtype=torch.int32)
+        self.tensor = self._host.to(device)
+
+    def begin_upload(self) -> memoryview:
+        """Where to write what `upload` will send. It may hold stale values."""
+        return self._words
+
+    def upload(self, count: int) -> None:
+        if self.tensor is not self._host:
+            self.tensor[:count].copy_(self._host[:count])
+
+    def download(self, count: int) -> Callable[[], memoryview]:
+        """Ask for the first words. The result waits for all work so far, and returns them."""
+        if self.tensor is not self._host:
+            self._host[:count].copy_(self.tensor[:count])
+        return lambda: self._words
 
 
 class HostIO:
-    """Uploads inputs and downloads results, for a device whose calls block until they are done."""
+    """Uploads and downloads for a device whose calls return when their work is done."""
 
     overlaps = False
     """Whether a step may be launched while the one before is still running."""
 
-    def __init__(self, ops: Ops, input_words: int) -> None:
-        self._ops = ops
-        block = map_zeros(4 * input_words)
-        self.words = memoryview(block).cast("i")
-        """Where inputs are written. Unlike torch and NumPy, a memoryview keeps the GIL."""
-        self._host = torch.frombuffer(block, dtype=torch.int32)
-        self.inputs = self._host.to(ops.device)
-        """Where the model reads them."""
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
 
     def attach(self) -> None:
         """Make the calling thread the one that drives the device. Harmless twice."""
 
-    def send(self, count: int) -> None:
-        """Copy the start of `words` to `inputs`. `words` may be changed at once."""
-        if self.inputs is not self._host:
-            self.inputs[:count].copy_(self._host[:count])
+    def new_transfer(self, words: int) -> Transfer:
+        return Transfer(self._device, words)
 
-    def fetch(self, tokens: Tensor, count: int) -> Callable[[], list[int]]:
-        """Ask for the first tokens. The result waits for all work so far, and returns them."""
-        return lambda: self._ops.download(tokens, count) if count else []
+    def copy_out(self, x: Tensor) -> memoryview:
+        """The bytes of a tensor of 32-bit words. They are there once the next download is."""
+        return x.cpu().numpy().data.cast("B")
 
     def wait(self) -> None:
         """Return once the device has done all that it was given."""
@@ -71,53 +88,69 @@ class DeviceStream(Protocol):
         """Return once the calling thread's work is done."""
 
 
-@dataclass(frozen=True)
-class _Buffer:
-    tensor: Tensor
-    words: memoryview
-    copied: DeviceEvent
+class _AsyncTransfer(Transfer):
+    """Takes turns between two pinned buffers, since two steps may be in flight."""
+
+    def __init__(self, device: torch.device, stream: DeviceStream, words: int) -> None:
+        self.tensor = torch.zeros(words, dtype=torch.int32, device=device)
+        self.events = [stream.new_event() for _ in range(2)]
+        self._stream = stream
+        pinned = [stream.pinned(words) for _ in range(2)]
+        views = [buffer.numpy().data for buffer in pinned]
+        self._turns = itertools.cycle(list(zip(pinned, views, self.events, strict=True)))
+        self._next_turn()
+
+    def begin_upload(self) -> memoryview:
+        self._next_turn()
+        self._copied.wait()
+        return self._words
+
+    def upload(self, count: int) -> None:
+        self._stream.copy(self.tensor, self._host, count)
+        self._copied.set()
+
+    def download(self, count: int) -> Callable[[], memoryview]:
+        self._next_turn()
+        words, copied = self._words, self._copied
+        if count:
+            self._stream.copy(self._host, self.tensor, count)
+        copied.set()
+
+        def read() -> memoryview:
+            copied.wait()
+            return words
+
+        return read
+
+    def _next_turn(self) -> None:
+        self._host, self._words, self._copied = next(self._turns)
 
 
 class AsyncHostIO(HostIO):
-    """One transfer each way a step, and no wait but for the tokens. Two steps may be in flight."""
+    """Copies are queued in a stream, and the host waits only for a step's results."""
 
     overlaps = True
 
-    def __init__(self, ops: Ops, stream: DeviceStream, input_words: int, most_tokens: int) -> None:
-        super().__init__(ops, input_words)
-        self.inputs = torch.zeros_like(self.inputs)  # Never the host's own memory.
+    def __init__(self, device: torch.device, stream: DeviceStream) -> None:
+        super().__init__(device)
         self._stream = stream
-        self._to_device = itertools.cycle([self._new_buffer(input_words) for _ in range(2)])
-        self._token_buffers = [self._new_buffer(most_tokens) for _ in range(2)]
-        self._to_host = itertools.cycle(self._token_buffers)
+        self._events: list[DeviceEvent] = []
 
     def attach(self) -> None:
         self._stream.attach()
 
-    def send(self, count: int) -> None:
-        buffer = next(self._to_device)
-        buffer.copied.wait()
-        buffer.words[:count] = self.words[:count]
-        self._stream.copy(self.inputs, buffer.tensor, count)
-        buffer.copied.set()
+    def new_transfer(self, words: int) -> Transfer:
+        transfer = _AsyncTransfer(self._device, self._stream, words)
+        self._events += transfer.events
+        return transfer
 
-    def fetch(self, tokens: Tensor, count: int) -> Callable[[], list[int]]:
-        buffer = next(self._to_host)
-        if count:
-            self._stream.copy(buffer.tensor, tokens, count)
-        buffer.copied.set()
-
-        def read() -> list[int]:
-            buffer.copied.wait()
-            return buffer.words[:count].tolist()
-
-        return read
+    def copy_out(self, x: Tensor) -> memoryview:
+        words = x.view(torch.int32).flatten()
+        pinned = self._stream.pinned(len(words))
+        self._stream.copy(pinned, words, len(words))
+        return pinned.numpy().data.cast("B")
 
     def wait(self) -> None:
-        for buffer in self._token_buffers:  # Steps, whichever thread launched them.
-            buffer.copied.wait()
+        for event in self._events:  # These cover steps that another thread launched.
+            event.wait()
         self._stream.wait()
-
-    def _new_buffer(self, words: int) -> _Buffer:
-        tensor = self._stream.pinned(words)
-        return _Buffer(tensor, tensor.numpy().data, self._stream.new_event())

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import struct
 from dataclasses import dataclass
 from typing import Literal
 
 from torch import Tensor
-
-SAMPLE_ROW = struct.Struct("=fffiQi4x")
-"""A row of `Ops.sample`'s settings: temperature, top_p, min_p, top_k, seed, position."""
-SAMPLE_ROW_WORDS = SAMPLE_ROW.size // 4
 
 QuantFormat = Literal["dense", "int8", "mxfp4"]
 """How a matrix keeps its weights. A quantised weight is its code times its group's scale."""
@@ -122,19 +117,3 @@ class Norm:
     weight: Tensor
     eps: float
     offset: float = 0.0
-
-
-@dataclass(frozen=True)
-class LogitEdits:
-    """Sparse changes to rows of logits. Row `r` has the entries `starts[r]` to `starts[r + 1]`.
-
-    An entry's logit is divided by its penalty (multiplied, if negative), and then its shift is
-    added. A token has one entry a row at most.
-    """
-
-    starts: Tensor
-    tokens: Tensor
-    penalties: Tensor
-    shifts: Tensor
-    masks: Tensor | None
-    """A row of int32 words for each row, with a bit set for each allowed token."""

@@ -1,117 +1,145 @@
-"""Writes a step's inputs into one fixed buffer, with no torch call for each sequence."""
+"""The request table, and the one upload that tells the device what a step is and what changed."""
 
 from __future__ import annotations
 
-import itertools
 from array import array
-from collections import abc
 
-from torch import Tensor
+import torch
 
-from ..limits import PAGE_SIZE, StepLimits, pages_for
-from ..ops import Ops, select_host_io
-from ..ops.types import SAMPLE_ROW, SAMPLE_ROW_WORDS, ForwardBatch
-from ..scheduler.scheduler import ScheduledSeq
-from ..scheduler.sequence import Sequence
+from ..limits import StepLimits, pages_for
+from ..ops import Ops
+from ..ops import request_table as rt
+from ..ops.host_io import HostIO
+from ..ops.types import ForwardBatch
+from ..scheduler.output import NewSequence, SchedulerOutput
+from .regions import Regions, aligned, cell_updates
+from .token_state import edit_flags
 
-
-def sample_row(seq: Sequence, position: int) -> bytes:
-    """The settings with which `seq` samples the token that will stand at `position`."""
-    temperature, top_p, min_p, top_k = seq.filters
-    return SAMPLE_ROW.pack(temperature, top_p, min_p, top_k, seq.seed, position)
+# The page ids that fit in one upload, beside all else. More take several.
+_PAGES_AT_ONCE = 4096
 
 
 class InputBuffers:
-    """The int32 inputs of a step, as views of one tensor on the model's device."""
+    """The fixed tensors from which a step's stages take their inputs."""
 
-    def __init__(self, limits: StepLimits, ops: Ops) -> None:
-        sizes = {
-            "settings": limits.max_num_logits * SAMPLE_ROW_WORDS,
-            "logits_indices": limits.max_num_logits,
-            **dict.fromkeys(
-                ("token_ids", "positions", "slot_mapping"), limits.max_num_batched_tokens
-            ),
-            "query_start_loc": limits.max_num_seqs + 1,
-            **dict.fromkeys(("seq_lens", "state_indices", "kv_indptr"), limits.max_num_seqs),
-            # Last, so that an upload can leave out the unused part.
-            "kv_indices": limits.max_num_seqs * pages_for(limits.max_model_len),
-        }
-        self._sequences = limits.max_num_seqs
-        # Kernels are compiled for addresses that are multiples of 16 bytes.
-        starts = [0, *itertools.accumulate(size + -size % 4 for size in sizes.values())]
-        self._start = dict(zip(sizes, starts, strict=False))
-        self.host_io = select_host_io(ops, starts[-1], limits.max_num_logits)
-        self._views = {
-            name: self.host_io.inputs[self._start[name] :][: sizes[name]] for name in sizes
-        }
+    def __init__(self, limits: StepLimits, ops: Ops, host_io: HostIO) -> None:
+        self._ops = ops
+        seqs, logits = limits.max_num_seqs, limits.max_num_logits
+        self._width = width = aligned(seqs + 1)
+        self._max_updates = 3 * (rt.DRAFT * seqs + logits + _PAGES_AT_ONCE)
+        self._regions = regions = Regions(
+            host_io,
+            schedule=4 * width,
+            draft_schedule=4 * width,
+            # A speculator's pass has two rows for each sequence.
+            prompt_ids=max(limits.max_num_batched_tokens, 2 * seqs),
+            updates=rt.LIST_START + self._max_updates,
+        )
+        self.schedule = regions["schedule"].view(4, width)
+        self.draft_schedule = regions["draft_schedule"].view(4, width)
+        # A speculator's passes may run past the longest sequence.
+        columns = rt.PAGE_TABLE + pages_for(limits.max_model_len + rt.MAX_DRAFT)
+        self.table, self.logits_indices, self.settings = (
+            torch.zeros(shape, dtype=torch.int32, device=ops.device)
+            for shape in ((seqs + 1, columns), (logits,), (logits, rt.SAMPLE_ROW_WORDS))
+        )
+        self._counting = array("i", range(width))
 
-    def batch(self, rows: int) -> ForwardBatch:
-        by_row = ("token_ids", "positions", "slot_mapping")
-        whole = ("query_start_loc", "seq_lens", "state_indices", "kv_indptr", "kv_indices")
+    def upload(self, step: SchedulerOutput) -> None:
+        regions, updates = self._regions, _table_updates(step)
+        while len(updates) > self._max_updates:
+            words = regions.transfer.begin_upload()
+            end = regions.write_list(words, "updates", updates[-self._max_updates :], 3)
+            regions.transfer.upload(end)
+            self._ops.scatter(regions["updates"], self.table)
+            del updates[-self._max_updates :]
+
+        words = regions.transfer.begin_upload()
+        num_decodes = row = len(step.decode_slots)
+        query_start_loc = self._counting[: num_decodes + 1]
+        logits_start_loc, slots = query_start_loc[:], step.decode_slots[:]
+        starts = array("i", [rt.DECODING]) * num_decodes
+        for slot, start, num_tokens, num_logits, token_ids in step.others:
+            if start is not None:
+                regions.write(words, "prompt_ids", array("i", token_ids), row)
+            row += num_tokens
+            query_start_loc.append(row)
+            logits_start_loc.append(logits_start_loc[-1] + num_logits)
+            slots.append(slot)
+            starts.append(rt.DECODING if start is None else start)
+        self._write_schedule(words, "schedule", query_start_loc, logits_start_loc, slots, starts)
+        count = len(step.speculated_slots)
+        self._write_schedule(
+            words,
+            "draft_schedule",
+            array("i", range(0, 2 * count + 1, 2)),
+            self._counting[: count + 1],
+            step.speculated_slots,
+            array("i", [rt.DRAFTING]) * count,
+        )
+        regions.transfer.upload(regions.write_list(words, "updates", updates, 3))
+
+    def prepare(self, ops: Ops, rows: int, vocab_size: int, drafting: bool = False) -> ForwardBatch:
+        """In a stage: the step's batch, or with `drafting` that of a speculator's next pass.
+
+        The step's batch may be prepared more than once, until its tokens are verified.
+        """
+        schedule = self.draft_schedule if drafting else self.schedule
+        if not drafting:
+            ops.scatter(self._regions["updates"], self.table)
+        prompt_ids = self._regions["prompt_ids"][:rows]
+        token_ids, positions, slot_mapping, seq_lens, kv_indptr = ops.prepare_inputs(
+            prompt_ids, schedule, self.table, self.logits_indices, self.settings, vocab_size
+        )
         return ForwardBatch(
-            **{name: self._views[name][:rows] for name in by_row},
-            **{name: self._views[name] for name in whole},
+            token_ids=token_ids,
+            positions=positions,
+            slot_mapping=slot_mapping,
+            query_start_loc=schedule[rt.QUERY_START_LOC],
+            seq_lens=seq_lens,
+            state_indices=schedule[rt.SLOTS, :-1],
+            kv_indptr=kv_indptr,
+            kv_indices=self.table.view(-1),
         )
 
-    def outputs(self, rows: int) -> tuple[Tensor, Tensor]:
-        """Which rows to sample, and their settings."""
-        settings = self._views["settings"].view(-1, SAMPLE_ROW_WORDS)
-        return self._views["logits_indices"][:rows], settings[:rows]
-
-    def stage(
-        self, plan: abc.Sequence[ScheduledSeq], padded_rows: int, padded_outputs: int
-    ) -> None:
-        token_ids: list[int] = []
-        positions: list[int] = []
-        slot_mapping: list[int] = []
-        logits_indices: list[int] = []
-        settings: list[bytes] = []
-        query_start_loc, seq_lens, state_indices, kv_indptr = [0], [], [], []
-        pages = array("i")
-        row = 0
-        for seq, start, tokens, outputs in plan:
-            own_pages = seq.page_table
-            token_ids += tokens
-            end = start + len(tokens)
-            if outputs == end - start == 1:  # Nearly every chunk, so spare it the loops.
-                logits_indices.append(row)
-                settings.append(sample_row(seq, end))
-                positions.append(start)
-                slot_mapping.append(own_pages[start // PAGE_SIZE] * PAGE_SIZE + start % PAGE_SIZE)
-                row += 1
-            else:
-                row += len(tokens)
-                logits_indices += range(row - outputs, row)
-                settings += [sample_row(seq, at + 1) for at in range(end - outputs, end)]
-                positions += range(start, end)
-                slot_mapping += _slots(own_pages, start, end)
-            query_start_loc.append(row)
-            seq_lens.append(end)
-            state_indices.append(seq.slot)
-            kv_indptr.append(len(pages))
-            pages += own_pages
-
-        # Stale values in padding rows would overwrite live pages.
-        self._write("token_ids", array("i", token_ids), padded_rows)
-        self._write("positions", array("i", positions), padded_rows)
-        self._write("slot_mapping", array("i", slot_mapping), padded_rows)
-        self._write("query_start_loc", array("i", query_start_loc), self._sequences + 1, row)
-        self._write("seq_lens", array("i", seq_lens), self._sequences)
-        self._write("state_indices", array("i", state_indices), self._sequences)
-        self._write("kv_indptr", array("i", kv_indptr), self._sequences)
-        self._write("logits_indices", array("i", logits_indices), padded_outputs)
-        self._write("settings", array("i", b"".join(settings)), padded_outputs * SAMPLE_ROW_WORDS)
-        self._write("kv_indices", pages, len(pages))
-        self.host_io.send(self._start["kv_indices"] + len(pages))
-
-    def _write(self, name: str, values: array[int], size: int, padding: int = 0) -> None:
-        values += array("i", [padding]) * (size - len(values))
-        start = self._start[name]
-        self.host_io.words[start : start + size] = values
+    def _write_schedule(self, words: memoryview, name: str, *rows: array[int]) -> None:
+        for index, values in enumerate(rows):
+            padding = values[-1:] if index <= rt.LOGITS_START_LOC else array("i", [0])
+            padded = values + padding * (self._width - len(values))
+            self._regions.write(words, name, padded, index * self._width)
 
 
-def _slots(pages: array[int], start: int, end: int) -> list[int]:
-    slot_mapping: list[int] = []
-    for page in pages[start // PAGE_SIZE : pages_for(end)]:
-        slot_mapping += range(page * PAGE_SIZE, (page + 1) * PAGE_SIZE)
-    return slot_mapping[start % PAGE_SIZE :][: end - start]
+def _table_updates(step: SchedulerOutput) -> array[int]:
+    updates = array("i")
+    for slot, first_index, pages in step.new_pages:
+        for column, page in enumerate(pages, rt.PAGE_TABLE + first_index):
+            updates.extend((slot, column, page))
+    for seq in step.new_sequences:
+        updates += cell_updates(seq.slot, range(rt.DRAFT), _header(seq))
+    for slot, start, _, _, draft in step.others:
+        if start is None and draft:
+            updates += cell_updates(slot, range(rt.DRAFT, rt.DRAFT + len(draft)), array("i", draft))
+    return updates
+
+
+def _header(seq: NewSequence) -> array[int]:
+    """A row of the request table, up to its draft."""
+    sampling = seq.sampling
+    processed = rt.PROCESSED_LOGPROBS if sampling.logprobs_mode == "processed" else 0
+    row = rt.SampleRow(
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        top_k=sampling.top_k,
+        seed_low=seq.seed % 2**32,
+        seed_high=seq.seed // 2**32,
+        position=len(seq.tokens),
+        slot=seq.slot,
+        repetition_penalty=sampling.repetition_penalty,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        min_length=min(seq.prompt_length + sampling.min_tokens, 2**31 - 1),
+        flags=edit_flags(sampling) | processed,
+        num_logprobs=-1 if sampling.logprobs is None else sampling.logprobs,
+    )
+    return array("i", row.pack()) + array("i", [0, *seq.tokens[-2:]][-2:])

@@ -1,11 +1,18 @@
-"""Runs a plan on the model: from staged token ids to sampled ids, in one replay."""
+"""Runs a scheduled step as a list of recorded stages, with one result.
+
+    prepare -> forward | logits -> penalties and masks -> sample -> logprobs -> verify | draft
+
+The step is launched in two parts, so that the host can compute masks while the forward pass runs.
+"""
 
 from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,76 +20,80 @@ from torch import Tensor
 from ..limits import StepLimits
 from ..models.base import Model
 from ..models.placement import without_callers_modes
+from ..ops import select_host_io
 from ..ops.replay import Eager, Replayer, Stage
-from ..scheduler.scheduler import ScheduledSeq
+from ..scheduler.output import NewPages, ScheduledSeq, SchedulerOutput
 from .input_buffers import InputBuffers
+from .inspection import Inspected, Inspection, Inspector
 from .kv_cache import KVCache
+from .sampler import Sampler, Steering, all_variants
+from .speculator import Speculator, SpeculatorContext
+from .step_output import MAX_RECORDED_LOGPROBS, OutputBuffers, StepOutput, unpack_logprobs
+
+_PADDING = SchedulerOutput(array("i"), [], 0, 0, [])
 
 
-@dataclass(frozen=True)
+@dataclass
 class InFlightStep:
-    """A step that may still be running. Its tensors are valid until the next launch."""
+    """A step that has been launched, and may still be running."""
 
-    plan: Sequence[ScheduledSeq]
-    rows: int
+    scheduled: SchedulerOutput
+    inspections: Sequence[Inspection]
     started: float
-    can_overlap: bool
-    """It checks no draft and nobody will read its tensors, so the next step need not wait."""
-    hidden: Tensor
-    aux_hidden_states: dict[int, Tensor]
-    """The hidden states of each layer that a sequence in the plan asked for."""
-    logits: Tensor | None
-    read_tokens: Callable[[], list[int]]
-    recorded: bool
+    attempts_before: int
+    stages: list[tuple[Stage, int]] = field(default_factory=list)
+    """Those that are held back, to be replayed in one call with the sampling."""
+    hidden_states: dict[int, Tensor] = field(default_factory=dict)
+    inspected: list[Inspected] = field(default_factory=list)
+    wide_logprobs: tuple[int, memoryview, memoryview] | None = None
+    read: Callable[[], StepOutput] | None = None
+    recorded: bool = False
     """It also made a recording, so its time says nothing about other steps."""
 
 
 class ModelRunner:
-    """Where `host_io.overlaps`, one more step may be launched before a step is collected."""
+    """Owns the device's side of the engine. On a GPU, a second step may be launched behind one."""
 
     @without_callers_modes()
-    def __init__(self, model: Model, limits: StepLimits, max_pages: int, graphs: str | None):
-        self.model = model
+    def __init__(
+        self,
+        model: Model,
+        limits: StepLimits,
+        max_pages: int,
+        graphs: str | None,
+        speculator: Speculator | None = None,
+    ) -> None:
         ops = model.ops
-        self.replayer: Replayer = ops.new_replayer() if graphs and model.recordable else Eager()
-        self._input_buffers = input_buffers = InputBuffers(limits, ops)
-        self.host_io = host_io = input_buffers.host_io
+        self.model = model
+        self.models = [model, *([speculator.model] if speculator else ())]
+        self._limits = limits
+        self._records_ahead = graphs == "load"
+        self.replayers: list[Replayer] = [
+            own.ops.new_replayer() if graphs and own.recordable else Eager() for own in self.models
+        ]
+        self.host_io = host_io = select_host_io(ops.device)
+        specs = [spec for own in self.models for spec in own.cache_specs]
+        self.forget_recordings = partial(_clear_all, self.replayers)
         self.cache = KVCache(
-            model.cache_specs, max_pages, limits.max_num_seqs, self.replayer.clear, host_io.wait
+            specs, max_pages, limits.max_num_seqs, self.forget_recordings, host_io.wait
         )
-        self._hidden = hidden = torch.zeros(
-            limits.max_num_batched_tokens,
-            model.hidden_size,
-            dtype=ops.activation_dtype,
-            device=ops.device,
+        self._inputs = inputs = InputBuffers(limits, ops, host_io)
+        self._outputs = OutputBuffers(
+            limits, speculator.max_draft_tokens if speculator else 0, host_io
         )
-        self._sampled = sampled = torch.zeros(
-            limits.max_num_logits, dtype=torch.int32, device=ops.device
+        shape = (limits.max_num_batched_tokens, model.hidden_size)
+        new_states = partial(torch.zeros, shape, dtype=ops.activation_dtype, device=ops.device)
+        self._hidden = new_states()
+        aux = {layer: new_states() for layer in (speculator.aux_layers if speculator else ())}
+        # A method would make a reference cycle through the stage, and keep the weights alive.
+        self._run_forward = partial(_forward, model, inputs, self.cache.tensors, self._hidden, aux)
+        self._forward = Stage(self._run_forward, limits.max_num_batched_tokens)
+        self.sampler = Sampler(model, limits, host_io, self._hidden, inputs, self._outputs)
+        self._inspector = Inspector(model, limits, host_io)
+        context = SpeculatorContext(
+            limits, inputs, self._outputs, self.cache.tensors, aux, model.vocab_size
         )
-        cache = self.cache.tensors
-
-        # Closures, not methods: a cycle through `self` would keep the weights alive after close.
-        def forward(
-            rows: int, aux_hidden_states: dict[int, Tensor] | None = None
-        ) -> tuple[Tensor, ...]:
-            batch = input_buffers.batch(rows)
-            if host_io.overlaps:
-                _feed_back(batch.token_ids, sampled)
-            ops.copy(hidden[:rows], model.forward(batch, cache, aux_hidden_states))
-            return ()
-
-        def logits_and_sample(rows: int) -> tuple[Tensor, ...]:
-            logits_indices, settings = input_buffers.outputs(rows)
-            logits = model.logits(ops.gather_rows(hidden, logits_indices))
-            tokens = ops.sample(logits, settings)
-            if host_io.overlaps:  # The next step's recording must find them at one address.
-                tokens = sampled[:rows].copy_(tokens)
-            return logits, tokens
-
-        self._run_forward = forward
-        self._forward = Stage(forward, limits.max_num_batched_tokens)
-        self._logits_and_sample = Stage(logits_and_sample, limits.max_num_logits)
-        self._records_ahead = graphs == "load" and not isinstance(self.replayer, Eager)
+        self._speculator = speculator.build(context) if speculator else None
         if host_io.overlaps:
             self._warm_up()
         self.prepare()
@@ -91,63 +102,133 @@ class ModelRunner:
         # Memory that is freed under a running step could be given to someone else.
         weakref.finalize(self, host_io.wait).atexit = False
 
-    def _warm_up(self) -> None:
-        """Run a row of padding, so that kernels are compiled and checked before any request."""
-        self._input_buffers.stage([], 1, 1)
-        Eager().run([(self._forward, 1), (self._logits_and_sample, 1)])
-
     def prepare(self) -> None:
         """With `graphs="load"`, make every recording now. Nothing may be in flight."""
-        if self._records_ahead:
-            self.cache.grow_fully()  # Or else the first request would move it, and void them.
-            self._input_buffers.stage([], self._forward.max_rows, self._logits_and_sample.max_rows)
-            with torch.no_grad():
-                self.replayer.prepare(self._forward)
-                self.replayer.prepare(self._logits_and_sample)
+        if not self._records_ahead or all(isinstance(own, Eager) for own in self.replayers):
+            return
+        self.cache.grow_fully()  # Or else the first request would move it, and void them.
+        self._upload_padding()
+        with torch.no_grad():
+            for stage in (self._forward, *map(self.sampler.stage, all_variants())):
+                self.replayers[0].prepare(stage)
+            for stage in self._speculator.all if self._speculator else ():
+                self.replayers[1].prepare(stage)
 
-    def launch(self, plan: Sequence[ScheduledSeq]) -> InFlightStep:
-        started = time.monotonic()
-        rows = outputs = 0
-        can_overlap = True
-        aux_hidden_states: dict[int, Tensor] = {}
-        for seq, _, token_ids, sampled_rows in plan:
-            rows += len(token_ids)
-            outputs += sampled_rows
-            if sampled_rows > 1 or seq.needs_host_sync:
-                can_overlap = False
-                for layer in seq.hidden_states:
-                    aux_hidden_states[layer % (self.model.layer_count + 1)] = self._hidden
-        padded_rows = self.replayer.padded(self._forward, rows)
-        padded_outputs = self.replayer.padded(self._logits_and_sample, outputs) if outputs else 0
-        self._input_buffers.stage(plan, padded_rows, padded_outputs)
-        stages = [(self._logits_and_sample, padded_outputs)] if outputs else []
-        if aux_hidden_states:  # A recording keeps no layer's output.
-            self._run_forward(rows, aux_hidden_states)
-        else:
-            stages.insert(0, (self._forward, padded_rows))
-        attempts = self.replayer.attempts
-        results = self.replayer.run(stages) if stages else ()
-        recorded = self.replayer.attempts > attempts
-        logits, sampled = results or (None, self._sampled)
-        read = self.host_io.fetch(sampled, outputs)
-        return InFlightStep(
-            plan,
-            rows,
-            started,
-            can_overlap,
-            self._hidden,
-            aux_hidden_states,
-            logits,
-            read,
-            recorded,
-        )
+    def release_memory(self) -> None:
+        """Free the KV cache, the token state and the recordings. Nothing may be in flight."""
+        self.sampler.release()
+        self.cache.release()
 
-    def collect(self, step: InFlightStep) -> list[int]:
-        """Wait for a step, and return the token that was sampled for each output row."""
-        return step.read_tokens()
+    def launch_forward(
+        self, scheduled: SchedulerOutput, inspections: Sequence[Inspection] = ()
+    ) -> InFlightStep:
+        step = InFlightStep(scheduled, inspections, time.monotonic(), self._attempts())
+        self._inputs.upload(scheduled)
+        if self._speculator is not None and scheduled.speculator_follows:
+            self._speculator.follow(self.replayers[1], scheduled.num_tokens)
+        layers = {n % (self.model.layer_count + 1) for one in inspections for n in one.layers}
+        if layers:  # A recording keeps no layer's output.
+            step.hidden_states = dict.fromkeys(layers, self._hidden)
+            self._run_forward(scheduled.num_tokens, step.hidden_states)
+            return step
+        step.stages = [
+            (self._forward, self.replayers[0].padded(self._forward, scheduled.num_tokens))
+        ]
+        # On the CPU nothing runs beside the host, and each replay has to wait for the GIL again.
+        if self.host_io.overlaps:
+            self._replay(step)
+        return step
+
+    def launch_sampling(self, step: InFlightStep, steering: Steering | None = None) -> None:
+        scheduled, rows = step.scheduled, step.scheduled.num_logits
+        variant, num_logprobs = self.sampler.choose(scheduled, steering is not None)
+        hook = steering.run_processors if steering else None
+        is_wide = num_logprobs > MAX_RECORDED_LOGPROBS
+        if variant.edits:
+            self.sampler.upload(scheduled, steering)
+        if rows and hook is None and not is_wide:
+            stage = self.sampler.stage(variant)
+            step.stages.append((stage, self.replayers[0].padded(stage, rows)))
+        self._replay(step)
+        if is_wide:
+            ids = self._outputs.token_ids.new_empty(rows, num_logprobs + 1)
+            wide = ids, torch.empty_like(ids, dtype=torch.float32)
+            self.sampler.run_unrecorded(variant, rows, hook, wide)
+            copy_out = self.host_io.copy_out
+            step.wide_logprobs = num_logprobs + 1, copy_out(wide[0]), copy_out(wide[1])
+        elif hook is not None:
+            self.sampler.run_unrecorded(variant, rows, hook, None)
+        if step.inspections:
+            step.inspected = self._inspector.inspect(
+                step.inspections, self._hidden, step.hidden_states
+            )
+            step.hidden_states = {}
+        num_drafts = len(scheduled.speculated_slots)
+        if self._speculator is not None and num_drafts:
+            self._speculator.propose(self.replayers[1], num_drafts, scheduled.num_passes)
+        has_logprobs = variant.logprobs and not is_wide
+        step.read = self._outputs.download(rows, has_logprobs, num_drafts, scheduled.num_passes)
+        step.recorded = self._attempts() > step.attempts_before
+
+    def collect(self, step: InFlightStep) -> StepOutput:
+        """Wait for a step's results."""
+        assert step.read is not None
+        output = step.read()
+        if step.wide_logprobs is not None:
+            output.logprobs = unpack_logprobs(*step.wide_logprobs)
+        return output
+
+    def prefill_speculator(self, pages: NewPages, prompt: Sequence[int], start: int) -> None:
+        """Run a prompt from `start` on the speculator alone, whose KV a transfer does not bring."""
+        most = self._limits.max_num_batched_tokens
+        for first in range(start, len(prompt), most) if self._speculator else ():
+            assert self._speculator is not None
+            token_ids = prompt[first : first + most]
+            chunk = ScheduledSeq(pages.slot, first, len(token_ids), 0, token_ids)
+            self._inputs.upload(SchedulerOutput(array("i"), [chunk], len(token_ids), 0, [pages]))
+            self._speculator.follow(self.replayers[1], len(token_ids))
+
+    def _replay(self, step: InFlightStep) -> None:
+        stages, step.stages = step.stages, []
+        if stages:
+            self.replayers[0].run(stages)
+
+    def _attempts(self) -> int:
+        return sum(replayer.attempts for replayer in self.replayers)
+
+    def _upload_padding(self) -> None:
+        self._inputs.upload(_PADDING)
+        self.sampler.upload(_PADDING, None)
+
+    def _warm_up(self) -> None:
+        """Run a row of padding, so that kernels are compiled and checked before any request."""
+        self._upload_padding()
+        self._run_forward(1)
+        self.sampler.warm_up()
+        for stage in self._speculator.all if self._speculator else ():
+            stage.run(1)
 
 
-def _feed_back(token_ids: Tensor, sampled: Tensor) -> None:
-    """Replace each id `~row` by that row's last sample. One that failed, as -1, becomes 0."""
-    fed = sampled.index_select(0, (~token_ids).clamp_(min=0)).clamp_(min=0)
-    torch.where(token_ids < 0, fed, token_ids, out=token_ids)
+def _forward(
+    model: Model,
+    inputs: InputBuffers,
+    cache: Sequence[Tensor],
+    hidden: Tensor,
+    aux_buffers: Mapping[int, Tensor],
+    rows: int,
+    hidden_states: dict[int, Tensor] | None = None,
+) -> tuple[Tensor, ...]:
+    """The first stage. Outside a recording, it also fills in the layers of `hidden_states`."""
+    ops = model.ops
+    layers = {} if hidden_states is None else hidden_states
+    layers.update(aux_buffers)
+    batch = inputs.prepare(ops, rows, model.vocab_size)
+    ops.copy(hidden[:rows], model.forward(batch, cache[: len(model.cache_specs)], layers))
+    for layer, buffer in aux_buffers.items():
+        ops.copy(buffer[:rows], layers[layer])
+    return ()
+
+
+def _clear_all(replayers: Sequence[Replayer]) -> None:
+    for replayer in replayers:
+        replayer.clear()

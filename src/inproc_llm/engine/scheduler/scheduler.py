@@ -3,152 +3,121 @@
 from __future__ import annotations
 
 import heapq
+from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import NamedTuple
 
-from ..limits import PAGE_SIZE, StepLimits, pages_for
-from .page_pool import PUBLIC_SALT, PagePool, extend_page_hashes
+from ..limits import PAGE_SIZE, StepLimits
+from .output import DraftPlan, NewSequence, ScheduledSeq, ScheduledStep, SchedulerOutput
+from .page_pool import PagePool
+from .page_tables import PageTables
 from .sequence import Sequence
 
-# After running out of memory, try twice the tokens this often.
+# After running out of memory, twice the tokens are tried once this many steps have run.
 _STEPS_BEFORE_RETRY = 256
 
 
-class ScheduledSeq(NamedTuple):
-    """A sequence's rows in a step. The last `outputs` are sampled; all but one check a draft.
-
-    The token id `~row` stands for whatever the step before samples at that output row.
-    """
-
-    sequence: Sequence
-    start: int
-    token_ids: list[int]
-    outputs: int
-
-    @property
-    def valid_end(self) -> int:
-        """Where the rows end that were right, once the accepted tokens are appended."""
-        if self.outputs:
-            return len(self.sequence.tokens) - 1
-        return self.start + len(self.token_ids)
-
-
-# Half the time of `ScheduledSeq(...)`, which counts with hundreds of them a step.
-_new_chunk = partial(tuple.__new__, ScheduledSeq)
-
-
 class Scheduler:
-    """Chooses each step's tokens, and gives sequences their slots and pages."""
+    """Chooses each step's tokens, and gives sequences their slots and pages.
+
+    A decoding sequence stays in the batch from step to step without being visited. It is looked at
+    only when it is `due`: it nears the end of a page or its length limit, or it had a draft.
+    """
 
     def __init__(
         self, pool: PagePool, limits: StepLimits, grow_slots: Callable[[int], int]
     ) -> None:
+        """`grow_slots(count)` asks for state behind that many slots, and says how many have it."""
         self.pool = pool
         self.limits = limits
-        self.running: dict[Sequence, None] = {}  # Oldest first.
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: dict[Sequence, None] = {}  # Oldest first.
+        self.decoding: dict[Sequence, int] = {}
+        """The running sequences whose whole prompt has been scheduled, with their slots."""
+        self.due: dict[Sequence, None] = {}
+        """Whoever appends tokens adds a decoding sequence here once it has reached `due_at`."""
         self.preemptions = 0
         self.step_tokens = limits.max_num_batched_tokens
         """The most tokens in a step: below the limit while memory is short."""
+        self._prefilling: dict[Sequence, None] = {}
+        self._seen_by_host: dict[Sequence, None] = {}  # They are steered, or give hidden states.
+        self._unknown_to_device: dict[Sequence, None] = {}
+        self._pages = PageTables(pool)
         self._steps_since_resize = 0
-        self._admitted: list[Sequence] = []  # By the latest plan.
         self._grow_slots = grow_slots
         self._free_slots = list(range(1, limits.max_num_seqs + 1))
 
-    def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
+    def add(self, seq: Sequence) -> None:
+        self.waiting[seq] = None
 
-    def remove(self, sequence: Sequence) -> None:
-        if sequence in self.running:
-            self._stop_running(sequence)
+    def remove(self, seq: Sequence) -> None:
+        if seq in self.running:
+            self._stop_running(seq)
         else:
-            self.waiting.pop(sequence, None)
+            self.waiting.pop(seq, None)
         if not self.running and not self.waiting:
             self.step_tokens = self.limits.max_num_batched_tokens
-            self._admitted = []
 
-    def decoding(self) -> list[Sequence]:
-        """The running sequences that owe one token, and so may be given a draft."""
-        return [seq for seq in self.running if seq.num_computed_tokens == len(seq.tokens) - 1]
-
-    def prompt_rows(self) -> int:
+    def num_prompt_tokens(self) -> int:
         """About how many prompt tokens want to share the next step."""
         admissible = islice(self.waiting, min(self.limits.max_num_seqs - len(self.running), 1))
-        owed = [len(seq.tokens) - seq.num_computed_tokens for seq in (*self.running, *admissible)]
-        return sum(owed) - owed.count(1)
+        return sum(len(seq.tokens) - seq.num_prefilled for seq in (*self._prefilling, *admissible))
 
-    def schedule(self) -> list[ScheduledSeq]:
+    def schedule(self, plan: DraftPlan, in_flight: ScheduledStep | None) -> ScheduledStep | None:
         """One token for each decoding sequence, then drafts, then prompts, oldest first.
 
-        An empty plan with sequences waiting means that the first cannot get its memory.
+        Of a step `in_flight`, this assumes that every draft is accepted and no sequence hits EOS.
+        If one does, its extra tokens write KV to a page that is not prefix-cached. Stream order
+        puts that write before any reuse of the page.
+
+        None means that the step in flight has to finish first: a preemption needs the real tokens.
+        With no such step, it means that the first waiting sequence cannot get its memory.
         """
-        self._admitted = []
         self._steps_since_resize += 1
         if self._steps_since_resize > _STEPS_BEFORE_RETRY:
             self._resize_steps(min(2 * self.step_tokens, self.limits.max_num_batched_tokens))
-        preempted = self._give_pages_to_running()
-        decoding = self.decoding()
-        budget = self.step_tokens - len(decoding)
-        prefilling = len(self.running) - len(decoding)
-        may_admit = min(len(self.waiting), self.limits.max_num_seqs - len(self.running))
-        # Drafts leave prompts half of the budget, and an output row each.
-        draft_room = min(
-            budget // 2 if prefilling or may_admit else budget,
-            self.limits.max_num_logits - len(self.running) - may_admit,
-        )
-        plan = []
-        for seq in decoding:
-            token_ids = seq.tokens[-1:]
-            if seq.draft:
-                draft = self._fit_draft(seq, 0 if preempted else draft_room)
-                token_ids += draft
-                draft_room -= len(draft)
-                budget -= len(draft)
-            outputs = len(token_ids) if len(seq.tokens) < seq.max_length else 0
-            plan.append(_new_chunk((seq, seq.num_computed_tokens, token_ids, outputs)))
+        is_short = not self._visit_due(in_flight)
+        if is_short and in_flight is not None:
+            return None
+        if is_short:
+            self._make_room()
+            plan = DraftPlan()
+        decodes = self.decoding.copy()
+        for seq in self.due:
+            if _length(seq, in_flight) >= seq.max_length:
+                del decodes[seq]
+        others = self._schedule_drafts(plan, decodes, in_flight)
+        budget = self.step_tokens - len(decodes) - sum(s.num_tokens for s in others.values())
+        admitted: list[Sequence] = []
         # After a preemption, a newcomer would only take the pages that were just freed.
-        admit = not (preempted and self.running)
-        for seq in self._prefilling(admit) if budget and (prefilling or may_admit) else ():
-            end = min(len(seq.tokens), seq.num_computed_tokens + budget)
-            outputs = int(end == len(seq.tokens) < seq.max_length)
-            plan.append(
-                ScheduledSeq(
-                    seq, seq.num_computed_tokens, seq.tokens[seq.num_computed_tokens : end], outputs
-                )
-            )
-            # Later sequences may read these pages in this very step: writes come before reads.
-            self._cache_full_pages(seq, end)
-            budget -= end - seq.num_computed_tokens
+        for seq in self._prompts(admitted, not (is_short and self.running)) if budget else ():
+            others[seq] = chunk = self._schedule_chunk(seq, budget)
+            budget -= chunk.num_tokens
             if not budget:
                 break
-        return plan
+        if not decodes and not others:
+            return None
+        speculated = self._reserve_for_speculator(plan, decodes, others, in_flight)
+        unknown, self._unknown_to_device = self._unknown_to_device, {}
+        output = SchedulerOutput(
+            decode_slots=array("i", list(decodes.values())),
+            others=list(others.values()),
+            num_tokens=self.step_tokens - budget,
+            num_logits=len(decodes) + sum(scheduled.num_logits for scheduled in others.values()),
+            new_pages=self._pages.take_changes(),
+            new_sequences=[
+                NewSequence(s.slot, s.tokens, s.prompt_length, s.sampling, s.seed, s.stop_tokens)
+                for s in unknown
+            ],
+            speculated_slots=array("i", speculated.values()),
+            num_passes=plan.num_passes if speculated else 0,
+            speculator_follows=len(speculated) < len(decodes) + len(others)
+            or any(scheduled.token_ids for scheduled in others.values()),
+        )
+        return ScheduledStep(output, decodes, others, speculated, admitted)
 
-    def schedule_ahead(self, in_flight: Iterable[ScheduledSeq]) -> list[ScheduledSeq]:
-        """As `schedule`, while the plan before, which has no drafts, is not yet committed.
-
-        This assumes that no in-flight sequence hits EOS. If one does, its extra token writes KV to
-        a page that is not prefix-cached. Stream order puts that write before any reuse of the page.
-        The plan is empty if it would take a preemption, which must wait for the real tokens.
-        """
-        presumed = []
-        row = 0
-        for seq, start, token_ids, outputs in in_flight:
-            if not seq.ended:
-                seq.num_computed_tokens = start + len(token_ids)
-                if outputs and seq.num_computed_tokens + 1 < seq.max_length:
-                    seq.tokens.append(~row)
-                    presumed.append(seq)
-            row += outputs
-        try:
-            return self.schedule() if self._extend_running() else []
-        finally:
-            for seq in presumed:
-                seq.tokens.pop()
-
-    def admit_remote_prefill(self) -> Sequence | None:
+    def admit_remote_prefill(self, in_flight: ScheduledStep | None) -> Sequence | None:
         """Admit the next in line, if another engine has run its prompt and there is room.
 
         `schedule` leaves these alone: they decode at once, so they must get their drafts first.
@@ -156,34 +125,40 @@ class Scheduler:
         seq = self._next_to_admit()
         if seq is None or seq.remote_prefill is None:
             return None
-        return seq if self._extend_running() and self._admit(seq) else None
+        return seq if self._visit_due(in_flight) and self._admit(seq) else None
 
     def skip_prompt(self, seq: Sequence) -> None:
         """Account for a prompt whose cache was written from outside."""
-        seq.num_computed_tokens = seq.prompt_length
-        self._cache_full_pages(seq, seq.num_computed_tokens)
+        self._pages.cache_full_pages(seq, seq.prompt_length)
+        self._start_decoding(seq)
 
-    def commit(self, chunk: ScheduledSeq) -> None:
-        """Account for a chunk that has run, once its accepted tokens are appended."""
-        seq = chunk.sequence
-        seq.num_computed_tokens = chunk.valid_end
-        if seq.num_computed_tokens // PAGE_SIZE > seq.num_cached_pages:
-            self._cache_full_pages(seq, seq.num_computed_tokens)
-        if chunk.outputs > 1 and len(seq.page_table) > (needed := pages_for(len(seq.tokens))):
-            self.pool.release(seq.page_table[needed:])
-            del seq.page_table[needed:]
+    def resync(self, seq: Sequence, in_flight: ScheduledStep | None) -> None:
+        """Set the device back to the host's tokens, of which it has accepted too many."""
+        self._unknown_to_device[seq] = self.due[seq] = None
+        if in_flight is not None:
+            in_flight.discarded.add(seq)
 
-    def undo_step(self, keep_running: bool = False) -> None:
-        """After the latest plan failed midway, start everyone again, or only those it admitted.
+    def undo(self, step: ScheduledStep, keep_running: bool = False) -> None:
+        """After a step failed midway, start everyone again, or only those that it admitted.
 
-        The plan has prefix-cached pages that it never wrote, and its newcomers may hold them.
+        The step has prefix-cached pages that it never wrote, and its newcomers may hold them.
         """
-        self.pool.forget_prefixes()
-        for seq in reversed(self._admitted if keep_running else list(self.running)):
+        for seq in reversed(step.admitted if keep_running else list(self.running)):
             if seq in self.running:
                 self._preempt(seq)
+        self.pool.forget_prefixes()
+        for seq, scheduled in step.others.items():
+            if seq in self.running and scheduled.start is not None:
+                seq.num_prefilled = scheduled.start
+                self.decoding.pop(seq, None)
+        self._prefilling = {seq: None for seq in self.running if seq not in self.decoding}
+        self._unknown_to_device, self.due = (
+            dict.fromkeys(self.decoding),
+            dict.fromkeys(self.decoding),
+        )
         for seq in self.running:
             seq.num_cached_pages = 0
+            self._pages.send_again(seq)
 
     def shrink_steps(self, tokens: int) -> None:
         """Plan at most this many tokens a step, for a while."""
@@ -195,42 +170,95 @@ class Scheduler:
         self.step_tokens = tokens
         self._steps_since_resize = 0
 
-    def _short_of_pages(self) -> list[Sequence]:
-        return [seq for seq in self.running if len(seq.page_table) * PAGE_SIZE < len(seq.tokens)]
-
-    def _extend_running(self) -> bool:
-        return all(self._extend(seq, len(seq.tokens)) for seq in self._short_of_pages())
-
-    def _give_pages_to_running(self) -> bool:
-        """Find a page for each token that needs one, and say whether that took a preemption."""
-        before = self.preemptions
-        for seq in self._short_of_pages():
-            while seq in self.running and not self._extend(seq, len(seq.tokens)):
-                self._preempt(next(reversed(self.running)))
-        return self.preemptions > before
-
-    def _extend(self, seq: Sequence, tokens: int) -> bool:
-        missing = pages_for(tokens) - len(seq.page_table)
-        pages = self.pool.take(missing) if missing > 0 else []
-        if pages is None:
-            return False
-        seq.page_table.extend(pages)
+    def _visit_due(self, in_flight: ScheduledStep | None) -> bool:
+        """Cache the due sequences' full pages, and say whether each got a page for its next row."""
+        for seq in list(self.due):
+            known, length = len(seq.tokens), _length(seq, in_flight)
+            self._pages.cache_full_pages(seq, known - 1)
+            if length >= seq.max_length:
+                continue
+            if not self._pages.extend(seq, length):
+                return False
+            # One token earlier than it would have to be, since one may be in flight by then.
+            runs_out = min(len(seq.page_table) * PAGE_SIZE, seq.max_length - 1)
+            seq.due_at = min(runs_out, (seq.num_cached_pages + 1) * PAGE_SIZE + 1)
+            if known < seq.due_at:
+                del self.due[seq]
         return True
 
-    def _fit_draft(self, seq: Sequence, room: int) -> list[int]:
-        length = len(seq.tokens)
-        # Checking a draft gives one token more, which must fit too.
-        draft, seq.draft = seq.draft[: max(min(room, seq.max_length - length - 1), 0)], []
-        if not self._extend(seq, length + len(draft)):
-            del draft[len(seq.page_table) * PAGE_SIZE - length :]
-        return draft
+    def _make_room(self) -> None:
+        """Take back the pages that were kept for drafts, and then preempt the newest sequences."""
+        for seq in self.decoding:
+            if self._pages.trim(seq, len(seq.tokens)):
+                self.due[seq] = None
+        while not self._visit_due(None):
+            self._preempt(next(reversed(self.running)))
 
-    def _prefilling(self, admit: bool) -> Iterator[Sequence]:
+    def _schedule_drafts(
+        self, plan: DraftPlan, decodes: dict[Sequence, int], in_flight: ScheduledStep | None
+    ) -> dict[Sequence, ScheduledSeq]:
+        """Move the sequences that have a draft, or that the host works on, out of `decodes`."""
+        budget = self.step_tokens - len(decodes)
+        may_admit = min(len(self.waiting), self.limits.max_num_seqs - len(self.running))
+        # Drafts leave prompts half of the budget, and a row of logits each.
+        room = min(
+            budget // 2 if self._prefilling or may_admit else budget,
+            self.limits.max_num_logits - len(self.running) - may_admit,
+        )
+        others = {}
+        for seq, draft in plan.drafts.items():
+            length = _length(seq, in_flight)
+            # Checking a draft gives one token more, which must fit too.
+            count = min(len(draft), room, seq.max_length - length - 1) if seq in decodes else 0
+            if count > 0 and not self._pages.extend(seq, length + count):
+                count = len(seq.page_table) * PAGE_SIZE - length
+            if count > 0:
+                token_ids = () if seq in plan.on_device else draft[:count]
+                others[seq] = ScheduledSeq(decodes.pop(seq), None, count + 1, count + 1, token_ids)
+                self.due[seq] = None
+                room -= count
+        for seq in self._seen_by_host:
+            if seq in decodes:
+                others[seq] = ScheduledSeq(decodes.pop(seq), None, 1, 1, ())
+        return others
+
+    def _schedule_chunk(self, seq: Sequence, budget: int) -> ScheduledSeq:
+        start = seq.num_prefilled
+        seq.num_prefilled = end = min(seq.prefill_length, start + budget)
+        # Later sequences may read these pages in this very step: writes come before reads.
+        self._pages.cache_full_pages(seq, end)
+        samples = end == len(seq.tokens) < seq.max_length
+        if samples:
+            self._start_decoding(seq)
+        elif end == seq.prefill_length:
+            del self._prefilling[seq]
+        return ScheduledSeq(seq.slot, start, end - start, int(samples), seq.tokens[start:end])
+
+    def _reserve_for_speculator(
+        self,
+        plan: DraftPlan,
+        decodes: dict[Sequence, int],
+        others: dict[Sequence, ScheduledSeq],
+        in_flight: ScheduledStep | None,
+    ) -> dict[Sequence, int]:
+        """The sequences that get pages for the speculator's passes, with their slots."""
+        speculated = {}
+        for seq in (*decodes, *others) if plan.num_passes else ():
+            scheduled = others.get(seq)
+            num_logits = 1 if scheduled is None else scheduled.num_logits
+            can_use_draft = len(seq.tokens) + 2 < seq.max_length and seq not in plan.not_speculated
+            needed = _length(seq, in_flight) + num_logits + plan.num_passes - 1
+            if num_logits and can_use_draft and self._pages.extend(seq, needed):
+                speculated[seq] = seq.slot
+        return speculated
+
+    def _prompts(self, admitted: list[Sequence], admit: bool) -> Iterator[Sequence]:
         """Sequences with a prompt to run. Each newcomer is admitted only when it is asked for."""
-        yield from [seq for seq in self.running if seq.num_computed_tokens < len(seq.tokens) - 1]
-        while (
-            admit and (seq := self._next_to_admit()) and not seq.remote_prefill and self._admit(seq)
-        ):
+        yield from list(self._prefilling)
+        while admit and (seq := self._next_to_admit()) and not seq.remote_prefill:
+            if not self._admit(seq):
+                return
+            admitted.append(seq)
             yield seq
 
     def _next_to_admit(self) -> Sequence | None:
@@ -241,43 +269,23 @@ class Scheduler:
         """Give a sequence pages for all its tokens at once, so that its prefill never stalls."""
         if self._grow_slots(self._free_slots[0]) < self._free_slots[0]:
             return False
-        hits = self.pool.lookup(self._page_hashes(seq, seq.reusable_tokens // PAGE_SIZE))
-        self.pool.share(hits)
-        fresh = self.pool.take(pages_for(len(seq.tokens) + bool(seq.remote_prefill)) - len(hits))
-        if fresh is None:
-            self.pool.release(hits)
+        if not self._pages.allocate(seq, seq.prefill_length + bool(seq.remote_prefill)):
             return False
-        seq.page_table.extend(hits + fresh)
-        seq.num_cached_pages = len(hits)
-        seq.num_computed_tokens = len(hits) * PAGE_SIZE
+        seq.num_prefilled = seq.num_cached_pages * PAGE_SIZE
         seq.slot = heapq.heappop(self._free_slots)
         if not seq.begun:
-            seq.cached_tokens = seq.num_computed_tokens
+            seq.cached_tokens = seq.num_prefilled
             seq.begin()
         del self.waiting[seq]
-        self.running[seq] = None
-        self._admitted.append(seq)
+        self.running[seq] = self._prefilling[seq] = None
+        if seq.is_steered or seq.hidden_states:
+            self._seen_by_host[seq] = None
         return True
 
-    def _page_hashes(self, seq: Sequence, pages: int) -> list[bytes]:
-        """The digests of a sequence's first pages; none if it may not use the cache."""
-        salt = seq.group.cache_salt
-        if salt is None:
-            return []
-        page_hashes = seq.page_hashes
-        extend_page_hashes(page_hashes, salt, seq.tokens, pages)
-        return page_hashes if pages == len(page_hashes) else page_hashes[:pages]
-
-    def _cache_full_pages(self, seq: Sequence, tokens: int) -> None:
-        page_hashes = self._page_hashes(seq, tokens // PAGE_SIZE)
-        listeners = self.pool.listeners if seq.group.cache_salt == PUBLIC_SALT else ()
-        for index in range(seq.num_cached_pages, len(page_hashes)):
-            if self.pool.cache_full_page(seq.page_table[index], page_hashes[index]):
-                for listener in listeners:
-                    parent = page_hashes[index - 1] if index else PUBLIC_SALT
-                    page_tokens = seq.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]
-                    listener.stored(page_hashes[index], parent, page_tokens)
-        seq.num_cached_pages = tokens // PAGE_SIZE
+    def _start_decoding(self, seq: Sequence) -> None:
+        del self._prefilling[seq]
+        self.decoding[seq] = seq.slot
+        self.due[seq] = self._unknown_to_device[seq] = None
 
     def _preempt(self, seq: Sequence) -> None:
         self._stop_running(seq)
@@ -287,8 +295,15 @@ class Scheduler:
 
     def _stop_running(self, seq: Sequence) -> None:
         del self.running[seq]
-        self.pool.release(seq.page_table)
-        del seq.page_table[:]
+        if self.decoding.pop(seq, None):
+            self._pages.cache_full_pages(seq, len(seq.tokens) - 1)
+        for members in (self._prefilling, self.due, self._seen_by_host, self._unknown_to_device):
+            members.pop(seq, None)
+        self._pages.trim(seq, 0)
         heapq.heappush(self._free_slots, seq.slot)
-        seq.num_computed_tokens = seq.slot = 0
-        seq.draft = []
+        seq.num_prefilled = seq.slot = 0
+
+
+def _length(seq: Sequence, in_flight: ScheduledStep | None) -> int:
+    """The most tokens that a sequence can have once the step in flight has run."""
+    return len(seq.tokens) + (0 if in_flight is None else in_flight.num_pending(seq))

@@ -1,4 +1,4 @@
-"""One sample's state inside the engine."""
+"""A request and its samples, as the engine keeps them on the host."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import hashlib
 import math
 import os
 from array import array
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from ...options import SamplingParams
 from ...protocols import Guide, StopWatcher
-from ..output_queue import OutputQueue
-from ..types import EngineRequest, RawLogprob
-from .page_pool import PUBLIC_SALT
-from .penalties import Penalties
+from ..output_queue import OutputQueue, SampleOutput
+from ..types import EngineRequest, PackedLogprobs, RemotePrefill
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,164 +22,131 @@ class SequenceGroup:
     """A request that the engine has accepted, with its unfinished samples."""
 
     def __init__(
-        self, request: EngineRequest, output_queue: OutputQueue, prefix_cache: bool
+        self, request: EngineRequest, output_queue: OutputQueue, cache_salt: bytes | None
     ) -> None:
         self.request = request
         self.output_queue = output_queue
+        self.cache_salt = cache_salt
+        """The parent of its first page's hash, or None if it may not use the prefix cache."""
         self.sequences: dict[int, Sequence] = {}
         self.started = False
-        self.seed = (
-            int.from_bytes(os.urandom(8))
-            if request.sampling.seed is None
-            else request.sampling.seed
+        seeds = (request.sampling.seed, request.default_seed, int.from_bytes(os.urandom(8)))
+        self.seed = next(seed for seed in seeds if seed is not None)
+
+    def new_sequence(self, index: int, id: int, max_model_len: int) -> Sequence:
+        request, sampling = self.request, self.request.sampling
+        asked = math.inf if sampling.max_tokens is None else sampling.max_tokens
+        key = f"{self.seed:x} {request.input_index} {index}".encode()
+        end_tokens = frozenset() if sampling.ignore_eos else request.end_token_ids
+        seq = self.sequences[index] = Sequence(
+            group=self,
+            id=id,
+            sampling=sampling,
+            seed=int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()),
+            stop_tokens=end_tokens.union(sampling.stop_token_ids),
+            streams=request.stream,
+            tokens=request.prompt,
+            prompt_length=len(request.prompt),
+            max_length=int(min(len(request.prompt) + asked, max_model_len)),
+            output=SampleOutput(index, _new_logprobs(sampling.logprobs)),
+            prompt_logprobs=_new_logprobs(sampling.prompt_logprobs) if index == 0 else None,
+            hidden_states={layer: [] for layer in sampling.hidden_states},
+            num_inspected=request.inspect_from,
+            remote_prefill=request.remote_prefill,
         )
-        # Without the prefix cache, samples still share their prompt, under a salt of their own.
-        private_salt = os.urandom(16) if request.sampling.n > 1 else None
-        self.cache_salt = PUBLIC_SALT if prefix_cache else private_salt
+        return seq
 
 
+def _new_logprobs(alternatives: int | None) -> PackedLogprobs | None:
+    return None if alternatives is None else PackedLogprobs(alternatives + 1)
+
+
+@dataclass(slots=True, eq=False, repr=False)
 class Sequence:
-    """The cache holds the first `num_computed_tokens` tokens; the rest, and any draft, are owed."""
+    """One sample. `tokens` has only what the host has seen: a step in flight may have made more."""
 
-    # Past 30 attributes, Python reads an ordinary object's far more slowly.
-    __slots__ = (
-        "accepted_tokens",
-        "begun",
-        "cached_tokens",
-        "draft",
-        "drafted_tokens",
-        "ended",
-        "error",
-        "filters",
-        "finish_reason",
-        "first_token_at",
-        "group",
-        "guide",
-        "hidden_states",
-        "id",
-        "index",
-        "inspected",
-        "inspects",
-        "logprobs",
-        "matched_stop",
-        "max_length",
-        "needs_host_sync",
-        "needs_logit_processing",
-        "num_cached_pages",
-        "num_computed_tokens",
-        "output_queue",
-        "page_hashes",
-        "page_table",
-        "penalties",
-        "prompt_length",
-        "prompt_logprobs",
-        "remote_prefill",
-        "reported",
-        "sampling",
-        "seed",
-        "slot",
-        "stop_tokens",
-        "stop_watcher",
-        "streams",
-        "tokens",
-    )  # fmt: skip
+    group: SequenceGroup
+    id: int
+    sampling: SamplingParams
+    seed: int
+    stop_tokens: frozenset[int]
+    streams: bool
+    tokens: list[int]
+    """The prompt and the output. Waiting samples share the prompt's list until `begin`."""
+    prompt_length: int
+    max_length: int
+    output: SampleOutput
+    prompt_logprobs: PackedLogprobs | None
+    hidden_states: dict[int, list[Tensor]]
+    num_inspected: int
+    """The first position whose prompt logprobs or hidden states are not yet collected."""
+    remote_prefill: RemotePrefill | None
+    """Set until it is admitted. After a preemption it runs its prompt like any other."""
 
-    def __init__(self, group: SequenceGroup, index: int, id: int, context: int) -> None:
-        request = group.request
-        sampling = request.sampling
-        self.group = group
-        self.sampling = sampling
-        self.index = index
-        self.id = id
-        # Waiting samples share the prompt's list; `begin` gives each its own.
-        self.tokens = request.prompt
-        self.prompt_length = len(request.prompt)
-        asked = context if sampling.max_tokens is None else self.prompt_length + sampling.max_tokens
-        self.max_length = min(asked, context)
-        self.begun = False
-        self.ended = False
-        """It has left the engine. A step that was launched before may still have rows of it."""
+    begun: bool = False
+    ended: bool = False
+    """It has left the engine. A step that was launched before may still have rows of it."""
+    guide: Guide | None = None
+    stop_watcher: StopWatcher | None = None
 
-        self.num_computed_tokens = 0
-        self.draft: list[int] = []
-        self.page_table = array("i")
-        self.page_hashes: list[bytes] = []
-        self.num_cached_pages = 0
-        self.slot = 0
-        self.remote_prefill = request.remote_prefill
-        """Set until it is admitted. After a preemption it runs its prompt like any other."""
+    # These belong to the scheduler.
+    slot: int = 0
+    page_table: array[int] = field(default_factory=lambda: array("i"))
+    page_hashes: list[bytes] = field(default_factory=list)
+    num_cached_pages: int = 0
+    num_prefilled: int = 0
+    """Until it decodes: how many tokens came from the cache, or have been scheduled."""
+    due_at: int = 0
+    """While it decodes: the length from which the scheduler has to look at it again."""
 
-        self.filters = (sampling.temperature, sampling.top_p, sampling.min_p, sampling.top_k)
-        self.streams = request.stream
-        self.output_queue = group.output_queue
-        key = f"{group.seed:x} {request.input_index} {index}".encode()
-        self.seed = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest())
-        self.stop_tokens = frozenset(sampling.stop_token_ids)
-        if not sampling.ignore_eos:
-            self.stop_tokens |= request.end_token_ids
-        self.guide: Guide | None = None
-        self.stop_watcher: StopWatcher | None = None
-        self.penalties: Penalties | None = None
-        self.needs_logit_processing = False
-        """Its logits may have to be changed on the host before they are sampled."""
-
-        self.logprobs: list[RawLogprob] | None = None if sampling.logprobs is None else []
-        wants_prompt_logprobs = sampling.prompt_logprobs is not None and index == 0
-        self.prompt_logprobs: list[RawLogprob] | None = [] if wants_prompt_logprobs else None
-        self.hidden_states: dict[int, list[Tensor]] = {n: [] for n in sampling.hidden_states}
-        self.inspects = wants_prompt_logprobs or bool(self.hidden_states)
-        self.inspected = request.inspect_from
-        """The first position whose prompt logprobs or hidden states are not yet collected."""
-        self.needs_host_sync = False
-        """It needs more of a step than the sampled tokens, so the next step must wait."""
-
-        self.reported = self.prompt_length
-        self.cached_tokens = 0
-        self.drafted_tokens = 0
-        self.accepted_tokens = 0
-        self.first_token_at = 0.0
-        self.finish_reason: Literal["stop", "length"] | None = None
-        self.matched_stop: str | int | None = None
-        self.error: BaseException | None = None
+    cached_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    first_token_at: float = 0.0
+    finish_reason: Literal["stop", "length"] | None = None
+    matched_stop: str | int | None = None
+    error: BaseException | None = None
 
     def begin(self) -> None:
         """Build what only a running sample needs. A failure is left in `error`."""
-        request, sampling = self.group.request, self.sampling
+        request = self.group.request
         self.begun = self.group.started = True
         self.tokens = list(request.prompt)
-        self.penalties = Penalties.if_needed(sampling, request.prompt, self.stop_tokens)
+        if self.streams:
+            self.group.output_queue.add(self.output)
         try:
             self.guide = request.new_guide() if request.new_guide else None
             self.stop_watcher = request.new_stop_watcher() if request.new_stop_watcher else None
         except Exception as error:
             self.error = error
-        self.needs_logit_processing = bool(
-            self.penalties or self.guide or sampling.logits_processors
-        )
-        self.needs_host_sync = (
-            self.needs_logit_processing or self.inspects or self.logprobs is not None
-        )
+
+    @property
+    def is_steered(self) -> bool:
+        """Whether sampling its next token takes work on the host, which needs its latest token."""
+        return self.guide is not None or bool(self.sampling.logits_processors)
+
+    @property
+    def prefill_length(self) -> int:
+        """A prompt that is only scored may be a token past the context, and that is not run."""
+        return min(len(self.tokens), self.max_length)
 
     @property
     def reusable_tokens(self) -> int:
         """How many tokens may come from the cache. The last must run, to give logits."""
-        must_run_from: float = math.inf
-        if self.hidden_states or (self.inspects and self.inspected < self.prompt_length - 1):
-            must_run_from = self.inspected
-        return int(min(len(self.tokens) - 1, must_run_from))
+        scores = self.prompt_logprobs is not None and self.num_inspected < self.prompt_length - 1
+        must_run_from = self.num_inspected if self.hidden_states or scores else math.inf
+        return int(min(self.prefill_length - 1, must_run_from))
 
     def append(self, token: int) -> None:
         """Add a sampled token, and finish if it ends the sample."""
         self.tokens.append(token)
         if token in self.stop_tokens:
             self.finish_reason, self.matched_stop = "stop", token
-            return
-        if self.stop_watcher is not None and (stop := self.stop_watcher.advance(token)) is not None:
+        elif self.stop_watcher and (stop := self.stop_watcher.advance(token)) is not None:
             self.finish_reason, self.matched_stop = "stop", stop
         elif len(self.tokens) >= self.max_length:
             self.finish_reason = "length"
-        elif self.needs_logit_processing:
+        else:
             if self.guide is not None:
                 self.guide.advance(token)
-            if self.penalties is not None:
-                self.penalties.advance(token)
+            self.output.token_ids.append(token)

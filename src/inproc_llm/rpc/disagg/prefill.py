@@ -137,7 +137,9 @@ class PrefillRole(DisaggRole):
             header = {
                 "layout": layout,
                 "prompt": wire.prompt_hash(engine_request.prompt),
-                "first_tokens": [[output.token_ids[0], output.logprobs] for output in outputs],
+                "first_tokens": [
+                    [out.token_ids[0], out.logprobs and list(out.logprobs)] for out in outputs
+                ],
             }
             room.payload = _KVPayload(header, len(engine_request.prompt), entries)
             room.settled.set_result(None)

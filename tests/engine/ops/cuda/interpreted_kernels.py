@@ -14,7 +14,8 @@ from inproc_llm.engine.ops import quantization
 from inproc_llm.engine.ops.cuda import kernels
 from inproc_llm.engine.ops.cuda.kernels import paged_attention
 from inproc_llm.engine.ops.cuda.ops import CudaOps
-from inproc_llm.engine.ops.cuda.self_test import disagreement, random_batch, sample_settings
+from inproc_llm.engine.ops.cuda.self_test import disagreement, random_batch
+from inproc_llm.engine.ops.cuda.step_trials import sample_settings
 from inproc_llm.engine.ops.reference.ops import Ops
 from inproc_llm.engine.ops.types import AttentionParams, DeltaParams, Experts, LinearWeight, Norm
 

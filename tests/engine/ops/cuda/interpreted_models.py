@@ -9,7 +9,7 @@ from inproc_llm.engine.ops.cuda import kernels, self_test
 from inproc_llm.engine.ops.cuda.kernels import paged_attention
 from inproc_llm.engine.ops.cuda.ops import CudaOps
 from inproc_llm.engine.ops.host_io import AsyncHostIO
-from inproc_llm.engine.runner import input_buffers
+from inproc_llm.engine.runner import model_runner
 from inproc_llm.settings import Settings
 from tests.families import round_to_int8, save_family, save_mxfp4
 from tests.pretend_gpu import PretendGpu, Rig, put_on_gpu, tokens_of
@@ -31,12 +31,12 @@ def on_kernels(monkeypatch):
     def select_ops(device, dtype, backend):
         return CudaOps(device, dtype) if backend == "auto" else real(device, dtype, backend)
 
-    def select_host_io(ops, *sizes):
-        return AsyncHostIO(ops, PromptGpu(), *sizes)
+    def select_host_io(device):
+        return AsyncHostIO(device, PromptGpu())
 
     real = load.select_ops
     monkeypatch.setattr(load, "select_ops", select_ops)
-    monkeypatch.setattr(input_buffers, "select_host_io", select_host_io)
+    monkeypatch.setattr(model_runner, "select_host_io", select_host_io)
     # The interpreter takes milliseconds for each program, so a step gets few.
     monkeypatch.setattr(paged_attention, "_PROGRAMS_WANTED", 4)
     monkeypatch.setattr(self_test, "MOST_DECODE_ROWS", 47)

@@ -2,34 +2,29 @@
 
 from __future__ import annotations
 
-import ctypes
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ...limits import PAGE_SIZE
-from ..reference.ops import Ops
 from ..replay import Replayer
 from ..types import (
-    SAMPLE_ROW_WORDS,
     AttentionParams,
     DeltaParams,
     Experts,
     ForwardBatch,
     LinearWeight,
-    LogitEdits,
     Norm,
     QuantFormat,
 )
 from .checks import checked, indices, optional
 from .matrices import FORMATS, PANEL, SIDE, Matrices
 from .program import Argument, CpuRuntime, ProgramReplayer
+from .step_ops import CpuStepOps
 
 assert PAGE_SIZE == SIDE
 
 
-class CpuOps(Ops):
+class CpuOps(CpuStepOps):
     """Weights and the cache have the model's dtype. Activations are always float32."""
 
     name = "cpu"
@@ -62,14 +57,6 @@ class CpuOps(Ops):
 
     def page_shape(self, heads: AttentionParams) -> tuple[int, ...]:
         return (heads.kv_heads, 2, -(-heads.head_dim // PANEL) * 2, SIDE * SIDE)
-
-    def download(self, x: Tensor, rows: int) -> list[Any]:
-        # Every torch method that could do this gives up the GIL.
-        checked(x, *x.shape, dtype=x.dtype)
-        shape = [min(rows, len(x)), *x.shape[1:]]
-        content = ctypes.string_at(x.data_ptr(), shape[0] * (x.nbytes // len(x)))
-        code = {torch.int32: "i", torch.float32: "f"}[x.dtype]
-        return memoryview(content).cast(code, shape).tolist()  # type: ignore[call-overload,no-any-return]
 
     def embed(self, table: LinearWeight, token_ids: Tensor) -> Tensor:
         rows = len(token_ids)
@@ -221,42 +208,6 @@ class CpuOps(Ops):
         tensors = (checked(target, rows, width), checked(x, rows, width))
         self.runtime.call("gather_rows", rows, *tensors, None, rows, width)
 
-    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
-        rows, width = logits.shape
-        out = self.runtime.empty(rows, dtype=torch.int32)
-        inputs = (checked(logits, rows, width), indices(settings, rows, SAMPLE_ROW_WORDS))
-        self.runtime.call("sample", rows, out, *inputs, width)
-        return out
-
-    def edit_logits(self, logits: Tensor, rows: Tensor, edits: LogitEdits) -> Tensor:
-        count, width, entries = len(rows), logits.shape[1], len(edits.tokens)
-        out = self.runtime.empty(count, width)
-        self.runtime.call(
-            "edit_logits",
-            count,
-            out,
-            *_chosen_rows(logits, rows),
-            indices(edits.starts, count + 1),
-            indices(edits.tokens, entries),
-            checked(edits.penalties, entries),
-            checked(edits.shifts, entries),
-            optional(edits.masks, count, -(-width // 32), dtype=torch.int32),
-            entries,
-        )
-        return out
-
-    def logprobs(
-        self, logits: Tensor, rows: Tensor, tokens: Tensor, top: int
-    ) -> tuple[Tensor, Tensor]:
-        count = len(rows)
-        if not 0 <= top <= logits.shape[1]:
-            raise ValueError(f"Cannot take the top {top} of {logits.shape[1]} logits.")
-        ids = self.runtime.empty(count, top + 1, dtype=torch.int32)
-        values = self.runtime.empty(count, top + 1)
-        inputs = (*_chosen_rows(logits, rows), indices(tokens, count))
-        self.runtime.call("logprobs", count, ids, values, *inputs, top)
-        return ids, values
-
     def _cache(self, cache: Tensor, heads: AttentionParams) -> tuple[Argument, ...]:
         if heads.query_heads % heads.kv_heads:
             raise ValueError(f"{heads.kv_heads} kv heads cannot serve {heads.query_heads} heads.")
@@ -273,8 +224,3 @@ def _recurrent(state: Tensor, shape: tuple[int, ...], batch: ForwardBatch) -> tu
 
 def _norm(norm: Norm | None, width: int) -> tuple[Argument, ...]:
     return (None, 0, 0) if norm is None else (checked(norm.weight, width), norm.offset, norm.eps)
-
-
-def _chosen_rows(logits: Tensor, rows: Tensor) -> tuple[Argument, ...]:
-    count, width = logits.shape
-    return checked(logits, count, width), indices(rows, len(rows)), count, width

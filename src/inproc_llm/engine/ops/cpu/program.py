@@ -9,10 +9,12 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ....errors import InvalidRequestError
 from ..replay import Stage
@@ -21,6 +23,10 @@ from .buffers import NUMPY_TYPES, ActivationPool
 
 Argument = Tensor | float | None
 _ISA_VARIABLE = "INPROC_LLM_CPU_ISA"
+# The methods of a tensor that neither read nor write its values. `__get__` is any property.
+_METADATA_AND_VIEWS = frozenset(
+    {"__get__", "__len__", "data_ptr", "dim", "is_contiguous", "size", "untyped_storage", "view"}
+)
 
 
 def instruction_sets() -> list[str]:
@@ -51,6 +57,26 @@ class Recording:
     """Tensors from outside the pool whose addresses are in `calls`."""
 
 
+class _OnlyViews(TorchFunctionMode):
+    """Refuses torch's own operations during a recording, since a replay would leave them out."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = getattr(func, "__name__", repr(func))
+        if name == "__getitem__":
+            places = args[1] if isinstance(args[1], tuple) else (args[1],)
+            allowed = all(isinstance(place, int | slice | None) for place in places)
+        else:
+            allowed = name in _METADATA_AND_VIEWS
+        if not allowed:
+            raise RuntimeError(
+                f"torch's `{name}` was called while a step was being recorded. Only the C kernels "
+                "can be replayed, so the operation needs one in `CpuOps`."
+            )
+        return func(*args, **(kwargs or {}))
+
+
 class CpuRuntime:
     """A thread pool and the kernels of one instruction set."""
 
@@ -75,16 +101,19 @@ class CpuRuntime:
         # Unlike torch.empty, this keeps the GIL.
         return torch.from_numpy(np.empty(shape, NUMPY_TYPES[dtype]))
 
-    def call(self, kernel: str, rows: int, *arguments: Argument) -> None:
-        """The caller has checked the tensors. Kernels check the indices that they read."""
+    def call(self, kernel: str, rows: int | None, *arguments: Argument) -> None:
+        """The caller has checked the tensors. Kernels check the indices that they read.
+
+        `rows` is None for a kernel that reads its amount of work from its inputs.
+        """
         address, layout = self._kernels[kernel]
         values = (a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments)
         call = layout.pack(address, *values)
         recording = self._recording
         if recording is None:
-            _native.run(self._thread_pool, ((call, rows),))
+            _native.run(self._thread_pool, ((call, 1 if rows is None else rows),))
             return
-        if rows != recording.rows:
+        if rows not in (None, recording.rows):
             raise ValueError(f"{kernel} has {rows} rows in a stage of {recording.rows}.")
         recording.calls += call
         recording.held += (
@@ -94,7 +123,8 @@ class CpuRuntime:
     def record(self, stage: Stage, pool: ActivationPool) -> Recording:
         self._recording = recording = Recording(stage.max_rows, pool)
         try:
-            recording.results = stage.run(stage.max_rows)
+            with _OnlyViews():
+                recording.results = stage.run(stage.max_rows)
         finally:
             self._recording = None
         return recording

@@ -87,8 +87,72 @@ class CudaOps(Ops):
     ) -> Tensor:
         return self._run("attention", queries, heads, cache, batch)[0]
 
-    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
-        return self._run("sample", logits, settings)[0]
+    def scatter(self, updates: Tensor, table: Tensor) -> None:
+        self._run("scatter", updates, table)
+
+    def fill_rows(self, updates: Tensor, table: Tensor) -> None:
+        self._run("fill_rows", updates, table)
+
+    def prepare_inputs(
+        self,
+        prompt_ids: Tensor,
+        schedule: Tensor,
+        table: Tensor,
+        logits_indices: Tensor,
+        settings: Tensor,
+        vocab_size: int,
+    ) -> tuple[Tensor, ...]:
+        outputs = (logits_indices, settings)
+        return self._run("prepare_inputs", prompt_ids, schedule, table, *outputs, vocab_size)
+
+    def verify(
+        self,
+        sampled: Tensor,
+        schedule: Tensor,
+        table: Tensor,
+        token_state: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        self._run("verify", sampled, schedule, table, token_state, out)
+
+    def append_drafts(
+        self,
+        tokens: Tensor,
+        logprobs: Tensor,
+        settings: Tensor,
+        table: Tensor,
+        draft_tokens: Tensor,
+        draft_logprobs: Tensor,
+        vocab_size: int,
+    ) -> None:
+        outputs = (table, draft_tokens, draft_logprobs)
+        self._run("append_drafts", tokens, logprobs, settings, *outputs, vocab_size)
+
+    def edit_logits(
+        self,
+        logits: Tensor,
+        settings: Tensor,
+        table: Tensor,
+        token_state: Tensor | None,
+        masks: Tensor,
+        mask_rows: Tensor,
+    ) -> Tensor:
+        return self._run("edit_logits", logits, settings, table, token_state, masks, mask_rows)[0]
+
+    def sample(self, logits: Tensor, settings: Tensor, floors: Tensor | None = None) -> Tensor:
+        return self._run("sample", logits, settings, floors)[0]
+
+    def logprobs(
+        self,
+        logits: Tensor,
+        tokens: Tensor,
+        settings: Tensor,
+        ids: Tensor,
+        values: Tensor,
+        scores: Tensor | None = None,
+        floors: Tensor | None = None,
+    ) -> None:
+        self._run("logprobs", logits, tokens, settings, ids, values, scores, floors)
 
     def _run(self, name: str, *arguments: Any) -> tuple[Tensor, ...]:
         # Caches and states, which are written in place, are contiguous already.
@@ -99,7 +163,7 @@ class CudaOps(Ops):
             if key not in self._trusted:
                 self._trusted[key] = self._try(name, kernel, reference, arguments)
             result = (kernel if self._trusted[key] else reference)(*arguments)
-        return result if isinstance(result, tuple) else (result,)
+        return () if result is None else result if isinstance(result, tuple) else (result,)
 
     def _on_device(self) -> torch.cuda.device:
         """Triton launches on the current device, wherever the tensors are."""

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,8 +16,6 @@ from torch import Tensor
 
 from ...limits import PAGE_SIZE, pages_for
 from ..types import (
-    SAMPLE_ROW,
-    SAMPLE_ROW_WORDS,
     AttentionParams,
     Experts,
     ForwardBatch,
@@ -26,13 +23,10 @@ from ..types import (
 )
 from .kernels.paged_attention import MOST_DECODE_ROWS
 from .kernels.quant_matmul import MOST_FLAT_ROWS
-
-Trials = Iterator[tuple[Any, ...]]
+from .step_trials import StepTrials, Trials
 
 # Of the largest expected value. float32's allows for a user who has turned TF32 on.
 _TOLERANCES = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-# Temperature, top_p, min_p and top_k.
-_FILTERS = ((0, 1, 0, 0), (1, 1, 0, 0), (0.6, 0.95, 0, 20), (2, 0.5, 0, 0), (3, 1, 0.3, 9000))
 
 
 def random_batch(spans: Sequence[tuple[int, int]], rows: int, device: torch.device) -> ForwardBatch:
@@ -61,13 +55,6 @@ def random_batch(spans: Sequence[tuple[int, int]], rows: int, device: torch.devi
     )
 
 
-def sample_settings(filters: Sequence[Sequence[float]], device: torch.device) -> Tensor:
-    """For rows of (temperature, top_p, min_p, top_k), each with its own seed and position."""
-    rows = (SAMPLE_ROW.pack(*row, 3**n * 7**22 % 2**64, n) for n, row in enumerate(filters))
-    words = torch.frombuffer(array("i", b"".join(rows)), dtype=torch.int32)
-    return words.view(-1, SAMPLE_ROW_WORDS).to(device, copy=True)
-
-
 def trials(name: str, arguments: Sequence[Any]) -> Trials:
     maker = _Maker()
     return getattr(maker, name, maker.rowwise)(*arguments)
@@ -80,14 +67,16 @@ def disagreement(
     tolerance: float | None = None,
 ) -> str | None:
     """How the results differ, or what the two leave in their arguments. None if they do not."""
-    tolerance = tolerance or _TOLERANCES[arguments[0].dtype]
+    tolerance = tolerance or _TOLERANCES.get(arguments[0].dtype, 0)
     outcomes = _outcome(kernel, arguments), _outcome(reference, arguments)
     for found, expected in zip(*outcomes, strict=True):
         if (found.shape, found.dtype) != (expected.shape, expected.dtype):
             return f"it gives {found.dtype} {found.shape}, not {expected.dtype} {expected.shape}"
-        scale = float(expected.nan_to_num(0, 0, 0).abs().max())
-        allowed = tolerance * scale if expected.is_floating_point() else 0
-        wrong = ~found.float().isclose(expected.float(), rtol=0, atol=allowed, equal_nan=True)
+        if expected.is_floating_point():
+            allowed = tolerance * float(expected.nan_to_num(0, 0, 0).abs().max())
+            wrong = ~found.float().isclose(expected.float(), rtol=0, atol=allowed, equal_nan=True)
+        else:
+            wrong = found != expected
         if count := int(wrong.sum()):
             return f"{count:,} of its {wrong.numel():,} values differ from plain torch's"
     return None
@@ -100,17 +89,8 @@ def _outcome(operation: Callable[..., Any], arguments: Sequence[Any]) -> list[Te
     return [x for x in (*results, *own) if isinstance(x, Tensor)]
 
 
-class _Maker:
+class _Maker(StepTrials):
     """A method for each operation that has more to it than rows of numbers."""
-
-    def __init__(self) -> None:
-        self._generator = torch.Generator()  # Its own, with torch's fixed first seed.
-
-    def like(self, x: Any, rows: int) -> Any:
-        if not isinstance(x, Tensor):
-            return x
-        shape = (rows, *x.shape[1:])
-        return torch.randn(shape, generator=self._generator, device="cpu").to(x)
 
     def rowwise(self, *arguments: Any) -> Trials:
         yield tuple(self.like(argument, 3) for argument in arguments)
@@ -161,6 +141,3 @@ class _Maker:
     ) -> Trials:
         batch = random_batch([(9, 1), (0, 3)], 5, qkv.device)
         yield self.like(qkv, 5), self.like(gates, 5), heads, self.like(state, 3), batch
-
-    def sample(self, logits: Tensor, settings: Tensor) -> Trials:
-        yield 3 * self.like(logits, len(_FILTERS)), sample_settings(_FILTERS, logits.device)

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import math
-from array import array
-from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,11 +17,10 @@ from ..types import (
     Experts,
     ForwardBatch,
     LinearWeight,
-    LogitEdits,
     Norm,
     QuantFormat,
 )
-from . import delta, moe, sampling
+from . import delta, moe, sampling, step
 
 
 class Ops:
@@ -68,16 +64,6 @@ class Ops:
     def page_shape(self, heads: AttentionParams) -> tuple[int, ...]:
         """The shape of one page of a layer's cache, which holds its keys and its values."""
         return (2, heads.kv_heads, PAGE_SIZE, heads.head_dim)
-
-    def upload(self, values: array[Any], columns: int | None = None) -> Tensor:
-        """A host array as a vector on the device, or as rows of `columns`."""
-        host = np.asarray(values)
-        tensor = torch.from_numpy(host if columns is None else host.reshape(-1, columns))
-        return tensor if self.device.type == "cpu" else tensor.to(self.device)
-
-    def download(self, x: Tensor, rows: int) -> list[Any]:
-        """The first rows of a tensor, as lists."""
-        return x[:rows].tolist()
 
     # The model
 
@@ -189,27 +175,116 @@ class Ops:
     def copy(self, target: Tensor, x: Tensor) -> None:
         target.copy_(x)
 
-    # Sampling
+    # The request table. `request_table.py` has the layouts.
 
-    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
-        """An int32 token for each row, or -1 if the row holds NaN or allows no token.
+    def scatter(self, updates: Tensor, table: Tensor) -> None:
+        """Apply a list of `(row, column, value)` entries. No two may name the same cell."""
+        rows, columns, values = step.entries(updates, 3).T
+        table[rows, columns] = values
 
-        `settings` has a `SAMPLE_ROW` for each row, as int32 words. The noise depends only on the
-        seed, the position and the token, and is the same in every back end.
+    def fill_rows(self, updates: Tensor, table: Tensor) -> None:
+        """Apply a list of `(row, value)` entries, each of which sets a whole row."""
+        rows, values = step.entries(updates, 2).T
+        table[rows] = values[:, None]
+
+    def prepare_inputs(
+        self,
+        prompt_ids: Tensor,
+        schedule: Tensor,
+        table: Tensor,
+        logits_indices: Tensor,
+        settings: Tensor,
+        vocab_size: int,
+    ) -> tuple[Tensor, ...]:
+        """A `ForwardBatch`'s `token_ids`, `positions`, `slot_mapping`, `seq_lens`, `kv_indptr`.
+
+        `prompt_ids` is `[num_tokens]`, and is read only in the rows of prompt chunks. An id past
+        `vocab_size` becomes 0. The batch's `kv_indices` is the flattened table. For each row of
+        logits this also writes its token's row into `logits_indices`, and its `SampleRow` into
+        `settings`; the rest of both becomes padding.
         """
-        return sampling.sample(logits, settings)
+        return step.prepare_inputs(
+            prompt_ids, schedule, table, logits_indices, settings, vocab_size
+        )
 
-    def edit_logits(self, logits: Tensor, rows: Tensor, edits: LogitEdits) -> Tensor:
-        """A float32 copy of the given rows, with the edits applied."""
-        return sampling.edit(logits.index_select(0, rows).float(), edits)
+    def verify(
+        self,
+        sampled: Tensor,
+        schedule: Tensor,
+        table: Tensor,
+        token_state: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        """Accept each sequence's `sampled` tokens, up to the first that differs from its draft.
+
+        They go into `out`, with `REJECTED` in the rows after them, and advance the sequence's
+        length, last tokens and counts.
+        """
+        step.verify(sampled, schedule, table, token_state, out)
+
+    def append_drafts(
+        self,
+        tokens: Tensor,
+        logprobs: Tensor,
+        settings: Tensor,
+        table: Tensor,
+        draft_tokens: Tensor,
+        draft_logprobs: Tensor,
+        vocab_size: int,
+    ) -> None:
+        """Add each row's token to its slot's draft, and to that row of `draft_tokens`.
+
+        `logprobs` is `[rows, 1]`. A token that is not below `vocab_size`, or `NO_TOKEN`, becomes 0
+        with a logprob of minus infinity.
+        """
+        step.append_drafts(
+            tokens, logprobs, settings, table, draft_tokens, draft_logprobs, vocab_size
+        )
+
+    # Sampling. `logits` is `[num_logits, vocab_size]`, and `settings` has a `SampleRow` for each.
+
+    def edit_logits(
+        self,
+        logits: Tensor,
+        settings: Tensor,
+        table: Tensor,
+        token_state: Tensor | None,
+        masks: Tensor,
+        mask_rows: Tensor,
+    ) -> Tensor:
+        """A float32 copy of the logits, with penalties, bias, `min_tokens` and masks applied.
+
+        The draft tokens before a row count as output. A row of `masks` has a bit set for each
+        allowed token. `mask_rows` is `[num_logits, 2]`: each row's mask, or -1 for none, and
+        whether the row may stop before its `min_length`.
+        """
+        return sampling.edit_logits(logits, settings, table, token_state, masks, mask_rows)
+
+    def sample(self, logits: Tensor, settings: Tensor, floors: Tensor | None = None) -> Tensor:
+        """An int32 token for each row, or `NO_TOKEN` if the row holds NaN or allows no token.
+
+        The noise depends only on the seed, the position and the token, and is the same in every
+        back end. `floors` gets the lowest logit that top-k and top-p kept, or minus infinity.
+        """
+        return sampling.sample(logits, settings, floors)
 
     def logprobs(
-        self, logits: Tensor, rows: Tensor, tokens: Tensor, top: int
-    ) -> tuple[Tensor, Tensor]:
-        """Ids and logprobs for the given rows: first its token's, then the `top` likeliest."""
-        logprobs = logits.index_select(0, rows).float().log_softmax(dim=-1)
-        ids = torch.cat([tokens[:, None].long(), logprobs.topk(top).indices], dim=1)
-        return ids.int(), logprobs.gather(1, ids)
+        self,
+        logits: Tensor,
+        tokens: Tensor,
+        settings: Tensor,
+        ids: Tensor,
+        values: Tensor,
+        scores: Tensor | None = None,
+        floors: Tensor | None = None,
+    ) -> None:
+        """Write each row's token, and then its likeliest, into a row of `ids` and of `values`.
+
+        A row that asks for no logprobs, or has no token, is left alone. With `PROCESSED_LOGPROBS`,
+        they are of the edited `scores`, after temperature, min-p and the `floors` of `sample`.
+        Of equal tokens the lower id is first, and an alternative that is ruled out has id 0.
+        """
+        sampling.logprobs(logits, tokens, settings, ids, values, scores, floors)
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:

@@ -11,12 +11,14 @@
 
 #include "attention.h"
 #include "linear.h"
+#include "request_table.h"
 #include "rowwise.h"
 #include "sampling.h"
 
 #include "delta.h"
 #include "experts.h"
 #include "gates.h"
+#include "logits.h"
 #include "rotary.h"
 
 const Kernel KERNELS[] = {
@@ -35,8 +37,13 @@ const Kernel KERNELS[] = {
     {"rope_cos_sin", "PPPdq", rope_cos_sin},
     {"rotate_and_cache", "PPPPq" "Pdd" "Pdd" "Pqqqqq", rotate_and_cache},
     {"attention", "PPPPPPPqqqdd" "Pqqqqq", attention},
-    {"sample", "PPPq", sample},
-    {"edit_logits", "P" "PPqq" "PPPPPq", edit_logits},
-    {"logprobs", "PP" "PPqq" "Pq", logprobs},
+    {"scatter", "Pq" "Pqq", scatter},
+    {"fill_rows", "Pq" "Pqq", fill_rows},
+    {"prepare_inputs", "PPPPPP" "Pq" "Pqq" "PPqq", prepare_inputs},
+    {"verify", "PP" "Pq" "Pqq" "Pqq", verify},
+    {"append_drafts", "PPP" "Pqq" "PPqq", append_drafts},
+    {"edit_logits", "PPPq" "Pqq" "Pqq" "Pqq" "P", edit_logits},
+    {"sample", "PPPPq", sample},
+    {"logprobs", "PPPPPPPqq", logprobs},
     {NULL, NULL, NULL},
 };

@@ -4,7 +4,8 @@
 
 #include "kernel.h"
 
-#define MAX_PROGRAMS 8
+/* A speculator replays two stages for each of up to 64 draft tokens. */
+#define MAX_PROGRAMS 128
 static const char CAPSULE_NAME[] = "inproc_llm.thread_pool";
 
 static const Kernel *kernels_for(const char *name) {
@@ -31,7 +32,9 @@ static PyObject *kernels(PyObject *module, PyObject *args) {
     return table;
 }
 
-static void free_thread_pool(PyObject *capsule) { pool_free(PyCapsule_GetPointer(capsule, CAPSULE_NAME)); }
+static void free_thread_pool(PyObject *capsule) {
+    pool_free(PyCapsule_GetPointer(capsule, CAPSULE_NAME));
+}
 
 static PyObject *new_thread_pool(PyObject *module, PyObject *args) {
     int threads;

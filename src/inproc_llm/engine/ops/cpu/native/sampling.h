@@ -1,15 +1,10 @@
-/* From logits to tokens and logprobs, as reference/sampling.py defines it, with no sorting. */
-
-typedef struct {
-    float temperature, top_p, min_p;
-    int32_t top_k;
-    uint32_t seed_low, seed_high, position, unused;
-} SampleSettings;
+/* From logits to tokens, as reference/sampling.py defines it: Gumbel-max, with no sorting. */
 
 typedef struct {
     int32_t *out;
+    float *floors; /* May be NULL. */
     const float *logits;
-    const SampleSettings *settings;
+    const SampleRow *settings;
     int64_t width;
 } Sample;
 
@@ -78,8 +73,8 @@ INLINE Floats exponential_noise(Words tokens, Words first_key, Words second_key)
     return choose(rest == 1.0f, uniform, logarithm(rest) * (uniform / (rest - 1.0f)));
 }
 
-static int32_t draw(const float *row, int64_t width, float best, const SampleSettings *settings,
-                    Worker *worker) {
+static int32_t draw(const float *row, int64_t width, float best, const SampleRow *settings,
+                    float *kept_from, Worker *worker) {
     const int64_t padded = round_up(width, 4 * LANES);
     float *logits = worker_scratch(worker, 8 * padded);
     if (!logits) return -1;
@@ -96,7 +91,8 @@ static int32_t draw(const float *row, int64_t width, float best, const SampleSet
         float wanted = settings->top_p * mass_from(logits, weights, padded, floor);
         floor = highest_floor(logits, weights, padded, wanted, floor, best);
     }
-    Words first_key = mix((Words){0} + (settings->seed_low + settings->position * 0x9e3779b9));
+    *kept_from = floor;
+    Words first_key = mix((Words){0} + (settings->seed_low + settings->position * 0x9e3779b9u));
     Words second_key = mix(first_key ^ settings->seed_high);
     for (int32_t n = 0; n < padded; n += LANES) {
         Floats weight = load(weights + n);
@@ -111,97 +107,13 @@ static void sample_row(const void *arguments, int64_t row, Worker *worker) {
     const Sample *args = arguments;
     const float *logits = args->logits + row * args->width;
     int32_t token = place_of_largest(logits, args->width);
+    float floor = -INFINITY;
     if (token >= 0 && args->settings[row].temperature > 0 && logits[token] < INFINITY)
-        token = draw(logits, args->width, logits[token], args->settings + row, worker);
+        token = draw(logits, args->width, logits[token], args->settings + row, &floor, worker);
+    if (args->floors) args->floors[row] = floor;
     args->out[row] = token;
 }
 
 static void sample(ThreadPool *pool, const void *arguments, int64_t rows) {
     each_row(pool, sample_row, arguments, rows, ((const Sample *)arguments)->width);
-}
-
-/* Some rows of a step's logits. */
-typedef struct {
-    const float *logits;
-    const int32_t *rows;
-    int64_t logit_rows, width;
-} ChosenRows;
-
-INLINE const float *chosen_row(const ChosenRows *chosen, int64_t row) {
-    int64_t source = chosen->rows[row];
-    return source >= 0 && source < chosen->logit_rows ? chosen->logits + source * chosen->width : NULL;
-}
-
-typedef struct {
-    float *out;
-    ChosenRows chosen;
-    const int32_t *starts, *tokens;
-    const float *penalties, *shifts;
-    const uint32_t *masks;
-    int64_t entries;
-} EditLogits;
-
-static void edit_row(const void *arguments, int64_t row, Worker *worker) {
-    const EditLogits *args = arguments;
-    const float *logits = chosen_row(&args->chosen, row);
-    const int64_t width = args->chosen.width;
-    if (!logits || args->starts[row] < 0 || args->starts[row + 1] > args->entries)
-        return worker_fail(worker, FAULT_INDEX);
-    float *out = memcpy(args->out + row * width, logits, 4 * width);
-    for (int64_t entry = args->starts[row]; entry < args->starts[row + 1]; entry++) {
-        int64_t token = args->tokens[entry];
-        if (token < 0 || token >= width) return worker_fail(worker, FAULT_INDEX);
-        float old = out[token], penalty = args->penalties[entry];
-        out[token] = (old < 0 ? old * penalty : old / penalty) + args->shifts[entry];
-    }
-    for (int64_t n = 0; args->masks && n < width; n += LANES) {
-        Words bits = (Words){0} + (args->masks[row * divide_up(width, 32) + n / 32] >> n % 32);
-        Ints allowed = (bits >> (Words)lane_numbers() & 1) != 0;
-        store_upto(out + n, width - n,
-                   choose(allowed, load_upto(out + n, width - n, 0), splat(-INFINITY)));
-    }
-}
-
-static void edit_logits(ThreadPool *pool, const void *arguments, int64_t rows) {
-    each_row(pool, edit_row, arguments, rows, ((const EditLogits *)arguments)->chosen.width);
-}
-
-typedef struct {
-    int32_t *ids;
-    float *values;
-    ChosenRows chosen;
-    const int32_t *tokens;
-    int64_t top;
-} Logprobs;
-
-static void logprobs_row(const void *arguments, int64_t row, Worker *worker) {
-    const Logprobs *args = arguments;
-    const float *logits = chosen_row(&args->chosen, row);
-    const int64_t width = args->chosen.width, top = args->top;
-    int32_t *ids = args->ids + row * (top + 1), *ranked = ids + 1;
-    ids[0] = args->tokens[row];
-    if (!logits || ids[0] < 0 || ids[0] >= width) return worker_fail(worker, FAULT_INDEX);
-    for (int64_t token = 0; top && token < width; token++) {
-        if (token >= top && !(logits[token] > logits[ranked[top - 1]])) continue;
-        int64_t place = lesser(token, top - 1);
-        for (; place && logits[token] > logits[ranked[place - 1]]; place--)
-            ranked[place] = ranked[place - 1];
-        ranked[place] = token;
-    }
-    int32_t largest = place_of_largest(logits, width);
-    float best = largest < 0 ? NAN : logits[largest];
-    /* Summed in blocks, so that the long tail is not lost beside the likeliest token. */
-    double total = 0;
-    for (int64_t block = 0; block < width; block += 32 * LANES) {
-        Floats sum = splat(0);
-        for (int64_t n = block; n < lesser(block + 32 * LANES, width); n += LANES)
-            sum += exponential(load_upto(logits + n, width - n, -INFINITY) - best);
-        total += lane_sum(sum);
-    }
-    for (int64_t n = 0; n <= top; n++)
-        args->values[row * (top + 1) + n] = logits[ids[n]] - best - (float)log(total);
-}
-
-static void logprobs(ThreadPool *pool, const void *arguments, int64_t rows) {
-    each_row(pool, logprobs_row, arguments, rows, ((const Logprobs *)arguments)->chosen.width);
 }

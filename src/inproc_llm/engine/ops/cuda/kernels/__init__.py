@@ -8,23 +8,32 @@ Triton compiles a kernel's annotations, so only its constants have them.
 """
 
 from .delta import causal_conv, delta_rule
+from .logits import edit_logits, logprobs
 from .moe import fused_moe
 from .paged_attention import attention
 from .quant_matmul import linear
+from .request_table import append_drafts, fill_rows, prepare_inputs, scatter, verify
 from .rotary import rotate_and_cache
 from .rowwise import add_rms_norm, gated_rms_norm, sigmoid_gate, silu_and_mul
 from .sampling import sample
 
 __all__ = [
     "add_rms_norm",
+    "append_drafts",
     "attention",
     "causal_conv",
     "delta_rule",
+    "edit_logits",
+    "fill_rows",
     "fused_moe",
     "gated_rms_norm",
     "linear",
+    "logprobs",
+    "prepare_inputs",
     "rotate_and_cache",
     "sample",
+    "scatter",
     "sigmoid_gate",
     "silu_and_mul",
+    "verify",
 ]

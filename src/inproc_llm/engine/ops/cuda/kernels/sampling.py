@@ -1,9 +1,10 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""Sampling without a sort: a program for each row, with the reference's filters and noise.
+"""Gumbel-max sampling in two stages and with no sort, with the reference's filters and noise.
 
-Top-k and top-p each keep the logits from some threshold up. One pass finds the best logit and a
-floor under both thresholds; a second lists the tokens above the floor, usually few; the thresholds
-are then found by bisection on that list, and the token is drawn from it.
+The survey reads the logits once, with the whole card, and gives each block of 128 its maximum and
+its mass. Block maxima are real logits, so a top-k or top-p threshold among them is a floor under
+the true one. A program for each row then reads only the blocks above that floor, finds the true
+threshold by bisection, and draws.
 """
 
 import torch
@@ -11,146 +12,203 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...types import SAMPLE_ROW_WORDS
-from .common import INFINITY, OPTIONS
+from . import layout as rt
+from .common import INFINITY, MOST_REGISTERS, OPTIONS
 
+BLOCK = tl.constexpr(128)
+TILE = tl.constexpr(32)
+"""How many blocks a program reads at once."""
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
-_MOST_LANES = 4096
 
 
-def sample(logits: Tensor, settings: Tensor) -> Tensor:
+def new_survey(logits: Tensor) -> tuple[Tensor, Tensor, tuple[int, int]]:
+    """Room for each block's maximum and mass, as `[num_logits, blocks]`, and the survey's grid."""
     rows, width = logits.shape
+    blocks = max(triton.next_power_of_2(triton.cdiv(width, BLOCK.value)), TILE.value)
+    tops, masses = (logits.new_empty(rows, blocks, dtype=torch.float32) for _ in range(2))
+    return tops, masses, (rows, triton.cdiv(width, BLOCK.value * TILE.value))
+
+
+def sample(logits: Tensor, settings: Tensor, floors: Tensor | None = None) -> Tensor:
+    rows, width = logits.shape
+    tops, masses, grid = new_survey(logits)
+    lists = torch.empty_like(tops, dtype=torch.int32)
     tokens = logits.new_empty(rows, dtype=torch.int32)
-    # Rounded up, so that graphs of nearby sizes share one block of their pool.
-    lists = logits.new_empty(triton.next_power_of_2(rows), width, dtype=torch.int32)
-    lanes = min(triton.next_power_of_2(width), _MOST_LANES)
-    _sample_kernel[(rows,)](
-        *(logits, settings, lists, tokens, width, SAMPLE_ROW_WORDS, lanes),
-        num_warps=16,
-        maxnreg=128,  # All that 16 warps can have.
+    _survey_kernel[grid](logits, settings, tops, masses, width, tops.shape[1], **OPTIONS)
+    _choose_kernel[(rows,)](
+        *(logits, settings, tops, masses, lists, tokens, floors, width, tops.shape[1]),
+        num_warps=8,
+        maxnreg=MOST_REGISTERS,
         **OPTIONS,
     )
     return tokens
 
 
 @triton.jit
-def _sample_kernel(
-    logits, settings, lists, tokens, WIDTH: tl.constexpr, WORDS: tl.constexpr, LANES: tl.constexpr
-):
-    row = tl.program_id(0).to(tl.int64)
-    logits += row * WIDTH
-    listed = lists + row * WIDTH
-    settings += row * WORDS
-    temperature = tl.load(settings).to(tl.float32, bitcast=True)
-
-    lane = tl.arange(0, LANES)
-    lane_best = tl.full([LANES], -INFINITY, tl.float32)
-    lane_token = lane
-    broken = tl.zeros([LANES], tl.int32)
-    for first in tl.range(0, WIDTH, LANES, num_stages=3):
-        x = tl.load(logits + first + lane, mask=first + lane < WIDTH, other=-INFINITY)
-        x = x.to(tl.float32)
-        broken |= (x != x).to(tl.int32)
-        lane_token = tl.where(x > lane_best, first + lane, lane_token)
-        lane_best = tl.where(x > lane_best, x, lane_best)
-    best = tl.max(lane_best, 0)
-    token = tl.min(tl.where(lane_best == best, lane_token, WIDTH), 0)
-    if (tl.max(broken, 0) > 0) | (best == -INFINITY):
-        token = -1
-    elif (temperature > 0) & (best < INFINITY):
-        tl.store(listed + lane, lane_token, mask=lane < WIDTH)
-        # A GPU may take a smaller divisor for zero.
-        token = _draw(logits, listed, settings, best, tl.maximum(temperature, 1e-30), WIDTH, LANES)
-    tl.store(tokens + row, token)
+def load_float(word):
+    return tl.load(word).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _draw(logits, listed, settings, best, temperature, WIDTH: tl.constexpr, LANES: tl.constexpr):
-    """`listed` starts with each lane's best token."""
-    top_p = tl.load(settings + 1).to(tl.float32, bitcast=True)
-    min_p = tl.load(settings + 2).to(tl.float32, bitcast=True)
-    top_k = tl.load(settings + 3)
+def _survey_kernel(logits, settings, tops, masses, WIDTH: tl.constexpr, BLOCKS: tl.constexpr):
+    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    token = block[:, None] * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(logits + row * WIDTH + token, mask=token < WIDTH, other=-INFINITY).to(tl.float32)
+    # A GPU may take a smaller divisor for zero.
+    temperature = tl.maximum(load_float(settings + row * rt.SAMPLE_ROW_WORDS), 1e-30)
+    top = tl.max(x, 1)
+    weights = tl.where(x == top[:, None], 1.0, tl.exp((x - top[:, None]) / temperature))
+    tl.store(tops + row * BLOCKS + block, top)
+    # A mass of NaN marks a row that holds NaN.
+    tl.store(masses + row * BLOCKS + block, tl.sum(tl.where(x == x, weights, x), 1))
+
+
+@triton.jit
+def _choose_kernel(
+    logits, settings, tops, masses, lists, tokens, floors, WIDTH: tl.constexpr, BLOCKS: tl.constexpr
+):
+    SHIFT: tl.constexpr = 16 if logits.dtype.element_ty == tl.bfloat16 else 0
+    row, block = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCKS)
+    logits += row * WIDTH
+    settings += row * rt.SAMPLE_ROW_WORDS
+    top = tl.load(tops + row * BLOCKS + block, mask=block * BLOCK < WIDTH, other=-INFINITY)
+    mass = tl.load(masses + row * BLOCKS + block, mask=block * BLOCK < WIDTH, other=0.0)
+    temperature = load_float(settings + rt.TEMPERATURE)
+    best = tl.max(top, 0)
+    floor = _no_floor(SHIFT)
+    if (tl.max((mass != mass).to(tl.int32), 0) > 0) | (best == -INFINITY):
+        chosen = tl.full([], rt.NO_TOKEN, tl.int32)
+    elif (temperature <= 0) | (best == INFINITY):
+        own = tl.min(tl.where(top == best, block, BLOCKS), 0) * BLOCK + tl.arange(0, BLOCK)
+        values = tl.load(logits + own, mask=own < WIDTH, other=-INFINITY).to(tl.float32)
+        chosen = tl.min(tl.where(values == best, own, WIDTH), 0)
+    else:
+        chosen, floor = _draw(
+            logits, lists + row * BLOCKS, settings, top, mass, best,
+            tl.maximum(temperature, 1e-30), WIDTH, SHIFT,
+        )  # fmt: skip
+    tl.store(tokens + row, chosen)
+    if floors is not None:
+        tl.store(floors + row, tl.where(floor > _no_floor(SHIFT), _logit(floor, SHIFT), -INFINITY))
+
+
+@triton.jit
+def _draw(
+    logits, listed, settings, top, mass, best, temperature, WIDTH: tl.constexpr, SHIFT: tl.constexpr
+):
+    """The token, and the key of the lowest logit that top-k and top-p keep."""
+    top_p, min_p = load_float(settings + rt.TOP_P), load_float(settings + rt.MIN_P)
+    top_k = tl.load(settings + rt.TOP_K)
     has_top_k = (top_k > 0) & (top_k < WIDTH)
-    lane = tl.arange(0, LANES)
-    # The barriers are for `listed`, which each thread reads and writes at different places.
-    tl.debug_barrier()
-    floor = tl.full([], _LOWEST, tl.float32)
+    top_keys, top_weights = _key(top, SHIFT), tl.exp((top - best) / temperature)
+    total = tl.sum(mass * top_weights, 0)
+    floor = _no_floor(SHIFT)
+    if has_top_k | (top_p < 1):
+        worth = tl.where(has_top_k, 1.0, top_weights)
+        wanted = tl.where(has_top_k, top_k.to(tl.float32), top_p * total * 1.0001)
+        if not has_top_k:
+            # All tokens under this logit together weigh less than what top-p leaves out.
+            least = best + temperature * (tl.log((1 - top_p) / WIDTH) - 1)
+            floor = _key(tl.maximum(least, _LOWEST), SHIFT)
+        high = _key(best, SHIFT)
+        while floor < high:
+            middle = _upper_middle(floor, high)
+            enough = tl.sum(tl.where(top_keys >= middle, worth, 0.0), 0) >= wanted
+            floor, high = tl.where(enough, middle, floor), tl.where(enough, high, middle - 1)
+    kept = (top_keys >= floor).to(tl.int32)
+    count = tl.sum(kept, 0)
+    tl.store(listed + tl.cumsum(kept, 0) - 1, tl.arange(0, top.shape[0]), mask=kept > 0)
+    tl.debug_barrier()  # Each thread reads the list at other places than it wrote.
+    _, tile = _read(logits, listed, 0, count, WIDTH)
     if has_top_k:
-        lanes = tl.minimum(LANES, WIDTH)
-        floor = _threshold(logits, listed, lanes, floor, best, top_k, None, LANES)
-    elif top_p < 1:
-        # All tokens under this together weigh less than what top-p leaves out.
-        floor = tl.maximum(best + temperature * (tl.log((1 - top_p) / WIDTH) - 1), floor)
-    tl.debug_barrier()
-
-    count = 0
-    masses = tl.zeros([LANES], tl.float32)
-    for first in range(0, WIDTH, LANES):
-        x = tl.load(logits + first + lane, mask=first + lane < WIDTH, other=-INFINITY)
-        x = x.to(tl.float32)
-        masses += tl.exp((x - best) / temperature)
-        above = (x >= floor).to(tl.int32)
-        tl.store(listed + count + tl.cumsum(above, 0) - 1, first + lane, mask=above > 0)
-        count += tl.sum(above, 0)
-    tl.debug_barrier()
-
-    if has_top_k:
-        floor = _threshold(logits, listed, count, floor, best, top_k, None, LANES)
-        masses = tl.zeros([LANES], tl.float32)
-        for first in range(0, count, LANES):
-            _, x = _read(logits, listed, first + lane, count)
-            masses += tl.where(x >= floor, tl.exp((x - best) / temperature), 0.0)
+        floor = _threshold(floor, top_k, logits, listed, count, tile, best, None, WIDTH, SHIFT)
+        total = _weight_from(floor, logits, listed, count, tile, best, temperature, WIDTH, SHIFT)
     if top_p < 1:
-        wanted = top_p * tl.sum(masses, 0)
-        floor = _threshold(logits, listed, count, floor, best, wanted, temperature, LANES)
+        floor = _threshold(
+            floor, top_p * total, logits, listed, count, tile, best, temperature, WIDTH, SHIFT
+        )
 
-    position = tl.load(settings + 6).to(tl.uint32, bitcast=True)
-    first_key = _mix(tl.load(settings + 4).to(tl.uint32, bitcast=True) + position * 0x9E3779B9)
-    second_key = _mix(tl.load(settings + 5).to(tl.uint32, bitcast=True) ^ first_key)
-    lane_score = tl.full([LANES], -1.0, tl.float32)
-    lane_token = tl.zeros([LANES], tl.int32)
-    for first in range(0, count, LANES):
-        token, x = _read(logits, listed, first + lane, count)
+    position = tl.load(settings + rt.POSITION).to(tl.uint32, bitcast=True)
+    seed_low = tl.load(settings + rt.SEED_LOW).to(tl.uint32, bitcast=True)
+    first_key = _mix(seed_low + position * 0x9E3779B9)
+    second_key = _mix(tl.load(settings + rt.SEED_HIGH).to(tl.uint32, bitcast=True) ^ first_key)
+    lane_score = tl.full([TILE, BLOCK], -1.0, tl.float32)
+    lane_token = tl.zeros([TILE, BLOCK], tl.int32)
+    for first in tl.range(0, count, TILE, num_stages=3):
+        token, x = _read(logits, listed, first, count, WIDTH)
         weight = tl.exp((x - best) / temperature)
         score = weight / _exponential_noise(token, first_key, second_key)
-        score = tl.where((x >= floor) & (weight >= min_p), score, -1.0)
+        score = tl.where((_key(x, SHIFT) >= floor) & (weight >= min_p), score, -1.0)
         lane_token = tl.where(score > lane_score, token, lane_token)
         lane_score = tl.where(score > lane_score, score, lane_score)
-    return tl.min(tl.where(lane_score == tl.max(lane_score, 0), lane_token, WIDTH), 0)
+    return tl.min(tl.where(lane_score == tl.max(lane_score), lane_token, WIDTH)), floor
 
 
 @triton.jit
-def _read(logits, listed, places, count):
-    token = tl.load(listed + places, mask=places < count, other=0)
-    return token, tl.load(logits + token, mask=places < count, other=-INFINITY).to(tl.float32)
+def _key(x, SHIFT: tl.constexpr):
+    """An integer that sorts as `x` does. bf16 has 16 bits, so its search takes half the rounds."""
+    bits = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))
+    return tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits) >> SHIFT
 
 
 @triton.jit
-def _threshold(logits, listed, count, low, best, wanted, temperature, LANES: tl.constexpr):
-    """The highest logit from which the listed tokens weigh `wanted`, or else `low`.
+def _logit(key, SHIFT: tl.constexpr):
+    """The inverse of `_key`."""
+    bits = tl.where(key < 0, key ^ (0x7FFFFFFF >> SHIFT), key) << SHIFT
+    return bits.to(tl.float32, bitcast=True)
 
-    With no temperature each weighs one. Both bounds move to real logits, so the search takes
-    about as many rounds as the list's length has bits.
+
+@triton.jit
+def _no_floor(SHIFT: tl.constexpr):
+    """The key that keeps every token but those that are ruled out."""
+    return _key(tl.full([], _LOWEST, tl.float32), SHIFT) + 1
+
+
+@triton.jit
+def _upper_middle(low, high):
+    """The mean, rounded up, without the overflow of `low + high`."""
+    return (low | high) - ((low ^ high) >> 1)
+
+
+@triton.jit
+def _read(logits, listed, first, count, WIDTH: tl.constexpr):
+    """The tokens and logits of `TILE` listed blocks, from place `first` of the list on."""
+    place = first + tl.arange(0, TILE)
+    block = tl.load(listed + place, mask=place < count, other=0)
+    token = block[:, None] * BLOCK + tl.arange(0, BLOCK)
+    real = (place < count)[:, None] & (token < WIDTH)
+    return token, tl.load(logits + token, mask=real, other=-INFINITY).to(tl.float32)
+
+
+@triton.jit
+def _weight_from(
+    key, logits, listed, count, tile, best, temperature, WIDTH: tl.constexpr, SHIFT: tl.constexpr
+):
+    """The weight of the listed tokens from `key` up. With no temperature, each weighs one.
+
+    `tile` has the logits of the first listed blocks, which are usually all of them.
     """
-    high = best
+    own = 1.0 if temperature is None else tl.exp((tile - best) / temperature)
+    sums = tl.where(_key(tile, SHIFT) >= key, own, 0.0)
+    for first in range(TILE, count, TILE):
+        _, x = _read(logits, listed, first, count, WIDTH)
+        weight = 1.0 if temperature is None else tl.exp((x - best) / temperature)
+        sums += tl.where(_key(x, SHIFT) >= key, weight, 0.0)
+    return tl.sum(sums)
+
+
+@triton.jit
+def _threshold(
+    low, wanted, logits, listed, count, tile, best, temperature,
+    WIDTH: tl.constexpr, SHIFT: tl.constexpr,
+):  # fmt: skip
+    """The highest key from which the listed tokens weigh `wanted`, or else `low`."""
+    high = _key(best, SHIFT)
     while low < high:
-        middle = 0.5 * low + 0.5 * high
-        middle = tl.where(middle > low, middle, high)
-        weights = tl.zeros([LANES], tl.float32)
-        next_up = tl.full([LANES], INFINITY, tl.float32)
-        next_down = tl.full([LANES], -INFINITY, tl.float32)
-        for first in range(0, count, LANES):
-            _, x = _read(logits, listed, first + tl.arange(0, LANES), count)
-            if temperature is None:
-                weights += tl.where(x >= middle, 1.0, 0.0)
-            else:
-                weights += tl.where(x >= middle, tl.exp((x - best) / temperature), 0.0)
-            next_up = tl.minimum(next_up, tl.where(x >= middle, x, INFINITY))
-            next_down = tl.maximum(next_down, tl.where(x >= middle, -INFINITY, x))
-        if tl.sum(weights, 0) >= wanted:
-            low = tl.min(next_up, 0)
-        else:
-            high = tl.max(next_down, 0)
+        middle = _upper_middle(low, high)
+        weight = _weight_from(middle, logits, listed, count, tile, best, temperature, WIDTH, SHIFT)
+        enough = weight >= wanted
+        low, high = tl.where(enough, middle, low), tl.where(enough, high, middle - 1)
     return low
 
 

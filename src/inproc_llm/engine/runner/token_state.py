@@ -1,0 +1,47 @@
+"""Works out the rows of the token state with which a sequence starts: its counts and its bias."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections import Counter
+
+from ...options import SamplingParams
+from ..ops import request_table as rt
+from ..scheduler.output import NewSequence
+from .regions import cell_updates
+
+
+def edit_flags(sampling: SamplingParams) -> int:
+    """Which rows of the token state a request needs; 0 if it needs none."""
+    if sampling.logit_bias or sampling.allowed_token_ids:
+        return rt.HAS_COUNTS | rt.HAS_BIAS
+    penalised = sampling.presence_penalty or sampling.frequency_penalty
+    needed = penalised or sampling.repetition_penalty != 1 or sampling.min_tokens
+    return rt.HAS_COUNTS if needed else 0
+
+
+def initial_state(seq: NewSequence, vocab_size: int) -> tuple[array[int], array[int]]:
+    """The entries for `Ops.fill_rows`, and those for the `Ops.scatter` after it."""
+    sampling, row = seq.sampling, 2 * seq.slot
+    prompt = seq.tokens[: seq.prompt_length] if sampling.repetition_penalty != 1 else ()
+    words = dict.fromkeys(prompt, rt.IN_PROMPT)
+    for token, count in Counter(seq.tokens[seq.prompt_length :]).items():
+        words[token] = words.get(token, 0) + count * rt.ONE_COUNT
+    for token in seq.stop_tokens if sampling.min_tokens else ():
+        if token < vocab_size:
+            words[token] = words.get(token, 0) | rt.IS_STOP_TOKEN
+    fills = array("i", [row, 0])
+    cells = cell_updates(row, array("i", words), array("i", words.values()))
+    if edit_flags(sampling) & rt.HAS_BIAS:
+        bias, elsewhere = sampling.logit_bias, 0.0
+        if sampling.allowed_token_ids:
+            bias = {token: bias.get(token, 0.0) for token in sampling.allowed_token_ids}
+            elsewhere = -math.inf
+        fills.extend((row + 1, *_bits([elsewhere])))
+        cells += cell_updates(row + 1, array("i", bias), _bits(list(bias.values())))
+    return fills, cells
+
+
+def _bits(values: list[float]) -> array[int]:
+    return array("i", array("f", values).tobytes())

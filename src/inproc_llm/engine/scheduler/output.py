@@ -1,0 +1,100 @@
+"""What the scheduler is given for a step, and what it hands over."""
+
+from __future__ import annotations
+
+from array import array
+from collections import abc
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...options import SamplingParams
+from .sequence import Sequence
+
+
+@dataclass
+class DraftPlan:
+    """The drafts that the next step should check, as far as its budget and the pages allow."""
+
+    drafts: dict[Sequence, list[int]] = field(default_factory=dict)
+    on_device: set[Sequence] = field(default_factory=set)
+    """Those whose draft the speculator left in the request table. Only its length counts here."""
+    num_passes: int = 0
+    """How many tokens the speculator should draft at the end of the step, for the step after."""
+    not_speculated: set[Sequence] = field(default_factory=set)
+    wait: bool = False
+    """Drafting pays more than overlap does, so the step in flight should be finished first."""
+
+
+class ScheduledSeq(NamedTuple):
+    """A sequence's rows in a step. The last `num_logits` of them are sampled."""
+
+    slot: int
+    start: int | None
+    """The first position of a prompt chunk. The device knows that of a decoding sequence."""
+    num_tokens: int
+    num_logits: int
+    token_ids: abc.Sequence[int]
+    """The prompt chunk, or the draft unless the device has it."""
+
+
+class NewSequence(NamedTuple):
+    """What the request table needs to know of a sequence that is about to sample."""
+
+    slot: int
+    tokens: abc.Sequence[int]
+    prompt_length: int
+    sampling: SamplingParams
+    seed: int
+    stop_tokens: frozenset[int]
+
+
+class NewPages(NamedTuple):
+    slot: int
+    first_index: int
+    pages: array[int]
+
+
+@dataclass
+class SchedulerOutput:
+    """A step as plain data, for the runner: its rows, and what has changed since the last step."""
+
+    decode_slots: array[int]
+    """Sequences that run one token, of which the device has all there is to know. They go first."""
+    others: list[ScheduledSeq]
+    num_tokens: int
+    num_logits: int
+    new_pages: list[NewPages]
+    new_sequences: list[NewSequence] = field(default_factory=list)
+    speculated_slots: array[int] = field(default_factory=lambda: array("i"))
+    num_passes: int = 0
+    speculator_follows: bool = True
+    """Whether the speculator has to run all the step's tokens. Its passes cover only its own."""
+
+
+@dataclass
+class ScheduledStep:
+    """A `SchedulerOutput` with the sequences that it stands for, in the same order."""
+
+    output: SchedulerOutput
+    decodes: dict[Sequence, int]
+    others: dict[Sequence, ScheduledSeq]
+    speculated: dict[Sequence, int]
+    admitted: list[Sequence]
+    discarded: set[Sequence] = field(default_factory=set)
+    """Those whose rows went on from tokens that the host has since refused."""
+
+    def num_pending(self, seq: Sequence) -> int:
+        """The most tokens that this step will add to a sequence."""
+        if seq in self.decodes:
+            return 1
+        scheduled = self.others.get(seq)
+        return 0 if scheduled is None or seq in self.discarded else scheduled.num_logits
+
+    def rows(self) -> abc.Iterator[tuple[Sequence, ScheduledSeq, int, int]]:
+        """Each of `others` that still counts, with its first row of tokens and of logits."""
+        row = logits_row = len(self.decodes)
+        for seq, scheduled in self.others.items():
+            if not seq.ended and seq not in self.discarded:
+                yield seq, scheduled, row, logits_row
+            row += scheduled.num_tokens
+            logits_row += scheduled.num_logits
