@@ -26,6 +26,7 @@ import torch
 
 from inproc_llm import LLM, DraftModel
 from inproc_llm.engine.core import EngineCore
+from inproc_llm.engine.engine import Engine
 from inproc_llm.engine.loader.load import LoadedModel
 from inproc_llm.settings import Settings
 from inproc_llm.spec import make_drafter
@@ -46,8 +47,8 @@ _WARM_UP = "Count from one to twenty, and then do it again."
 class Ours:
     """`outputs` is shared by all our contenders, which must write the same tokens.
 
-    They take turns on one engine, since where its weights lie in memory can change its speed by a
-    fifth.
+    Each has an engine of its own on one copy of the weights, since where those lie in memory can
+    change the speed by a fifth.
     """
 
     def __init__(
@@ -63,12 +64,14 @@ class Ours:
         runtime = llm._runtime
         model = runtime.engine._call(lambda core: core.model).result()
         target = LoadedModel(model=model, info=runtime.info, tokenizer=llm.tokenizer)
-        self._drafter = make_drafter(target, runtime.engine.sizes, Settings(speculate=speculate))
+        settings = Settings(speculate=speculate)
+        drafter = make_drafter(target, settings)
+        self._engine = Engine(target, runtime.engine.sizes, settings, drafter)
         self._start_afresh()
         llm.sync.chat(_WARM_UP, max_tokens=arguments.max_tokens // 4, temperature=0)
 
     def run(self, workload: str, repeat: int) -> Figures:
-        before = self.llm.stats()
+        before = self._engine.stats()
         rate, output = (self._batch if workload in BATCHES else self._texts)(workload, repeat)
         if self._outputs.setdefault((workload, repeat), output) != output:
             self.differs.add(workload)
@@ -103,15 +106,15 @@ class Ours:
         return sum(map(len, outputs)) / (time.perf_counter() - started), outputs
 
     def _start_afresh(self) -> None:
-        """Take the engine, with no cached prefix and no recent output to know an answer from."""
+        """Take a turn, with no cached prefix and no recent output to know an answer from."""
 
         def take(core: EngineCore) -> None:
             core.pool.forget_prefixes()
-            core.drafter = self._drafter
-            if self._drafter is not None:
-                self._drafter.free_memory()
+            if core.drafter is not None:
+                core.drafter.free_memory()
 
-        self.llm._runtime.engine._call(take, "accepted").result()
+        self.llm._runtime.engine = self._engine
+        self._engine._call(take, "accepted").result()
 
 
 class Peer:

@@ -51,6 +51,8 @@ class PretendGpu(TorchDispatchMode):
         self.given = self.done = 0
         self.log = []
         self.tape = None
+        self.eager_calls = 0
+        """The torch calls outside graphs, any of which a real device could make wait."""
 
     def give(self, work):
         self.pending.append(work)
@@ -67,6 +69,7 @@ class PretendGpu(TorchDispatchMode):
         if func.is_view or func is _aten._unsafe_view.default:
             return func(*args, **kwargs)
         if self.tape is None:
+            self.eager_calls += 1
             self.wait()
             return func(*args, **kwargs)
         if func._schema.is_mutable:
@@ -97,6 +100,7 @@ class PretendGpu(TorchDispatchMode):
             with unobserved():
                 if self.tape is not None:
                     return self._record(lambda: function(*args, **kwargs), like(*args, **kwargs))
+                self.eager_calls += 1
                 self.wait()
                 return function(*args, **kwargs)
 

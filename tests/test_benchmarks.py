@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
             "benchmarks.speculation --model 135M --engines lookup --workloads open_chat",
             "Drafts changed no token.",
         ),
-        ("benchmarks.overhead", "| with 100 requests queued (ms) |"),
+        ("benchmarks.overhead --baseline=", "default, with 100 requests queued (ms) |"),
     ],
 )
 def test_a_quick_run_prints_its_table(command, expected):

@@ -55,6 +55,8 @@ def test_the_dry_run_from_a_bare_source_tree(pytestconfig, tmp_path):
         assert all(int(cells[str(part)][0]) > 0 for part in phase)
     for row in (rows.START_ROW, DECODE_ROW, "prefill (tokens/s)"):
         assert all(float(cell.replace(",", "")) > 0 for cell in cells[row])
+    for count in rows.BATCH_SIZES:
+        assert float(cells[rows.option_row("a penalty", count)][0].replace(",", "")) > 0
 
 
 def test_a_failed_check_hides_no_other_and_a_warning_fails_its_own(tmp_path):

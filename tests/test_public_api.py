@@ -14,11 +14,12 @@ from inproc_llm.llm import Sync
 
 SETTINGS = """device device_map dtype quantize backend max_context kv_cache_tokens max_running
     max_waiting max_batch_tokens prefix_cache graphs speculate draft_tokens chat_template
-    chat_format tokenizer revision token trust_remote_code"""
+    chat_format tokenizer revision token trust_remote_code seed"""
 OPTIONS = """max_tokens max_completion_tokens min_tokens temperature top_p top_k min_p seed n
     presence_penalty frequency_penalty repetition_penalty logit_bias stop stop_token_ids ignore_eos
     skip_special_tokens include_stop timeout logprobs top_logprobs prompt_logprobs hidden_states
-    logits_processors response_format regex grammar one_of"""
+    logits_processors response_format regex grammar one_of allowed_token_ids bad_words
+    logprobs_mode"""
 CHAT = f"""{OPTIONS} tools tool_choice parallel_tool_calls thinking reasoning_effort
     max_thinking_tokens documents chat_template chat_template_kwargs continue_final_message"""
 BATCH = "progress return_exceptions checkpoint"

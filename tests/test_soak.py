@@ -21,8 +21,9 @@ def soak(*arguments):
 
 
 @pytest.mark.parametrize("drafts", ["lookup", "draft model"])
-def test_mixed_calls_and_faults_end_well(drafts, tiny_folder, tmp_path):
-    arguments = ["--model", tiny_folder, "--rounds", 4, "--draft-tokens", 3, "--faults", 0.02]
+@pytest.mark.parametrize("length", [["--draft-tokens", 3], []], ids=["fixed", "adaptive"])
+def test_mixed_calls_and_faults_end_well(drafts, length, tiny_folder, tmp_path):
+    arguments = ["--model", tiny_folder, "--rounds", 4, *length, "--faults", 0.02]
     if drafts == "draft model":
         save_tiny(tmp_path, num_hidden_layers=1)
         arguments += ["--draft", tmp_path, "--seed", 1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -29,6 +30,7 @@ _LAUNCHES = 20
 def _each_call(context: Context) -> Iterator[tuple[str, str, tuple[Any, ...]]]:
     on_card, device = context.scale.on_card, torch.device(context.scale.device)
     torch.manual_seed(0)
+    seen: Counter[str] = Counter()
     for model, shape in (SHAPES if on_card else {"tiny": TINY_SHAPE}).items():
         for rows, past in _STEPS if on_card else _TINY_STEPS:
             for name, arguments in calls(shape, rows, _DTYPE, device, past):
@@ -37,7 +39,13 @@ def _each_call(context: Context) -> Iterator[tuple[str, str, tuple[Any, ...]]]:
                 if name == "attention":
                     yield f"{model} attention, {rows:,} rows after {past:,}", name, arguments
                 elif past != 30_000:
-                    yield f"{model}{kind} {name}, {rows:,} rows", name, arguments
+                    title = f"{model}{kind} {name}, {rows:,} rows"
+                    seen[title] += 1
+                    yield (
+                        title + (f", form {seen[title]}" if seen[title] > 1 else ""),
+                        name,
+                        arguments,
+                    )
 
 
 def compare(context: Context) -> Checks:

@@ -12,7 +12,17 @@ from ..report import Figures
 Checks = Iterator[tuple[str, Callable[[], Figures | None]]]
 """What a part yields. Each check is run before the next is asked for, and fails by raising."""
 OURS, GENERATE, CONTINUOUS = "inproc", "transformers", "transformers-cb"
-PART_NAMES = ("kernels", "families", "features", "parity", OURS, CONTINUOUS, GENERATE, "times")
+PART_NAMES = (
+    "kernels",
+    "families",
+    "features",
+    "parity",
+    OURS,
+    "options",
+    CONTINUOUS,
+    GENERATE,
+    "times",
+)
 TARGET_MODEL = "Qwen3-4B"
 
 
@@ -74,6 +84,7 @@ def phases(scale: Scale, wanted: Collection[str]) -> list[list[Part]]:
     """
     together = [Part(name, 150) for name in ("kernels", "families", "features")]
     alone = [Part(name, 90, model) for model in scale.models for name in ("parity", OURS)]
+    alone.append(Part("options", 120, next(iter(scale.models))))
     alone += [Part(name, 90, model) for model in scale.models for name in (CONTINUOUS, GENERATE)]
     together, alone = (
         [part for part in parts if part.name in wanted]

@@ -6,3 +6,10 @@ START_ROW = "first token after process start (s)"
 COLD_START_ROW = "first token with no kernel compiled yet (s)"
 BATCH_ROW = "batch (tokens/s)"
 CUT_BATCH_ROW = "batch, cut off (tokens/s)"
+
+
+BATCH_SIZES = (1, 256)
+
+
+def option_row(option: str, count: int) -> str:
+    return f"{option}, {count} at once (% of the plain speed)"

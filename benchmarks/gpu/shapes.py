@@ -23,6 +23,8 @@ from inproc_llm.engine.ops.types import (
     QuantFormat,
 )
 
+from .step_shapes import step_calls
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -41,6 +43,7 @@ class Shape:
     formats: tuple[QuantFormat, ...] = ()
     delta: tuple[int, int, int] | None = None
     """Key heads, value heads and their width."""
+    max_seqs: int = 256
 
 
 SHAPES = {
@@ -49,7 +52,7 @@ SHAPES = {
     "gpt-oss-20b": Shape(2880, (64, 8, 64), 64, 128, experts=(32, 4, 2880), formats=("mxfp4",)),
     "Qwen3.5-9B": Shape(4096, (16, 4, 256), 64, delta=(16, 32, 128)),
 }
-TINY_SHAPE = Shape(32, (2, 1, 16), 8, 9, 32, 100, (2, 2, 32), ("int8", "mxfp4"), (1, 1, 16))
+TINY_SHAPE = Shape(32, (2, 1, 16), 8, 9, 32, 100, (2, 2, 32), ("int8", "mxfp4"), (1, 1, 16), 3)
 
 
 def calls(
@@ -93,7 +96,9 @@ def calls(
     if shape.vocab:
         filters = [(0.6, 0.95, 0, 20), (0, 1, 0, 0), (1, 0.9, 0, 0), (1, 1, 0.05, 0)] * decoding
         settings = sample_settings(filters[:decoding], device)
-        yield "sample", (3 * normal(decoding, shape.vocab), settings)
+        yield "sample", (3 * normal(decoding, shape.vocab), settings, normal(decoding).float())
+        if rows <= 256:
+            yield from step_calls(shape.vocab, rows, shape.max_seqs, dtype, device)
     for format in shape.formats if shape.experts else ():
         count, top_k, width = shape.experts
         clamped = format == "mxfp4"

@@ -8,7 +8,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from ..report import markdown_table, number
 from ..workloads import DECODE_ROW
 from .plan import CONTINUOUS, GENERATE, OURS, TARGET_MODEL, CheckResult
-from .rows import BANDWIDTH_ROW, BATCH_ROW, COLD_START_ROW, CUT_BATCH_ROW, READ_ROW, START_ROW
+from .rows import (
+    BANDWIDTH_ROW,
+    BATCH_ROW,
+    BATCH_SIZES,
+    COLD_START_ROW,
+    CUT_BATCH_ROW,
+    READ_ROW,
+    START_ROW,
+    option_row,
+)
 
 Table = dict[str, dict[str, float]]
 """Figures by row and engine."""
@@ -72,6 +81,11 @@ _TARGETS = {
     _RATIO_ROW: ("at least", 2),
     START_ROW: ("at most", 15),
     COLD_START_ROW: ("at most", 15),
+    **{
+        option_row(option, count): ("at least", share)
+        for option, share in (("logprobs", 95), ("a penalty", 95), ("a JSON schema", 85))
+        for count in BATCH_SIZES
+    },
 }
 
 

@@ -51,6 +51,7 @@ class Soak:
             folder,
             max_running=10,
             max_batch_tokens=96,
+            seed=arguments.seed,
             speculate=DraftModel(model_folder(arguments.draft)) if arguments.draft else "auto",
             draft_tokens=arguments.draft_tokens,
             **common,

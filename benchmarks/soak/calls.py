@@ -43,8 +43,10 @@ _SAMPLING: dict[str, Sequence[Any]] = {
     "frequency_penalty": (0.5,),
     "repetition_penalty": (0.7, 1.3),
     "logit_bias": ({40: 5.0}, {41: -math.inf, 42: 2.0}),
+    "allowed_token_ids": (list(range(40, 90)),),
+    "bad_words": (["a"], ["th", "e e"]),
     "stop": ("e", ["th", "."]),
-    "logprobs": (0, 3),
+    "logprobs": (0, 3, 40),
     "prompt_logprobs": (0, 2),
     "hidden_states": ([-1], [0, 1]),
 }
@@ -115,9 +117,12 @@ def random_call(rng: random.Random, grpc: bool) -> Call:
     for name in rng.sample(sorted(_SAMPLING), rng.choice([0, 1, 2, 5])):
         options[name] = rng.choice(_SAMPLING[name])
     if rng.random() < 0.25:
-        options.pop("logit_bias", None)  # It might ban the only token that the constraint allows.
+        for name in ("logit_bias", "allowed_token_ids", "bad_words"):
+            options.pop(name, None)  # It might ban the only token that the constraint allows.
         options.pop("min_tokens", None)  # The two are refused together.
         options |= rng.choice(_CONSTRAINTS)
+    if "logprobs" in options and rng.random() < 0.5:
+        options["logprobs_mode"] = "processed"
     if rng.random() < 0.1:
         options["logits_processors"] = [_sharpens]
     return Call(way, prompt, options, None, cancel_after)

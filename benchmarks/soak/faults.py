@@ -9,14 +9,13 @@ import random
 import signal
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from inproc_llm import LLM, EngineClosedError
 from inproc_llm.engine.core import EngineCore
-from inproc_llm.engine.runner.model_runner import InFlightStep
-from inproc_llm.engine.scheduler.scheduler import ScheduledSeq
 
 INJECTED = "injected by the soak"
 
@@ -25,23 +24,27 @@ def break_steps(llm: LLM, rng: random.Random, chance: float, counts: Counter[str
     """From now on, each step may fail: before it writes its pages, or after."""
 
     def install(core: EngineCore) -> None:
-        launch, collect = core.runner.launch, core.runner.collect
+        runner = core.runner
+        forward, sampling, collect = runner.launch_forward, runner.launch_sampling, runner.collect
 
         def maybe_raise(name: str, kind: type[Exception], share: float) -> None:
             if rng.random() < chance * share:
                 counts[name] += 1
                 raise kind(INJECTED)
 
-        def failing_launch(plan: Sequence[ScheduledSeq]) -> InFlightStep:
-            maybe_raise("failed allocation", torch.OutOfMemoryError, 0.6)
-            maybe_raise("error in mid-step", RuntimeError, 0.2)
-            return launch(plan)
+        def failing(call: Callable[..., Any], allocations: float, errors: float) -> Any:
+            def wrapped(*arguments: Any) -> Any:
+                maybe_raise("failed allocation", torch.OutOfMemoryError, allocations)
+                maybe_raise("error in mid-step", RuntimeError, errors)
+                return call(*arguments)
 
-        def failing_collect(step: InFlightStep) -> list[int]:
-            maybe_raise("error in mid-step", RuntimeError, 0.2)
-            return collect(step)
+            return wrapped
 
-        vars(core.runner).update(launch=failing_launch, collect=failing_collect)
+        vars(runner).update(
+            launch_forward=failing(forward, 0.3, 0.1),
+            launch_sampling=failing(sampling, 0.3, 0.1),
+            collect=failing(collect, 0, 0.2),
+        )
 
     llm._runtime.engine._call(install).result()
 

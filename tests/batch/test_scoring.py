@@ -51,6 +51,16 @@ def test_a_full_context_is_scored_without_all_its_logits(tiny_llm, tiny_oracle):
     assert sum(projected) == 511 and max(projected) <= 128
 
 
+@pytest.mark.parametrize("context", [48, 50])
+def test_a_context_of_tokens_and_one_target_is_scored(make_llm, tiny_oracle, context):
+    """That is what lm-eval sends: the last token is predicted, and never run."""
+    llm, prompt = make_llm(max_context=context, kv_cache_tokens=context), random_prompt(context)
+    for _ in range(2):  # The second time, from the prefix cache.
+        assert_scores_match(tiny_oracle, prompt, [[9], [8]], llm.sync.score(prompt, [[9], [8]]))
+    text = [*prompt[1:], 9]
+    assert_scores_match(tiny_oracle, prompt[:1], [text], llm.sync.score(prompt[:1], [text]))
+
+
 def test_a_continuation_gains_no_start_token_and_no_space(make_llm):
     vocab = {piece: id_ for id_, piece in enumerate(["<s>", "▁", "a", "b", "▁a", "▁b", "\n"])}
     backend = Tokenizer(models.BPE(vocab, [("▁", "a"), ("▁", "b")]))
@@ -72,7 +82,7 @@ def test_a_continuation_gains_no_start_token_and_no_space(make_llm):
         ("a", ["b", ""], InvalidRequestError, r"continuations\[1\]: .*empty"),
         ("a", ["\ud800"], InvalidRequestError, r"continuations\[0\]"),
         ("a", [[999]], InvalidRequestError, "out of range"),
-        ("a", ["b", "c" * 512], ContextLengthError, r"continuations\[1\]: .*513 tokens"),
+        ("a", ["b", "c" * 513], ContextLengthError, r"continuations\[1\]: .*514 tokens"),
     ],
 )
 def test_bad_input_is_refused_before_any_work(tiny_llm, prompt, continuations, error, message):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import time
 
 BACKENDS = ["auto", "reference"]
 ALONE = {"prefix_cache": False, "speculate": None}
@@ -47,8 +48,31 @@ async def streamed(stream):
     return deltas, stream.reply
 
 
+@contextlib.contextmanager
+def lockstep(llm):
+    """Hold the engine after each step until its news is read, so that no deltas are merged."""
+    core = llm._runtime.engine._core
+    wake_callers = core.wake_callers
+
+    def wake_and_wait():
+        output_queues = list(core._to_wake)
+        wake_callers()
+        for own in output_queues:
+            # A reader that has set a new waiter has taken all there was.
+            while not own.ended and (own._has_news or own._waiter is None):
+                time.sleep(0.0002)
+
+    core.wake_callers = wake_and_wait
+    try:
+        yield
+    finally:
+        del core.wake_callers
+
+
 def stream(llm, prompt, **options):
-    return asyncio.run(streamed(llm.generate_stream(prompt, **options)))
+    """As `streamed`, with a delta for each step."""
+    with lockstep(llm):
+        return asyncio.run(streamed(llm.generate_stream(prompt, **options)))
 
 
 def outcome(reply):

@@ -85,7 +85,7 @@ OPTIONS = st.fixed_dictionaries(
         "stop": st.just(["AA", "e"]),
         "stop_token_ids": st.just(list(range(0, 256, 16))),
         "logprobs": st.integers(0, 2),
-        "allowed_token_ids": st.just(list(range(32, 127)) + [END]),
+        "allowed_token_ids": st.just([*range(32, 127), END]),
         "bad_words": st.just(["AA", "a is", "Z"]),
         "regex": st.just(r"([a-d]{2} is [A-Z]\. ){1,3}"),
     },

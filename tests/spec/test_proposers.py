@@ -8,8 +8,8 @@ from tests.tiny import SMOL, random_prompt, save_tiny, scripted
 LONG = {"max_tokens": 41, "ignore_eos": True}
 
 
-def draft_runner(llm):
-    return llm._runtime.engine._call(lambda core: core.drafter._sources[-1].runner).result()
+def runner_of(llm):
+    return llm._runtime.engine._call(lambda core: core.runner).result()
 
 
 def test_the_default_copies_from_the_prompt(make_llm):
@@ -56,18 +56,27 @@ def test_a_copy_of_the_model_is_always_accepted_even_when_sampling(make_llm, tin
     llm = make_llm(speculate=DraftModel(tiny_folder), draft_tokens=4, max_batch_tokens=16)
     usage = llm.sync.generate(random_prompt(70), **LONG, **options).usage
     assert usage.accepted_tokens == usage.drafted_tokens == 32
-    assert draft_runner(llm).pool.used == 0
 
 
-def test_the_draft_model_has_prefix_hits_of_its_own(make_llm, tiny_folder):
+def test_the_draft_model_shares_the_targets_prefix_hits(make_llm, tiny_folder):
     llm = make_llm(speculate=DraftModel(tiny_folder), draft_tokens=4)
-    llm.sync.generate(random_prompt(100), max_tokens=4)
-    rows, cost = [], draft_runner(llm).cost
-    cost.observe = lambda count, seconds: rows.append(count)
-    usage = llm.sync.generate([*random_prompt(100), 9, 8, 7], **LONG).usage
-    assert usage.cached_tokens == 96
-    assert rows[0] == 104 - 96
+    first = llm.sync.generate(random_prompt(100), max_tokens=30, ignore_eos=True)
+    usage = llm.sync.generate([*random_prompt(100), *first.token_ids, 9, 8, 7], **LONG).usage
+    assert usage.cached_tokens == 128
     assert usage.accepted_tokens == usage.drafted_tokens == 32
+
+
+def test_the_draft_model_keeps_up_through_other_drafts_and_preemption(make_llm, tiny_folder):
+    """Only a draft model whose cache has no hole is always right."""
+    tight = {"kv_cache_tokens": 160, "max_batch_tokens": 16}
+    llm = make_llm(speculate=DraftModel(tiny_folder), draft_tokens=3, **tight)
+    prompts = [random_prompt(30, seed) for seed in range(4)]
+    replies = llm.sync.generate_batch(prompts, temperature=2.0, seed=1, **LONG)
+    again = llm.sync.generate_batch(prompts, temperature=2.0, seed=1, **LONG)
+    assert [reply.token_ids for reply in again] == [reply.token_ids for reply in replies]
+    stats = llm.stats()
+    assert stats.preemptions > 0
+    assert stats.accepted_tokens > 0.97 * stats.drafted_tokens > 100
 
 
 def test_drafting_stops_at_the_draft_models_own_context(make_llm, tmp_path):
@@ -88,16 +97,17 @@ def test_a_draft_model_that_cannot_be_used_is_a_clear_error(make_llm, tmp_path):
         DraftModel(SMOL, quantize="int4")
 
 
-def test_the_draft_model_leaves_most_memory_to_the_target(make_llm, tiny_folder):
-    llm = make_llm(speculate=DraftModel(tiny_folder))
-    assert 0 < draft_runner(llm).pool.ceiling * 16 < llm.stats().kv_tokens_capacity / 4
+def test_the_draft_models_cache_counts_against_the_memory(make_llm, tiny_folder, monkeypatch):
+    monkeypatch.setattr("inproc_llm.engine.sizing.available_bytes", lambda device: 2**26)
+    alone, drafted = make_llm(), make_llm(speculate=DraftModel(tiny_folder))
+    assert drafted.stats().kv_tokens_capacity == alone.stats().kv_tokens_capacity / 2
 
 
 def test_the_draft_model_is_recorded_again_on_waking(make_llm, tiny_folder):
     llm = make_llm(speculate=DraftModel(tiny_folder), draft_tokens=4, graphs="load")
     llm.sync.sleep()
-    recordings = draft_runner(llm).steps.replayer._recordings
+    recordings = runner_of(llm).replayers[1]._recordings
     assert not recordings
     llm.sync.wake()
-    assert len(recordings) == 2
+    assert len(recordings) == 3
     assert llm.sync.generate(random_prompt(20), **LONG).usage.accepted_tokens == 32

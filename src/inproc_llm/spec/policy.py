@@ -26,6 +26,8 @@ _ROW_OVERHEAD = 0.04
 # Waiting for a step's tokens leaves the device idle while the host plans the next.
 _WORTH_LOSING_OVERLAP = 1.2
 _STEPS_BETWEEN_PROBES = 64
+_SMALL_GAIN = 1.15
+_STEPS_BETWEEN_CHECKS = 16
 # After a plan with no gain, drafting is skipped for the batch size divided by this many steps.
 _SAMPLES_FOR_A_STEP_OF_REST = 6
 
@@ -57,9 +59,10 @@ class Policy:
         self.speculator = speculator
         self._sources = sources
         self._fixed_length = fixed_length
-        self._speculated = SpeculatedDrafts()
+        self._speculated = SpeculatedDrafts(speculator.max_context if speculator else 0)
         self._cost = StepCost(draft_share)
         self._steps_since_draft = 0
+        self._steps_of_small_gain = 0
         self._resting_steps = 0
         self._has_warned = False
 
@@ -143,6 +146,10 @@ class Policy:
             if if_waited > _WORTH_LOSING_OVERLAP * speed_up:
                 plan.wait = True
                 return
+        # A small gain may be an error in the cost, and only a step without drafts shows that.
+        self._steps_of_small_gain = self._steps_of_small_gain + 1 if speed_up < _SMALL_GAIN else 0
+        if self._steps_of_small_gain % _STEPS_BETWEEN_CHECKS == _STEPS_BETWEEN_CHECKS - 1:
+            count = 0
         if probing:
             count = max(count, rows // 8 + 1)
         if speed_up < 1.02:  # For a large batch, looking is itself a cost.
@@ -203,7 +210,7 @@ class Policy:
                     unsure.append(seq)
             seqs = unsure
         for seq, draft in self._speculated.ready(in_flight).items():
-            if seq in context.decoding:
+            if seq in context.decoding and draft.tokens:
                 offer(_Candidate(seq, draft, draft.accept_probs, True))
         return list(best.values())
 

@@ -19,7 +19,8 @@ _OVERALL_PRIOR = (0.7,)
 
 
 class SpeculatedDrafts:
-    def __init__(self) -> None:
+    def __init__(self, max_context: int) -> None:
+        self._max_context = max_context
         self._latest: dict[Sequence, Draft] = {}
         self._stats: dict[Sequence, AcceptanceStats] = {}
         self._overall = AcceptanceStats(_OVERALL_PRIOR)
@@ -30,7 +31,9 @@ class SpeculatedDrafts:
             stats = self._stats.get(seq) or self._stats.setdefault(seq, AcceptanceStats(_PRIORS))
             for hit in stats.begin(seq.tokens):
                 self._overall.count(0, hit)
-            for token, logprob in zip(token_ids, logprobs, strict=True):
+            # Past its own context, a model's guesses are noise.
+            room = max(self._max_context - len(seq.tokens), 0)
+            for token, logprob in zip(token_ids[:room], logprobs, strict=False):
                 stats.add(token, bisect_right(_KIND_LOGPROBS, logprob))
             self._latest[seq] = stats.latest
         if not drafts:

@@ -144,10 +144,12 @@ def test_a_drafter_costs_overlap_only_while_it_drafts(on_gpu, model):
 
 def test_graphs_made_at_load_are_the_only_ones(on_gpu, tiny_oracle):
     rig = on_gpu(graphs="load", max_batch_tokens=16, max_running=2)
-    assert rig.gpu.log.count("capture") == 10
+    captures = 5 * 7  # Five sizes of the forward pass, and of each variant of the sampling.
+    assert rig.gpu.log.count("capture") == captures
     prompt = random_prompt(90)
     assert_greedy(tiny_oracle, prompt, tokens_of(rig.run([(prompt, {"max_tokens": 6})])[0]), 6)
-    assert rig.gpu.log.count("capture") == 10
+    rig.run([(prompt, {"max_tokens": 3, "logprobs": 1, "presence_penalty": 1.0})])
+    assert rig.gpu.log.count("capture") == captures
 
 
 def test_a_step_that_reads_the_host_stays_out_of_graphs(model, monkeypatch, tiny_oracle, caplog):
@@ -169,34 +171,50 @@ OPTIONS = st.sampled_from(
         {"repetition_penalty": 1.3},
         {"prompt_logprobs": 1},
         {"hidden_states": (1,)},
+        {"logprobs": 40, "frequency_penalty": 0.5},
+        {"logprobs": 1, "logprobs_mode": "processed", "temperature": 1.0, "top_k": 9},
+        {"allowed_token_ids": tuple(range(40)), "min_tokens": 3, "stop_token_ids": (1, 2, 3, 4)},
     ]
 )
 ARRIVALS = st.tuples(st.integers(0, 4), st.integers(1, 40), st.integers(0, 20), OPTIONS)
 
 
-@settings(max_examples=8)
+@settings(max_examples=12)
 @given(
     st.lists(ARRIVALS, min_size=3, max_size=6),
     st.sampled_from([64, 96, 512]),
     st.sampled_from([8, 32]),
+    st.sampled_from([None, 0.0, 0.3]),
 )
-def test_any_mix_equals_blocking_steps(model, arrivals, cache_tokens, batch_tokens):
+def test_any_mix_equals_blocking_steps(model, arrivals, cache_tokens, batch_tokens, wrong):
+    """With `wrong`, drafts that are spoilt so often are checked beside steps in flight."""
+    prompts = [random_prompt(40, seed=length % 2)[:length] for _, length, _, _ in arrivals]
+
     def play(rig):
         output_queues = []
-        for delay, length, count, options in arrivals:
-            prompt = random_prompt(40, seed=length % 2)[:length]  # Many share a prefix.
+        for prompt, (delay, _, count, options) in zip(prompts, arrivals, strict=True):
             output_queues.append(rig.submit(prompt, max_tokens=count, seed=3, **options))
             rig.step(delay)
         rig.drain()
         results = [output_queue.receive_blocking() for output_queue in output_queues]
-        entries = [entry for updates in results for u in updates for entry in u.logprobs or ()]
-        tokens = [(tokens_of(updates, 0), tokens_of(updates, 1)) for updates in results]
-        return tokens, torch.tensor([entry.logprobs for entry in entries])
+        numbers = []
+        for output in (output for outputs in results for output in outputs):
+            for packed in (output.logprobs, output.finish_info.prompt_logprobs):
+                numbers += packed.logprobs if packed else ()
+            for states in (output.finish_info.hidden_states or {}).values():
+                numbers += states.flatten().tolist()
+        tokens = [(tokens_of(outputs, 0), tokens_of(outputs, 1)) for outputs in results]
+        return tokens, torch.tensor(numbers)
 
     expected = play(Rig(model))
+    texts = [
+        prompt + own for prompt, both in zip(prompts, expected[0], strict=True) for own in both
+    ]
+    drafter = None if wrong is None else Drafts(*texts, overlaps=True, wrong=wrong)
     with pytest.MonkeyPatch.context() as patch:
         gpu = put_on_gpu(model, patch)
-        found = play(Rig(model, gpu, kv_cache_tokens=cache_tokens, max_batch_tokens=batch_tokens))
+        sizes = {"kv_cache_tokens": cache_tokens, "max_batch_tokens": batch_tokens}
+        found = play(Rig(model, gpu, drafter, **sizes))
     assert found[0] == expected[0]
     torch.testing.assert_close(found[1], expected[1], atol=1e-4, rtol=0)
 

@@ -1,4 +1,7 @@
-"""The scheduler drives a pretend model whose cache notes which prefix wrote each slot."""
+"""The scheduler drives a pretend device, which knows only what `SchedulerOutput` tells it.
+
+Its cache notes which prefix wrote each position, so a wrong page or a stale table shows.
+"""
 
 import itertools
 import subprocess
@@ -9,9 +12,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from inproc_llm.engine.limits import PAGE_SIZE, StepLimits, pages_for
-from inproc_llm.engine.scheduler.page_pool import PagePool
+from inproc_llm.engine.scheduler.output import DraftPlan, ScheduledSeq
+from inproc_llm.engine.scheduler.page_pool import PUBLIC_SALT, PagePool
 from inproc_llm.engine.scheduler.scheduler import Scheduler
-from inproc_llm.engine.scheduler.sequence import Sequence, SequenceGroup
+from inproc_llm.engine.scheduler.sequence import SequenceGroup
 from inproc_llm.engine.types import EngineRequest
 from inproc_llm.options import SamplingParams
 
@@ -36,6 +40,52 @@ def continuation(tokens, count):
     return output
 
 
+class Device:
+    def __init__(self):
+        self.cache, self.pages, self.tokens = {}, {}, {}
+
+    def place(self, slot, position):
+        return self.pages[slot, position // PAGE_SIZE], position % PAGE_SIZE
+
+    def run(self, step, prompts, fails=False):
+        """Write every row and then read, as a layer does. Returns each slot's accepted tokens."""
+        for slot, first, pages in step.new_pages:
+            self.pages.update({(slot, index): page for index, page in enumerate(pages, first)})
+        self.tokens.update({new.slot: list(new.tokens) for new in step.new_sequences})
+        entries = [
+            *(ScheduledSeq(slot, None, 1, 1, ()) for slot in step.decode_slots),
+            *step.others,
+        ]
+        assert sum(entry.num_tokens for entry in entries) == step.num_tokens
+        assert sum(entry.num_logits for entry in entries) == step.num_logits
+        assert len({entry.slot for entry in entries}) == len(entries)
+        written, runs = set(), []
+        for slot, start, count, _, token_ids in entries:
+            tokens = [*(self.tokens[slot] if start is None else prompts[slot][:start]), *token_ids]
+            runs.append([*itertools.accumulate(tokens, chained, initial=0)][1:])
+            for position in range(len(tokens) - count, len(tokens)):
+                assert self.place(slot, position) not in written
+                written.add(self.place(slot, position))
+                self.cache[self.place(slot, position)] = None if fails else runs[-1][position]
+        accepted = {}
+        for (slot, start, _, logits, draft), states in zip(entries, runs, strict=True):
+            read = [self.cache.get(self.place(slot, position)) for position in range(len(states))]
+            assert fails or read == states, "a page holds another prefix"
+            own = accepted[slot] = []
+            drafted = [*draft, None] if start is None else [None]
+            for state, guess in zip(states[len(states) - logits :], drafted, strict=False):
+                own.append(state % 41)
+                if own[-1] != guess:
+                    break
+            if own:
+                self.tokens[slot] += own
+        for slot in step.speculated_slots:  # Its passes need pages of the sequence's own.
+            last = len(self.tokens[slot]) - 2 + step.num_passes
+            for position in range(len(self.tokens[slot]) - 1, last + 1):
+                self.cache[self.place(slot, position)] = "drafted"
+        return accepted
+
+
 class Scheduling(RuleBasedStateMachine):
     @initialize(
         pages=st.integers(2, 9),
@@ -53,7 +103,7 @@ class Scheduling(RuleBasedStateMachine):
         self.prefix_cache = prefix_cache
         self.ids = itertools.count()
         self.open = []
-        self.cache = {}
+        self.device = Device()
 
     @rule(prompt=PROMPTS, max_tokens=st.sampled_from([0, 1, 2, 20, 40]), n=st.integers(1, 3))
     def submit(self, prompt, max_tokens, n):
@@ -61,9 +111,9 @@ class Scheduling(RuleBasedStateMachine):
         request = EngineRequest(
             prompt, SamplingParams(max_tokens=max_tokens, n=n), frozenset([STOP])
         )
-        group = SequenceGroup(request, None, self.prefix_cache)
+        group = SequenceGroup(request, None, PUBLIC_SALT if self.prefix_cache else None)
         for index in range(n):
-            self.open.append(Sequence(group, index, next(self.ids), self.limits.max_model_len))
+            self.open.append(group.new_sequence(index, next(self.ids), self.limits.max_model_len))
             self.scheduler.add(self.open[-1])
 
     @precondition(lambda self: self.open)
@@ -75,85 +125,89 @@ class Scheduling(RuleBasedStateMachine):
     @rule(count=st.integers(1, 6), right=st.integers(0, 20), wrong=st.integers(0, 20))
     def steps_with_drafts(self, count, right, wrong):
         for _ in range(count):
-            for seq in self.scheduler.decoding():
-                seq.draft = continuation(seq.tokens, right) + [99] * wrong
-            plan = self.checked(self.scheduler.schedule())
-            self.commit(plan, self.run(plan))
+            if step := self.schedule(right, wrong):
+                self.commit(step, self.run(step))
 
     @precondition(lambda self: self.open)
-    @rule(count=st.integers(1, 20), abort=st.integers(0, 20))
-    def overlapped_steps(self, count, abort):
-        plan = self.checked(self.scheduler.schedule())
-        sampled = self.run(plan)
+    @rule(
+        count=st.integers(1, 20),
+        abort=st.integers(0, 20),
+        right=st.sampled_from([0, 0, 2, 20]),
+        wrong=st.sampled_from([0, 0, 3]),
+        passes=st.sampled_from([0, 0, 3]),
+        most=st.sampled_from([2, 99]),
+    )
+    def overlapped_steps(self, count, abort, right, wrong, passes, most):
+        """The host takes only the first `most` tokens of a step, as a guide may."""
+        step = self.schedule(right, wrong, passes)
+        accepted = self.run(step)
         for turn in range(count):
             if turn == abort and self.open:
                 self.abort(abort)
-            ahead = self.scheduler.schedule_ahead(plan)
-            sampled_ahead = self.run(ahead, sampled)
-            self.commit(plan, sampled)
-            plan, sampled = ahead, sampled_ahead
-            if not plan:
+            ahead = self.schedule(right, wrong, passes, step)
+            accepted_ahead = ahead and self.run(ahead)
+            self.commit(step, accepted, ahead, most)
+            step, accepted = ahead, accepted_ahead
+            if step is None:
                 return
-        self.commit(plan, sampled)
+        self.commit(step, accepted)
 
     @precondition(lambda self: self.open)
-    @rule(keep_running=st.booleans(), shrink=st.booleans())
-    def failed_step(self, keep_running, shrink):
-        plan = self.checked(self.scheduler.schedule())
-        for seq, start, token_ids, _ in plan:
-            for position in range(start, start + len(token_ids)):
-                self.cache[self.slot(seq, position)] = None
-        self.scheduler.undo_step(keep_running)
-        if shrink and (rows := sum(len(chunk.token_ids) for chunk in plan)) > 1:
-            self.scheduler.shrink_steps(rows // 2)
+    @rule(keep_running=st.booleans(), shrink=st.booleans(), uploaded=st.booleans())
+    def failed_step(self, keep_running, shrink, uploaded):
+        step = self.schedule(2, 1)
+        if uploaded:
+            self.run(step, fails=True)
+        self.scheduler.undo(step, keep_running)
+        if shrink and step.output.num_tokens > 1:
+            self.scheduler.shrink_steps(step.output.num_tokens // 2)
 
-    def checked(self, plan):
-        assert bool(plan) == bool(self.open)
-        planned = {chunk.sequence for chunk in plan}
-        assert planned >= set(self.scheduler.decoding()), "a decoding sample was starved"
-        return plan
+    def schedule(self, right, wrong, passes=0, in_flight=None):
+        plan, decoding = DraftPlan(num_passes=passes), set(self.scheduler.decoding)
+        for seq in self.scheduler.decoding:
+            pending = in_flight.num_pending(seq) if in_flight else 0
+            plan.drafts[seq] = continuation(seq.tokens, pending + right)[pending:] + [99] * wrong
+        step = self.scheduler.schedule(plan, in_flight)
+        if in_flight is None:
+            assert bool(step) == bool(self.open)
+            starved = (
+                decoding & set(self.scheduler.running) - {*step.decodes, *step.others}
+                if step
+                else ()
+            )
+            assert not starved
+        if step is not None:
+            assert step.output.num_tokens <= self.scheduler.step_tokens
+            assert step.output.num_logits <= self.limits.max_num_logits
+            step.slots = {seq: seq.slot for seq in (*step.decodes, *step.others)}
+        return step
 
-    def slot(self, seq, position):
-        return seq.page_table[position // PAGE_SIZE], position % PAGE_SIZE
+    def run(self, step, fails=False):
+        prompts = {slot: seq.tokens for seq, slot in step.slots.items()}
+        return self.device.run(step.output, prompts, fails)
 
-    def run(self, plan, earlier=()):
-        """Write every row and then read, as a layer does. `earlier` is the last step's samples."""
-        assert len({chunk.sequence for chunk in plan}) == len(plan) <= self.limits.max_num_seqs
-        assert sum(len(chunk.token_ids) for chunk in plan) <= self.scheduler.step_tokens
-        assert sum(chunk.outputs for chunk in plan) <= self.limits.max_num_logits
-        written, runs = set(), []
-        for seq, start, token_ids, _ in plan:
-            assert token_ids and start + len(token_ids) <= seq.max_length
-            fed = [earlier[~token] if token < 0 else token for token in token_ids]
-            runs.append([*itertools.accumulate(seq.tokens[:start] + fed, chained, initial=0)][1:])
-            for position in range(start, len(runs[-1])):
-                assert self.slot(seq, position) not in written
-                written.add(self.slot(seq, position))
-                self.cache[self.slot(seq, position)] = runs[-1][position]
-        sampled = []
-        for chunk, states in zip(plan, runs, strict=True):
-            read = [self.cache.get(self.slot(chunk.sequence, p)) for p in range(len(states))]
-            assert read == states, "a slot holds another prefix"
-            sampled += [state % 41 for state in states[len(states) - chunk.outputs :]]
-        return sampled
-
-    def commit(self, plan, sampled):
-        rows = iter(sampled)
-        for chunk in plan:
-            seq, tokens = chunk.sequence, list(itertools.islice(rows, chunk.outputs))
-            if seq.ended:
+    def commit(self, step, accepted, following=None, most=99):
+        for seq, slot in step.slots.items():
+            if seq.ended or seq in step.discarded:
                 continue
-            draft = chunk.token_ids[1:] if chunk.outputs > 1 else []
-            for token, drafted in zip(tokens, [*draft, None], strict=False):
+            # Only a guide cuts tokens, and its sequence is never among the plain decodes.
+            may_cut = following is None or seq not in following.decodes
+            taken = accepted[slot][: most if may_cut else None]
+            for token in taken:
                 seq.append(token)
-                if token != drafted or seq.finish_reason:
+                if seq.finish_reason:
                     break
-            self.scheduler.commit(chunk)
-            if seq.finish_reason or seq.num_computed_tokens == seq.max_length:
+            own = step.others.get(seq)
+            is_done = own and not own.num_logits and own.start + own.num_tokens == seq.max_length
+            if seq.finish_reason or is_done:
                 prompt = seq.group.request.prompt
                 due = continuation(prompt, seq.max_length - len(prompt))
                 assert seq.tokens == prompt + (due[: due.index(STOP) + 1] if STOP in due else due)
                 self.remove(seq)
+            elif taken != accepted[slot]:
+                self.scheduler.resync(seq, following)
+            elif taken and len(seq.tokens) >= seq.due_at:
+                self.scheduler.due[seq] = None
 
     def remove(self, seq):
         seq.ended = True
@@ -166,7 +220,8 @@ class Scheduling(RuleBasedStateMachine):
         # Nobody is lost, and nobody overtakes.
         assert [*running, *waiting] == self.open
         assert self.pool.used == len({page for seq in running for page in seq.page_table})
-        assert all(len(seq.page_table) <= pages_for(len(seq.tokens)) for seq in running)
+        # Pages that were taken for drafts are kept until another sequence needs them.
+        assert all(len(seq.page_table) <= pages_for(seq.max_length + 3) for seq in running)
         assert not any(seq.page_table for seq in waiting)
         slots = {seq.slot for seq in running}
         assert len(slots) == len(running) and slots <= set(range(1, self.limits.max_num_seqs + 1))

@@ -2,23 +2,22 @@
 
 import math
 import random
-from array import array
 
 import pytest
 import torch
 
 from inproc_llm.engine.limits import PAGE_SIZE, pages_for
 from inproc_llm.engine.ops.cpu import CpuOps, instruction_sets
+from inproc_llm.engine.ops.cuda.step_trials import pack_settings
 from inproc_llm.engine.ops.reference.ops import Ops
 from inproc_llm.engine.ops.replay import Stage
+from inproc_llm.engine.ops.request_table import SampleRow
 from inproc_llm.engine.ops.types import (
-    SAMPLE_ROW,
-    SAMPLE_ROW_WORDS,
     AttentionParams,
     ForwardBatch,
-    LogitEdits,
     Norm,
 )
+from tests.engine.ops.step_calls import STEP_CALLS, assert_same_effects, step_trials
 
 REFERENCE = Ops(torch.device("cpu"), torch.float32)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -152,11 +151,9 @@ def test_attention_matches_and_ignores_chunks_and_pages(isa, dtype, heads):
 
 
 def settings(rows, temperature=1.0, top_p=1.0, min_p=0.0, top_k=0):
-    packed = (
-        SAMPLE_ROW.pack(temperature, top_p, min_p, top_k, 0x9F3B_1234_5678_9ABC + row // 2, row)
-        for row in range(rows)
-    )
-    return REFERENCE.upload(array("i", b"".join(packed)), SAMPLE_ROW_WORDS)
+    own = SampleRow(temperature, top_p, min_p, top_k, seed_high=0x9F3B_1234)
+    made = (own._replace(seed_low=0x5678_9ABC + row // 2, position=row) for row in range(rows))
+    return pack_settings(made, REFERENCE.device)
 
 
 @pytest.mark.parametrize("width", [1, 5, 275, 4099])
@@ -195,25 +192,50 @@ def test_sampling_flags_rows_with_no_answer(ops, temperature):
         assert backend.sample(logits, settings(4, temperature)).tolist() == [-1, -1, 20, 36]
 
 
-@pytest.mark.parametrize("masked", [False, True])
-def test_edit_logits(ops, masked):
-    logits = torch.randn(4, 275)
-    masks = torch.randint(-(2**31), 2**31, (3, 9), dtype=torch.int32) if masked else None
-    penalties, shifts = torch.tensor([[1.3, 0.5, 1, 2], [0, 1, -math.inf, -2]])
-    edits = LogitEdits(ints([0, 3, 3, 4]), ints([274, 0, 9, 9]), penalties, shifts, masks)
-    arguments = (logits, ints([3, 0, 3]), edits)
-    assert ops.edit_logits(*arguments).equal(REFERENCE.edit_logits(*arguments))
+@pytest.mark.parametrize("name", STEP_CALLS)
+@pytest.mark.parametrize(("width", "max_seqs"), [(9, 3), (275, 7)])
+def test_the_operations_around_the_model(ops, name, width, max_seqs):
+    for arguments in step_trials(name, width, max_seqs):
+        assert_same_effects(getattr(ops, name), getattr(REFERENCE, name), arguments)
+
+
+def logprobs(ops, logits, tokens, top):
+    ids, values = (
+        torch.zeros(len(logits), top + 1, dtype=torch.int32),
+        torch.zeros(len(logits), top + 1),
+    )
+    rows = pack_settings([SampleRow(num_logprobs=top)] * len(logits), REFERENCE.device)
+    ops.logprobs(logits, ints(tokens), rows, ids, values)
+    return ids, values
 
 
 @pytest.mark.parametrize(("width", "top"), [(1, 1), (275, 0), (275, 275), (151_936, 20)])
 def test_logprobs(ops, width, top):
-    logits = torch.randn(3, width) * 4
-    arguments = (logits, ints([2, 0]), ints([width - 1, 0]), top)
-    ids, values = ops.logprobs(*arguments)
-    assert ids.equal(REFERENCE.logprobs(*arguments)[0])
+    logits = torch.randn(2, width) * 4
+    ids, values = logprobs(ops, logits, [width - 1, 0], top)
+    assert ids.equal(logprobs(REFERENCE, logits, [width - 1, 0], top)[0])
     # In float32, torch's own sum over a large vocabulary is too coarse to be the oracle.
-    exact = logits[[2, 0]].double().log_softmax(-1).gather(1, ids.long())
+    exact = logits.double().log_softmax(-1).gather(1, ids.long())
     torch.testing.assert_close(values, exact.float())
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda x: Ops.silu_and_mul(REFERENCE, x),
+        lambda x: x + 1,
+        lambda x: x.mul_(2),
+        lambda x: x[ints([0])],
+        lambda x: x.sum().item(),
+        lambda x: torch.zeros(3),
+    ],
+)
+def test_a_torch_operation_in_a_recording_is_an_error(ops, operation):
+    x = torch.ones(4, 8)
+    stage = Stage(lambda rows: (operation(ops.silu_and_mul(x[:rows])),), 4)
+    with pytest.raises(RuntimeError, match="while a step was being recorded"):
+        ops.new_replayer().run([(stage, 2)])
+    assert ops.silu_and_mul(x).shape == (4, 4)
 
 
 def test_a_recording_replays_any_number_of_rows_without_its_python(ops):
@@ -251,7 +273,10 @@ def test_bad_shapes_and_indices_raise_and_harm_nothing(ops):
         lambda: ops.rotate_and_cache(torch.ones(1, 12), None, None, heads, cache, ints([32])),
         lambda: ops.attention(torch.ones(1, 4), heads, cache, stray_page),
         lambda: ops.attention(torch.ones(1, 4), heads, cache, too_long),
-        lambda: ops.logprobs(torch.ones(1, 3), one, ints([3]), 0),
+        lambda: logprobs(ops, torch.ones(1, 3), [3], 0),
+        lambda: ops.scatter(ints([1, 0, 0, 0, 0, 1, 7]), ints([[0]])),
+        lambda: ops.scatter(ints([2, 0, 0, 0, 0, 0, 7]), ints([[0]])),
+        lambda: ops.fill_rows(ints([1, 0, 0, 0, 1, 7]), ints([[0]])),
     ):
         with pytest.raises(IndexError):
             call()

@@ -17,7 +17,9 @@ from inproc_llm.engine.ops.cuda.ops import CudaOps
 from inproc_llm.engine.ops.cuda.self_test import disagreement, random_batch
 from inproc_llm.engine.ops.cuda.step_trials import sample_settings
 from inproc_llm.engine.ops.reference.ops import Ops
+from inproc_llm.engine.ops.request_table import FLAGS, NUM_LOGPROBS, PROCESSED_LOGPROBS
 from inproc_llm.engine.ops.types import AttentionParams, DeltaParams, Experts, LinearWeight, Norm
+from tests.engine.ops.step_calls import STEP_CALLS, assert_same_effects, step_trials
 
 CPU = torch.device("cpu")
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -275,3 +277,28 @@ def test_a_trial_notices_a_stray_write():
         return x
 
     assert "1 of its 6 values" in disagreement(stray, lambda x, _: x, [normal(2), normal(2, 3)])
+
+
+@pytest.mark.parametrize("name", STEP_CALLS)
+@pytest.mark.parametrize(("dtype", "width", "max_seqs"), [(F32, 9, 3), (BF16, 4200, 7)])
+def test_the_operations_around_the_model(name, dtype, width, max_seqs):
+    reference = getattr(Ops(CPU, dtype), name)
+    for arguments in step_trials(name, width, max_seqs, dtype):
+        assert_same_effects(getattr(kernels, name), reference, arguments)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_processed_logprobs_follow_the_samplers_own_floors(dtype):
+    """Of negative logits with many ties, some of which are ruled out."""
+    logits = (3 * normal(len(FILTERS), 300) - 20).round().to(dtype)
+    logits[::2, 4:] = -math.inf
+    settings = sample_settings(FILTERS, CPU)
+    settings[:, FLAGS], settings[:, NUM_LOGPROBS] = PROCESSED_LOGPROBS, 7
+
+    def report(ops):
+        floors, values = torch.zeros(len(logits)), torch.zeros(len(logits), 8)
+        tokens, ids = ops.sample(logits, settings, floors), torch.zeros_like(values).int()
+        ops.logprobs(logits, tokens, settings, ids, values, None, floors)
+        return ids[:-1], values[:-1]  # The last temperature is one that the kernels round up.
+
+    torch.testing.assert_close(report(kernels), report(Ops(CPU, dtype)), atol=1e-4, rtol=1e-4)
