@@ -54,17 +54,21 @@ def _edit_kernel(
             repetition = load_float(settings + rt.REPETITION_PENALTY)
             seen = (count > 0) | ((state & rt.IN_PROMPT) != 0)
             x = tl.where(seen, tl.where(x < 0, x * repetition, x / repetition), x)
-            bias = tl.load(own + WIDTH, mask=real & ((flags & rt.HAS_BIAS) != 0), other=0)
+            biased = tl.where((flags & rt.HAS_BIAS) != 0, WIDTH, 0)
+            bias = tl.load(own + WIDTH, mask=token < biased, other=0)
             frequency = load_float(settings + rt.FREQUENCY_PENALTY) * count
             penalty = tl.where(
                 count > 0, load_float(settings + rt.PRESENCE_PENALTY) + frequency, 0.0
             )
             x += bias.to(tl.float32, bitcast=True) - penalty
             too_early = tl.load(settings + rt.POSITION) < tl.load(settings + rt.MIN_LENGTH)
-            banned = too_early & (tl.load(mask_rows + 2 * row + 1) == 0)
-            x = tl.where(banned & ((state & rt.IS_STOP_TOKEN) != 0), -INFINITY, x)
+            banned = tl.where(
+                too_early & (tl.load(mask_rows + 2 * row + 1) == 0), rt.IS_STOP_TOKEN, 0
+            )
+            x = tl.where((state & banned) != 0, -INFINITY, x)
     mask = tl.load(mask_rows + 2 * row).to(tl.int64)
-    words = tl.load(masks + mask * MASK_WORDS + token // 32, mask=real & (mask >= 0), other=-1)
+    masked = tl.where(mask >= 0, WIDTH, 0)
+    words = tl.load(masks + mask * MASK_WORDS + token // 32, mask=token < masked, other=-1)
     x = tl.where(((words >> (token % 32)) & 1) != 0, x, -INFINITY)
     tl.store(out + row * WIDTH + token, x, mask=real)
 
@@ -89,13 +93,15 @@ def logprobs(
 @triton.jit
 def _load(logits, scores, row, token, processed, WIDTH: tl.constexpr):
     """Some of the row's raw logits, or of its edited scores if its logprobs are `processed`."""
-    places, real = row * WIDTH + token, token < WIDTH
+    places = row * WIDTH + token
     if scores is None:
-        x = tl.load(logits + places, mask=real, other=-INFINITY).to(tl.float32)
+        x = tl.load(logits + places, mask=token < WIDTH, other=-INFINITY).to(tl.float32)
     else:
-        raw = tl.load(logits + places, mask=real & (processed == 0), other=-INFINITY)
-        edited = tl.load(scores + places, mask=real & (processed != 0), other=-INFINITY)
-        x = tl.where(processed != 0, edited, raw.to(tl.float32))
+        # One of the two loads is masked off whole.
+        from_scores = tl.where(processed != 0, WIDTH, 0)
+        raw = tl.load(logits + places, mask=token < WIDTH - from_scores, other=-INFINITY)
+        edited = tl.load(scores + places, mask=token < from_scores, other=-INFINITY)
+        x = tl.where(token < from_scores, edited, raw.to(tl.float32))
     return x
 
 

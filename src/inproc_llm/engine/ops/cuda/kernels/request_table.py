@@ -99,11 +99,12 @@ def _prepare_kernel(
     first_position = tl.where(start >= 0, start, length - 1 + offset)
     tl.store(seq_lens + index, tl.where(count > 0, first_position + count, 0))
     tl.store(kv_indptr + index, tl.where(count > 0, slot * COLUMNS + rt.PAGE_TABLE, 0))
+    from_prompt, from_table = tl.where(start >= 0, count, 0), tl.where(start < 0, count, 0)
     for first in range(0, count, _BLOCK):
         own = first + lane
         live, position = own < count, first_position + own
-        token = tl.load(prompt_ids + first_row + own, mask=live & (start >= 0), other=0)
-        token += tl.load(state + rt.LAST_TOKEN + offset + own, mask=live & (start < 0), other=0)
+        token = tl.load(prompt_ids + first_row + own, mask=own < from_prompt, other=0)
+        token += tl.load(state + rt.LAST_TOKEN + offset + own, mask=own < from_table, other=0)
         page = tl.load(state + rt.PAGE_TABLE + position // PAGE, mask=live, other=0)
         tl.store(token_ids + first_row + own, tl.where(token < vocab_size, token, 0), mask=live)
         tl.store(positions + first_row + own, position, mask=live)
@@ -111,7 +112,7 @@ def _prepare_kernel(
 
     header = tl.load(state + word)
     unreported = (word == rt.FLAGS) | (word == rt.NUM_LOGPROBS)
-    header = tl.where(unreported & (start == rt.DRAFTING), 0, header)
+    header = tl.where(unreported, header * (start != rt.DRAFTING).to(tl.int32), header)
     for place in range(num_logits):
         sampled = count - num_logits + place
         next_position = first_position + sampled + 1
@@ -147,7 +148,7 @@ def _verify_kernel(
     tl.store(out + first + place, tl.where(place <= last, tokens, rt.REJECTED), mask=place < count)
     tokens = tl.maximum(tokens, 0)
     if token_state is not None:
-        counted = (place <= last) & ((tl.load(state + rt.FLAGS) & rt.HAS_COUNTS) != 0)
+        counted = place <= tl.where((tl.load(state + rt.FLAGS) & rt.HAS_COUNTS) != 0, last, -1)
         tl.atomic_add(token_state + 2 * slot * VOCAB + tokens, rt.ONE_COUNT, mask=counted)
     before_last = tl.sum(tl.where(place == last - 1, tokens, 0), 0)
     previous = tl.where(last > 0, before_last, tl.load(state + rt.LAST_TOKEN))
