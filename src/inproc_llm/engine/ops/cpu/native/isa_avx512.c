@@ -1,7 +1,7 @@
 /* The kernels for AVX-512 with bf16 dot products: Zen 4, Sapphire Rapids and later. */
 #include "kernel.h"
 
-#ifdef __x86_64__
+#ifdef HAS_AVX512_KERNELS
 #include <immintrin.h>
 
 #ifdef __clang__

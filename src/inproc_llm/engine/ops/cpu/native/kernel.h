@@ -18,6 +18,11 @@ typedef struct {
     void (*run)(ThreadPool *pool, const void *arguments, int64_t rows);
 } Kernel;
 
+/* Compilers before GCC 10 and Clang 9 do not know AVX-512's bf16 instructions, and build the rest. */
+#if defined(__x86_64__) && __has_include(<avx512bf16intrin.h>)
+#define HAS_AVX512_KERNELS
+#endif
+
 /* Each ends with a NULL name, and lists the same kernels in the same order. */
 extern const Kernel portable_kernels[], avx2_kernels[], avx512_kernels[];
 

@@ -8,12 +8,14 @@
 static const char CAPSULE_NAME[] = "inproc_llm.thread_pool";
 
 static const Kernel *kernels_for(const char *name) {
-#ifdef __x86_64__
-    int avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#ifdef HAS_AVX512_KERNELS
     int avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                  __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bf16") &&
                  __builtin_cpu_supports("avx512vnni");
     if (avx512 && !strcmp(name, "avx512")) return avx512_kernels;
+#endif
+#ifdef __x86_64__
+    int avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     if (avx2 && !strcmp(name, "avx2")) return avx2_kernels;
 #endif
     return strcmp(name, "portable") ? NULL : portable_kernels;
