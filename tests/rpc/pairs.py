@@ -73,7 +73,7 @@ def run_in_opposite_orders(prefills, decodes, prompts, at_once, **fields):
 
 
 def cancel_at_random(prefill, decode, prompts, latest):
-    """Start a pair for each prompt, and cancel or abort one or both calls within `latest` seconds."""
+    """Start a pair for each prompt, and cancel or abort one call or both in `latest` seconds."""
 
     def one(number):
         chance, room = random.Random(number), new_room(prefill)

@@ -172,3 +172,14 @@ def test_subscribers_are_bounded(connect, make_llm, monkeypatch, limit, value, c
     worker.complete(random_prompt(100))
     with fails_with(code):
         Mirror(worker).read_until(random_prompt(100))
+
+
+def test_the_tokenizer_is_exported_before_the_port_opens(connect, tiny_llm, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    worker = connect(tiny_llm)
+    [folder] = tmp_path.iterdir()
+    assert (folder / "tokenizer.json").exists()
+    with pytest.raises(OSError, match="in use"):
+        tiny_llm.serve_grpc(worker.port)
+    assert list(tmp_path.iterdir()) == [folder]
+    assert worker.ask("GetModelInfo").tokenizer_path == str(folder)

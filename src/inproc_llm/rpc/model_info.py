@@ -44,7 +44,7 @@ class ModelInfoExporter:
         self._bundle = b""
 
     def model_info(self) -> dict[str, Any]:
-        """The fields of GetModelInfo. The first call writes files, and may take a second."""
+        """The fields of GetModelInfo. The first call writes files, which takes seconds."""
         runtime = self._runtime
         config, tokenizer = runtime.info.config, runtime.tokenizer
         model_type, architectures = config.model_type, list(config.architectures or ())

@@ -85,8 +85,13 @@ class ServerThread:
         service = Service(runtime, config)
         server = grpc.aio.server(handlers=service.handlers(), options=_options(runtime))
         reflection.enable_server_reflection([*service.names, reflection.SERVICE_NAME], server)
-        port = _listen(server, config)
-        await server.start()
+        try:
+            service.prepare()
+            port = _listen(server, config)
+            await server.start()
+        except BaseException:
+            await service.close()
+            raise
         try:
             listening.set_result(port)
             await self._stopping.wait()

@@ -51,6 +51,12 @@ class Service:
         self._health = health_pb2.DESCRIPTOR.services_by_name["Health"]
         self.names = [self._protocol.service.full_name, self._health.full_name]
 
+    def prepare(self) -> None:
+        """Export the tokenizer before the port opens, since the router does not wait for long."""
+        # Only a tokenizer with this back end has the file that the router reads.
+        if hasattr(self._runtime.tokenizer, "backend_tokenizer"):
+            self._exporter.model_info()
+
     def handlers(self) -> list[grpc.GenericRpcHandler]:
         status = self._status
         methods = {
