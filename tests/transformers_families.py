@@ -35,6 +35,11 @@ CONFIGS = {
     "gemma2": {**_GEMMA3, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3_text": _GEMMA3,
     "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": {
+        **{name: value for name, value in _GEMMA4.items() if "per_layer" not in name},
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+    },
     "glm": {"head_dim": 16},
     "glm4": {"head_dim": 16},
     "gpt2": {"pad_token_id": 256, "scale_attn_by_inverse_layer_idx": True},
@@ -73,10 +78,10 @@ _VISION = {
 }
 
 
-def save_with_vision(folder, model_type, text_type, **config):
+def save_with_vision(folder, model_type, text_type, vision=_VISION, **config):
     """A model that also sees images, as the larger Gemmas and Mistrals are published."""
     text = {**SMALL, **CONFIGS.get(text_type, {}), "pad_token_id": 256}
-    parts = {"text_config": {**text, "model_type": text_type}, "vision_config": dict(_VISION)}
+    parts = {"text_config": {**text, "model_type": text_type}, "vision_config": dict(vision)}
     config = AutoConfig.for_model(model_type, **parts, **config)
     with torch.random.fork_rng():
         model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
@@ -96,6 +101,12 @@ CHECKPOINTS = {
     **{model_type: _saver(model_type) for model_type in CONFIGS},
     "gemma3-published": partial(save_with_vision, model_type="gemma3", text_type="gemma3_text"),
     "gemma4-published": partial(save_with_vision, model_type="gemma4", text_type="gemma4_text"),
+    "gemma4_unified-published": partial(
+        save_with_vision,
+        model_type="gemma4_unified",
+        text_type="gemma4_unified_text",
+        vision={"patch_size": 2, "mm_embed_dim": 8, "mm_posemb_size": 8, "output_proj_dims": 8},
+    ),
     "mistral3-published": partial(
         save_with_vision, model_type="mistral3", text_type="mistral", tie_word_embeddings=False
     ),

@@ -9,7 +9,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, Literal, TypeVar
 
@@ -141,7 +141,7 @@ class Engine:
             self._inbox.put(lambda barrier: barrier.add(request, output_queue, private_salt))
         return output_queue
 
-    def update_weights(self, state_dict: Mapping[str, Any]) -> Future[None]:
+    def update_weights(self, state_dict: Any) -> Future[None]:
         """Running requests finish on the old weights, and the others wait for the new ones."""
         self.check_open()
         tensors = self._updater.prepare(state_dict)

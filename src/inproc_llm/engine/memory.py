@@ -30,7 +30,7 @@ def available_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         held_unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return int(torch.cuda.mem_get_info(device)[0] + held_unused)
-    return min([int(psutil.virtual_memory().available), *_container_room()])
+    return min([int(psutil.virtual_memory().available), *_container_room(), *_ulimit_room()])
 
 
 def _container_room() -> list[int]:
@@ -42,6 +42,20 @@ def _container_room() -> list[int]:
             in_use = int(Path(folder, used).read_text()) - int(stats[cache])
             rooms.append(int(Path(folder, limit).read_text()) - in_use)
     return rooms
+
+
+def _ulimit_room() -> list[int]:
+    """What `ulimit -v` and `ulimit -d` leave. They count memory that is only reserved, too."""
+    if sys.platform != "linux":
+        return []
+    process = psutil.Process()
+    used = process.memory_info()
+    limits = ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data))
+    return [
+        max(most - taken, 0)
+        for kind, taken in limits
+        if (most := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY
+    ]
 
 
 def map_zeros(size: int, *, huge_from: int | None = None) -> mmap.mmap:

@@ -17,6 +17,7 @@ from ..settings import Settings
 from ..utils import checks
 from .loader.fingerprint import tensor_digest
 from .loader.load import LoadedModel
+from .loader.wrappers import Unwrapped
 from .models.weights import Weights
 
 
@@ -38,23 +39,22 @@ class WeightUpdater:
         self.weights_id = self._identify()
         self.num_updates = 0
 
-    def prepare(self, state_dict: Any) -> dict[str, Tensor]:
+    def prepare(self, given: Any) -> dict[str, Tensor]:
         """Refuse a state dict that does not fit the model, or wait until it is safe to read."""
-        if not isinstance(state_dict, Mapping) or not state_dict:
-            wanted = "a dict from names to tensors, such as `model.state_dict()`"
-            raise checks.invalid("state_dict", wanted, state_dict)
+        state_dict = _as_dict(given)
         for name, value in state_dict.items():
             if not isinstance(name, str):
                 raise checks.invalid("Each name in state_dict", "a string", name)
             if getattr(value, "is_sparse", False) or hasattr(value, "full_tensor"):
                 raise InvalidRequestError(f"{name} is sparse or sharded. Give a plain tensor.")
+        state_dict = dict(Unwrapped(state_dict, InvalidRequestError))
         try:
             if self._weights is not None:
                 self._weights.check_update(state_dict)
         except InvalidRequestError as error:
             raise error.with_traceback(None) from None  # Its frames would hold the weights.
         _wait_for(state_dict.values())  # An optimiser's step may still be writing them.
-        return dict(state_dict)
+        return state_dict
 
     def apply(self, given: dict[str, Tensor], *, defer: bool) -> None:
         """Write prepared tensors. With `defer`, keep copies on the host until `resume` instead."""
@@ -113,6 +113,16 @@ class WeightUpdater:
         for name in sorted(self._digests):
             digest.update(name.encode() + self._digests[name])
         return digest.hexdigest()
+
+
+def _as_dict(given: Any) -> dict[Any, Any]:
+    """A state dict, or pairs such as those of `named_parameters()`, as a dict."""
+    items = given.items() if isinstance(given, Mapping) else given
+    pairs = list(items) if isinstance(items, Iterable) else []
+    if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        wanted = "names with tensors, such as `model.state_dict()` or `model.named_parameters()`"
+        raise checks.invalid("state_dict", wanted, given)
+    return dict(pairs)
 
 
 def _wait_for(tensors: Iterable[Tensor]) -> None:

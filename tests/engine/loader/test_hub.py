@@ -7,7 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants, hf_api, snapshot_download
+from huggingface_hub import constants, hf_api, hf_hub_download, snapshot_download
 
 from inproc_llm import LLM, ModelLoadError, UnsupportedModelError
 from tests.engine.loader.test_load import assert_serves, edit
@@ -145,3 +145,25 @@ def test_an_unknown_name_or_revision_is_a_load_error(hub):
         LLM("tests/other")
     with pytest.raises(ModelLoadError, match=r"(?s)could not be fetched.*Revision Not Found"):
         LLM(NAME, revision="v9")
+
+
+def test_a_gated_models_new_commit_leaves_the_cached_copy_in_use(hub, tiny_oracle, make_llm):
+    make_llm(NAME)
+    cached = hf_hub_download(NAME, "config.json")
+    (hub.folder / "README.md").write_text("The owner has pushed a commit.")
+    hub.is_gated = True
+    for _ in range(3):
+        assert_serves(make_llm(NAME), tiny_oracle)
+    assert hf_hub_download(NAME, "config.json") == cached
+
+
+def test_a_new_commit_replaces_the_cached_one_only_once_its_weights_have_come(
+    hub, tiny_oracle, make_llm
+):
+    make_llm(NAME)
+    newer = save_tiny(hub.folder, seed=1)
+    with pytest.raises(ValueError, match="max_context"):
+        LLM(NAME, max_context=10_000)
+    for is_down, oracle in ((True, tiny_oracle), (False, newer), (True, newer)):
+        hub.is_down = is_down
+        assert_serves(make_llm(NAME), oracle)

@@ -41,7 +41,7 @@ class HubModel:
     """One commit of a model, with its small files at hand in `folder`."""
 
     def __init__(self, name: str, revision: str | None, token: Any) -> None:
-        self._name, self._token = name, token
+        self._name, self._revision, self._token = name, revision, token
         self.files: Sequence[str] = ()
         """The names of all files in the commit. Empty if the hub could not be used."""
         self._hub_error: str | None = None
@@ -55,6 +55,7 @@ class HubModel:
                 raise self._failure(error) from error
             logger.info("Using the cached copy of %s: %s", name, error)
             self.folder, self._hub_error = cached, str(error)
+        self._replaces_cached = cached not in (None, self.folder)
 
     def fetch(self, files: Sequence[str]) -> None:
         missing = [file for file in files if not (self.folder / file).exists()]
@@ -68,6 +69,17 @@ class HubModel:
                 self._download(self.folder.name, wanted)
             except Exception as error:
                 raise self._failure(error) from error
+        if self._replaces_cached and all((self.folder / file).exists() for file in files):
+            self._adopt_commit()
+
+    def _adopt_commit(self) -> None:
+        """Point the cache's branch at the new commit, which asking for a file by branch does."""
+        try:
+            huggingface_hub.hf_hub_download(
+                self._name, "config.json", revision=self._revision, token=self._token
+            )
+        except Exception as error:
+            logger.info("Offline loads of %s will use the older copy: %s", self._name, error)
 
     def _newest(self, revision: str | None, cached: Path | None) -> tuple[Path, list[str]]:
         patience = _PATIENCE_SECONDS if cached else None
@@ -79,9 +91,12 @@ class HubModel:
         # A snapshot's folder is named after its commit.
         if cached and cached.name == info.sha and all((cached / file).exists() for file in small):
             return cached, files
+        # Asking by branch would point the cache at the new commit before any file has come, and
+        # so lose the cached copy if the hub then refuses.
+        wanted = info.sha if cached else revision
         # A cache that transformers filled lacks a few small files. Its user regards the model as
         # downloaded, so they are fetched without a progress bar.
-        return self._download(revision, small or ["config.json"], tqdm_class=_NoBar), files
+        return self._download(wanted, small or ["config.json"], tqdm_class=_NoBar), files
 
     def _download(self, revision: str | None, files: Sequence[str], **options: Any) -> Path:
         patterns = list(map(glob.escape, files))

@@ -28,7 +28,9 @@ from ..models.weights import Weights
 from ..ops import Ops, select_ops
 from .fingerprint import tensor_digest
 from .info import ModelInfo, describe
+from .kinds import check_head
 from .sources import ModelSource, open_source
+from .wrappers import Unwrapped
 
 if TYPE_CHECKING:
     from ..models.transformers_backend import MetaModel
@@ -60,7 +62,8 @@ def load_model(source: Any, settings: Settings) -> LoadedModel:
             )
         plan.check_room()
         try:
-            tensors = opened.tensors()
+            tensors = Unwrapped(opened.tensors(), ModelLoadError)
+            check_head(opened.name, tensors)
             if dtype is None and (found := dtype_of_matrices(tensors)) != torch.bfloat16:
                 plan = _Plan(opened, settings, found, device)
                 plan.check_room()

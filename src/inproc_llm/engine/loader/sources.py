@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from ...errors import InvalidRequestError, ModelLoadError, UnsupportedModelError
 from ...settings import Settings
 from ...utils import checks
 from ..models.hf_config import check_quantization, read_config
 from .files import ModelFiles
+from .kinds import check_language_model
+from .tokenizer import check_tokenizer, read_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -40,10 +41,8 @@ class ModelSource:
 
 
 def open_source(model: Any, settings: Settings) -> ModelSource:
-    given = settings.tokenizer
-    if given is not None and not isinstance(given, PreTrainedTokenizerBase):
-        wanted = "a transformers tokenizer, such as AutoTokenizer.from_pretrained(name)"
-        raise checks.invalid("tokenizer", wanted, given)
+    if settings.tokenizer is not None:
+        check_tokenizer(settings.tokenizer)
     if isinstance(model, torch.nn.Module):
         return _from_memory(model, settings)
     if isinstance(model, str | os.PathLike):
@@ -55,11 +54,12 @@ def _from_files(files: ModelFiles, settings: Settings) -> ModelSource:
     raw = files.read_config()
     with files.as_plain_text() as folder:
         config = read_config(folder, raw, files.name, settings.trust_remote_code)
+    check_language_model(files.name, config, config.architectures or ())
 
     def tokenizer() -> Any:
         if settings.tokenizer is not None:
             return settings.tokenizer
-        return _read_tokenizer(files, config, settings.trust_remote_code)
+        return read_tokenizer(files, config, settings.trust_remote_code)
 
     # Older models keep their sampling defaults in the config.
     generation = files.read_json("generation_config.json") or raw
@@ -67,26 +67,6 @@ def _from_files(files: ModelFiles, settings: Settings) -> ModelSource:
     return ModelSource(
         files.name, files.folder, config, generation, dtype, tokenizer, files.tensors
     )
-
-
-def _read_tokenizer(files: ModelFiles, config: Any, trust_remote_code: bool) -> Any:
-    advice = "Add its files to the folder, or pass `tokenizer=`."
-    files.read_json("tokenizer_config.json")  # For an error that names the file.
-    with files.as_plain_text() as folder:
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(
-                folder, config=config, trust_remote_code=trust_remote_code
-            )
-        except Exception as error:  # transformers raises many kinds.
-            raise ModelLoadError(
-                f"Cannot load the tokenizer of {files.name}: {error} {advice}"
-            ) from error
-    # Given no vocabulary file, transformers makes some families a tokenizer of added tokens only.
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise ModelLoadError(f"{files.name} has no tokenizer. {advice}")
-    if not tokenizer.chat_template:  # Models that also see images may keep it for their processor.
-        tokenizer.chat_template = files.read_json("chat_template.json").get("chat_template")
-    return tokenizer
 
 
 def _from_memory(model: Any, settings: Settings) -> ModelSource:
@@ -101,6 +81,7 @@ def _from_memory(model: Any, settings: Settings) -> ModelSource:
         raise UnsupportedModelError(
             f"A {kind} is not a transformers model. If it wraps one, pass the model inside."
         )
+    check_language_model(model.name_or_path or "This model", model.config, [kind])
     if not model.can_generate() or model.get_output_embeddings() is None:
         raise UnsupportedModelError(
             f"A {kind} has no language-model head. Load it with AutoModelForCausalLM."

@@ -13,7 +13,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from ...errors import ModelLoadError, UnsupportedModelError
 
 # Models that also see images, and whose language model treats plain text as it would alone.
-_WRAPPERS = ("gemma3", "gemma4", "mistral3")
+_WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "mistral3")
 _METHOD_NAMES = {"awq": "AWQ", "gptq": "GPTQ", "fp8": "FP8", "fbgemm_fp8": "FP8", "mxfp4": "MXFP4"}
 _SIZES = (
     "vocab_size",

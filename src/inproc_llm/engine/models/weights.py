@@ -114,6 +114,11 @@ class Weights:
     def fill(self, tensors: Mapping[str, Tensor], model_name: str) -> None:
         """Write every parameter from a checkpoint, holding one of its tensors at a time."""
         found, missing, unused = self.match(tensors)
+        if missing == ["lm_head.weight"]:
+            raise ModelLoadError(
+                f"{model_name} has no language-model head: lm_head.weight is missing, and its "
+                "config does not tie it to the embeddings. Save it from AutoModelForCausalLM."
+            )
         if missing:
             raise ModelLoadError(
                 f"{len(missing)} of the weights of {model_name} are missing, such as {missing[0]}."
@@ -133,6 +138,8 @@ class Weights:
     def check_update(self, tensors: Mapping[str, Tensor]) -> None:
         """Raise unless every tensor fits a parameter. An update may leave parameters out."""
         found, _, unused = self.match(tensors)
+        if not found:  # Even names that are skipped on purpose must not be all that there is.
+            unused = list(tensors)
         if unused:
             raise InvalidRequestError(
                 f"The model has no weight named {unused[0]!r} ({len(unused)} unknown in all). "
@@ -168,7 +175,10 @@ def write_bias(matrix: LinearWeight, first: int, values: Tensor) -> None:
 
 
 def _same(first: object, second: Tensor) -> bool:
-    return isinstance(first, Tensor) and first.to(second).equal(second)
+    if not isinstance(first, Tensor):
+        return False
+    is_shared = (first.data_ptr(), first.stride()) == (second.data_ptr(), second.stride())
+    return is_shared or first.to(second).equal(second)
 
 
 def _mismatch(name: str, tensor: object, parameter: Parameter) -> str | None:

@@ -10,7 +10,7 @@ RECORDABLE = frozenset(
     {
         *("cohere", "gemma", "gemma2", "gemma3_text", "gemma4_text", "glm", "glm4", "gpt2"),
         *("gpt_neox", "granite", "llama", "mistral", "olmo2", "phi", "phi3", "qwen2", "qwen3"),
-        *("smollm3", "starcoder2"),
+        *("gemma4_unified_text", "smollm3", "starcoder2"),
     }
 )
 """The types that are tested to read no tensor on the host, if the model has no experts."""

@@ -1,0 +1,73 @@
+"""Loads a model's tokenizer from its files."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from ...errors import InvalidRequestError, ModelLoadError
+from ...utils import checks
+from .files import ModelFiles
+
+_MISTRAL_TYPES = re.compile("mistral|mixtral|ministral|pixtral|voxtral")
+
+
+def check_tokenizer(given: Any) -> None:
+    """Refuse a `tokenizer=` that the text layer cannot use."""
+    if not isinstance(given, PreTrainedTokenizerBase):
+        wanted = "a transformers tokenizer, such as AutoTokenizer.from_pretrained(name)"
+        raise checks.invalid("tokenizer", wanted, given)
+    if type(given).__name__ == "MistralCommonBackend":
+        raise InvalidRequestError(
+            "tokenizer is mistral-common's, which has no Jinja template and no added tokens. Leave "
+            "it out, or load it with AutoTokenizer.from_pretrained(name, fix_mistral_regex=True)."
+        )
+
+
+def read_tokenizer(files: ModelFiles, config: Any, trust_remote_code: bool) -> Any:
+    advice = "Add its files to the folder, or pass `tokenizer=`."
+    settings = files.read_json("tokenizer_config.json")  # Its error names the file.
+    with files.as_plain_text() as folder:
+        try:
+            if (folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists():
+                tokenizer = _from_tekken(folder / "tekken.json", settings.get("chat_template"))
+            else:
+                tokenizer = _from_folder(folder, config, trust_remote_code)
+        except Exception as error:  # transformers raises many kinds.
+            raise ModelLoadError(
+                f"Cannot load the tokenizer of {files.name}: {error} {advice}"
+            ) from error
+    # Given no vocabulary file, transformers makes some families a tokenizer of added tokens only.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise ModelLoadError(f"{files.name} has no tokenizer. {advice}")
+    if not tokenizer.chat_template:  # Models that also see images may keep it for their processor.
+        tokenizer.chat_template = files.read_json("chat_template.json").get("chat_template")
+    return tokenizer
+
+
+def _from_folder(folder: Path, config: Any, trust_remote_code: bool) -> Any:
+    options: dict[str, Any] = {}
+    vocabulary = folder / "tokenizer.json"
+    if _MISTRAL_TYPES.match(config.model_type) and vocabulary.exists():
+        # Mistral published its Tekken vocabulary with another's splitting pattern. transformers
+        # would also "fix" a vocabulary that is not Mistral's, in a model of the same type.
+        options["fix_mistral_regex"] = b'"[INST]"' in vocabulary.read_bytes()
+    if (folder / "tekken.json").exists():
+        # Where mistral-common is installed, AutoTokenizer would choose its tokenizer.
+        return PreTrainedTokenizerFast.from_pretrained(folder, **options)
+    return AutoTokenizer.from_pretrained(
+        folder, config=config, trust_remote_code=trust_remote_code, **options
+    )
+
+
+def _from_tekken(path: Path, chat_template: str | None) -> Any:
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+    tokenizer: Any = convert_tekken_tokenizer(str(path))
+    tokenizer.add_bos_token = True  # mistral-common starts every text with it.
+    if chat_template and not path.with_name("chat_template.jinja").exists():
+        tokenizer.chat_template = chat_template
+    return tokenizer
