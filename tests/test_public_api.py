@@ -52,7 +52,7 @@ MEMBERS = {
     "Reply": f"""{CHOICE} choices usage prompt_token_ids prompt_logprobs timing model messages
         to_openai""",
     "Choice": CHOICE,
-    "Logprob": "token_id token logprob top",
+    "Logprob": "token_id token logprob top bytes",
     "ToolCall": "id name arguments",
     "ToolCallFragment": "index name arguments",
     "Timing": "first_token total",

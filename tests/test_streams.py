@@ -5,7 +5,7 @@ import pytest
 from inproc_llm import InvalidRequestError, LLMError
 from tests.conftest import assert_idle
 from tests.tiny import END, scripted
-from tests.turnstile import Turnstile
+from tests.turnstile import Turnstile, started
 
 SAMPLED = {"max_tokens": 12, "n": 4, "seed": 5, "logprobs": 1}
 
@@ -84,3 +84,67 @@ def test_an_interrupt_while_decoding_text_aborts_a_blocking_stream(tiny_llm, mon
             next(stream)
     assert_idle(tiny_llm)
     assert turnstile.furthest < 20
+
+
+def test_a_stream_whose_iterator_was_dropped_says_that_it_was_aborted(tiny_llm):
+    with Turnstile(at=2) as turnstile:
+        stream = tiny_llm.sync.chat_stream("Hi", **turnstile.options)
+        next(iter(stream))
+    for _ in range(2):
+        with pytest.raises(LLMError, match="aborted before its end"):
+            list(stream)
+
+
+def test_an_iterator_that_is_kept_or_never_used_loses_nothing(tiny_llm):
+    stream = tiny_llm.sync.chat_stream("Hi", logits_processors=[scripted([*b"abcdef", END])])
+    iter(stream)
+    first, kept = next(stream), iter(stream)
+    assert first.text + next(kept).text + "".join(delta.text for delta in kept) == "abcdef"
+    assert (list(stream), stream.reply.text) == ([], "abcdef")
+
+
+async def time_out(stream):
+    with pytest.raises(TimeoutError):
+        while True:
+            await asyncio.wait_for(anext(stream), 0.05)
+
+
+async def leave_a_loop(stream):
+    async for _ in stream:
+        break
+
+
+async def take_the_first(stream):
+    assert (await anext(aiter(stream))).token_ids
+
+
+@pytest.mark.parametrize("interrupt", [time_out, leave_a_loop, take_the_first])
+def test_an_async_stream_that_was_interrupted_says_that_it_was_aborted(tiny_llm, interrupt):
+    async def main():
+        with Turnstile(at=2) as turnstile:
+            stream = tiny_llm.chat_stream("Hi", **turnstile.options)
+            await interrupt(stream)
+        with pytest.raises(LLMError, match="aborted before its end"):
+            await collect(stream)
+
+    asyncio.run(main())
+
+
+def test_a_stream_that_failed_does_not_end_as_if_complete(tiny_llm):
+    stream = tiny_llm.sync.chat_stream("Hi", logits_processors=[lambda ids, logits: 1 / 0])
+    with pytest.raises(ZeroDivisionError):
+        next(stream)
+    with pytest.raises(LLMError, match="aborted before its end"):
+        next(stream)
+
+
+def test_a_second_reader_is_refused_and_the_first_goes_on(tiny_llm):
+    async def main():
+        with Turnstile(at=0) as turnstile:
+            stream = tiny_llm.chat_stream("Hi", max_tokens=3, logits_processors=[turnstile])
+            first = await started(collect(stream))
+            with pytest.raises(LLMError, match="one reader"):
+                await anext(stream)
+        return [token for delta in await first for token in delta.token_ids]
+
+    assert asyncio.run(main()) == tiny_llm.sync.chat("Hi", max_tokens=3).token_ids

@@ -3,12 +3,25 @@
 from __future__ import annotations
 
 import difflib
+import traceback
 from collections.abc import Iterable
 from typing import Any
+
+_NOT_THE_USERS = (__package__, "IPython", "asyncio", "concurrent", "contextlib", "threading")
 
 
 class LLMError(Exception):
     """Base of every error raised by this package."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython and Jupyter show: the user's own lines, and then the message."""
+        frames = traceback.StackSummary.extract(
+            (frame, line)
+            for frame, line in traceback.walk_tb(self.__traceback__)
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USERS
+        )
+        lines = [*frames.format(), f"{type(self).__name__}: {self}"]
+        return [line.rstrip("\n") for line in (*lines, *getattr(self, "__notes__", ()))]
 
 
 class InvalidRequestError(LLMError, ValueError):
@@ -47,24 +60,9 @@ class ToolLoopError(LLMError):
         self.messages = list(messages)
 
 
-# Options from other libraries or other calls, whose counterpart no spelling would suggest.
-_OPTION_HINTS = {
-    "stream": "To stream, call `chat_stream` or `generate_stream`.",
-    "model": "An LLM has one model: leave it out.",
-    "do_sample": "Give a temperature: 0 is greedy.",
-    "num_return_sequences": "Did you mean 'n'?",
-    **dict.fromkeys(
-        ("progress", "return_exceptions", "checkpoint"),
-        "It is an argument of `chat_batch` and `generate_batch`, for the whole batch.",
-    ),
-}
-
-
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> InvalidRequestError:
     """An error for a misspelt name, which suggests the nearest known one."""
     names = sorted(known)
     nearest = difflib.get_close_matches(str(name), names, n=1)
     hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
-    if kind == "option":
-        hint = _OPTION_HINTS.get(str(name), hint)
     return InvalidRequestError(f"Unknown {kind} {name!r}. {hint}")

@@ -18,10 +18,11 @@ from typing import (
     TypeAlias,
     TypeVar,
     Unpack,
+    cast,
 )
 
-from .frontend.blocking import run_blocking
-from .inputs import Request
+from .frontend.blocking import CallingThread, run_blocking
+from .inputs import Request, Rows, captures_arguments
 from .notebook import html
 from .notebook.interrupts import Heartbeat
 from .options import ChatOptions, GenerateOptions, given_options
@@ -74,11 +75,13 @@ class LLM:
 
         return Sync(self)
 
+    @captures_arguments
     @lists_keywords(GenerateOptions, ChatOptions)
     async def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Reply:
         """Answer a string, or a list of OpenAI-style messages."""
         return await self._heartbeat.during(self._answer(messages, options, chat=True))
 
+    @captures_arguments
     @lists_keywords(GenerateOptions)
     async def generate(
         self, prompt: str | Sequence[int], **options: Unpack[GenerateOptions]
@@ -86,12 +89,14 @@ class LLM:
         """Continue text or token ids, with no chat template."""
         return await self._heartbeat.during(self._answer(prompt, options, chat=False))
 
+    @captures_arguments
     @lists_keywords(GenerateOptions, ChatOptions)
     def chat_stream(self, messages: Messages, **options: Unpack[ChatOptions]) -> Stream:
         """As `chat`, as an async iterator of `Delta`. Afterwards `.reply` is the `Reply`."""
         parsed = self._runtime.parse_request(messages, options, chat=True)
         return Stream(self._runtime, parsed, self, self._heartbeat)
 
+    @captures_arguments
     @lists_keywords(GenerateOptions)
     def generate_stream(
         self, prompt: str | Sequence[int], **options: Unpack[GenerateOptions]
@@ -100,6 +105,7 @@ class LLM:
         parsed = self._runtime.parse_request(prompt, options, chat=False)
         return Stream(self._runtime, parsed, self, self._heartbeat)
 
+    @captures_arguments
     @lists_keywords(GenerateOptions, ChatOptions)
     async def chat_batch(
         self,
@@ -124,6 +130,7 @@ class LLM:
         )
         return await self._heartbeat.during(batch)
 
+    @captures_arguments
     @lists_keywords(GenerateOptions)
     async def generate_batch(
         self,
@@ -142,6 +149,7 @@ class LLM:
         )
         return await self._heartbeat.during(batch)
 
+    @captures_arguments
     @lists_keywords(GenerateOptions, ChatOptions)
     async def run_tools(
         self,
@@ -168,6 +176,7 @@ class LLM:
         )
         return await self._heartbeat.during(rounds)
 
+    @captures_arguments
     async def score(
         self, prompt: str | Sequence[int], continuations: Iterable[str | Sequence[int]]
     ) -> list[Score]:
@@ -179,6 +188,7 @@ class LLM:
 
         return await self._heartbeat.during(score(self._runtime, prompt, continuations))
 
+    @captures_arguments
     async def embed(
         self,
         texts: str | Iterable[str | Sequence[int]],
@@ -197,8 +207,10 @@ class LLM:
             self._runtime.parse_request(messages, options, chat=True)
         ).token_ids
 
-    async def update_weights(self, state_dict: Mapping[str, Tensor]) -> None:
-        """Replace some or all weights, under their Hugging Face names.
+    async def update_weights(
+        self, state_dict: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+    ) -> None:
+        """Replace some or all weights, from a `state_dict()` or from `named_parameters()`.
 
         Running requests finish on the old weights, and the others wait for the new ones. If a
         name or a shape is wrong, nothing changes.
@@ -292,7 +304,10 @@ class LLM:
     async def _answer(self, content: Any, options: Mapping[str, Any], *, chat: bool) -> Reply:
         parsed = self._runtime.parse_request(content, options, chat=chat)
         prompt = await self._runtime.encode_off_loop(parsed)
-        return await self._runtime.submit(prompt, parsed.sampling, stream=False).result()
+        self._runtime.advice.check_request(parsed.chat, parsed.given, parsed.sampling)
+        reply = await self._runtime.submit(prompt, parsed.sampling, stream=False).result()
+        self._runtime.advice.check_reply(reply)
+        return reply
 
 
 def _blocking(
@@ -306,6 +321,23 @@ def _blocking(
     return twin
 
 
+def _blocking_batch(
+    method: Callable[Concatenate[LLM, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Sync, P], T]:
+    run: Callable[..., Coroutine[Any, Any, T]] = method
+
+    @functools.wraps(method)
+    def twin(self: Sync, /, inputs: Any, *args: Any, **options: Any) -> T:
+        self._llm._runtime.engine.check_may_wait()
+        rows, caller = Rows.of(inputs), CallingThread()
+        if not isinstance(inputs, list | tuple):
+            # A generator may use what belongs to this thread, such as a sqlite3 cursor.
+            rows = Rows(caller.relay(rows.items), rows.total)
+        return run_blocking(run(self._llm, rows, *args, **options), caller)
+
+    return cast("Callable[Concatenate[Sync, P], T]", twin)
+
+
 class Sync:
     """`llm.sync`: every call of `llm`, blocking."""
 
@@ -314,8 +346,8 @@ class Sync:
 
     chat = _blocking(LLM.chat)
     generate = _blocking(LLM.generate)
-    chat_batch = _blocking(LLM.chat_batch)
-    generate_batch = _blocking(LLM.generate_batch)
+    chat_batch = _blocking_batch(LLM.chat_batch)
+    generate_batch = _blocking_batch(LLM.generate_batch)
     run_tools = _blocking(LLM.run_tools)
     score = _blocking(LLM.score)
     embed = _blocking(LLM.embed)
@@ -323,12 +355,14 @@ class Sync:
     sleep = _blocking(LLM.sleep)
     wake = _blocking(LLM.wake)
 
+    @captures_arguments
     @lists_keywords(GenerateOptions, ChatOptions)
     def chat_stream(self, messages: Messages, **options: Unpack[ChatOptions]) -> SyncStream:
         """As `chat`, as an iterator of `Delta`."""
         runtime = self._llm._runtime
         return SyncStream(runtime, runtime.parse_request(messages, options, chat=True), self._llm)
 
+    @captures_arguments
     @lists_keywords(GenerateOptions)
     def generate_stream(
         self, prompt: str | Sequence[int], **options: Unpack[GenerateOptions]

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
-from .errors import InvalidRequestError, unknown_name
+from .errors import InvalidRequestError
+from .hints import unknown_option
 from .utils import checks
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class GenerateOptions(TypedDict, total=False):
     max_completion_tokens: Another name for `max_tokens`.
     min_tokens: End tokens and stops have no effect until this many tokens are generated.
     temperature: 0 is greedy.
-    top_p: Keep the likeliest tokens that together hold this share of the probability.
+    top_p: Keep the likeliest tokens that together hold this share of the probability. 0 keeps one.
     top_k: Keep this many tokens. 0 or -1 keeps all.
     min_p: Keep tokens at least this share as likely as the likeliest.
     seed: Makes sampling repeatable.
@@ -150,15 +151,13 @@ def given_options(options: Mapping[str, Any], *, chat: bool) -> dict[str, Any]:
             continue
         if name in ChatOptions.__optional_keys__:
             raise InvalidRequestError(f"{name!r} is an option of chat only: call `chat` instead.")
-        raise unknown_name("option", name, known)
+        raise unknown_option(name, known)
     return {name: _kept(name, value) for name, value in options.items() if value is not None}
 
 
 def _kept(name: str, value: Any) -> Any:
-    """Copy a list or an iterator, since options are read later, and once for each batch row."""
-    if isinstance(value, Iterator):
-        return checks.items(name, value, MAX_ITERATED)
-    return list(value) if type(value) is list else value
+    """Make a list of an iterator, since options are read once for each batch row."""
+    return checks.items(name, value, MAX_ITERATED) if isinstance(value, Iterator) else value
 
 
 def resolve_sampling(
@@ -187,7 +186,7 @@ def _without_aliases(given: Mapping[str, Any]) -> dict[str, Any]:
         if checks.integer("max_tokens", values.setdefault("max_tokens", alias)) != alias:
             raise InvalidRequestError("max_tokens and max_completion_tokens differ: give one.")
     if "top_logprobs" in values:
-        if values.get("logprobs", True) is not True:
+        if not checks.is_true(values.get("logprobs", True)):
             raise InvalidRequestError("top_logprobs goes with logprobs=True; or give logprobs=k.")
         top = values.pop("top_logprobs")
         values["logprobs"] = checks.integer("top_logprobs", top, 0, MAX_TOP_LOGPROBS)
@@ -196,7 +195,7 @@ def _without_aliases(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _rules(vocab_size: int) -> dict[str, Callable[[str, Any], Any]]:
     def alternatives(name: str, value: Any) -> int | None:
-        if isinstance(value, bool):
+        if checks.is_flag(value):
             return 0 if value else None
         return checks.integer(name, value, 0, min(MAX_TOP_LOGPROBS, vocab_size))
 
@@ -204,7 +203,7 @@ def _rules(vocab_size: int) -> dict[str, Callable[[str, Any], Any]]:
         "max_tokens": checks.integer,
         "min_tokens": checks.integer,
         "temperature": lambda name, value: checks.number(name, value, 0, 10**9),
-        "top_p": lambda name, value: checks.positive(name, value, 1),
+        "top_p": lambda name, value: checks.number(name, value, 0, 1),
         "top_k": lambda name, value: min(max(checks.integer(name, value, -1), 0), vocab_size),
         "min_p": lambda name, value: checks.number(name, value, 0, 1),
         "seed": lambda name, value: checks.integer(name, value, -math.inf),

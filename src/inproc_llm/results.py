@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import json
 import reprlib
-import time
-import uuid
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -23,6 +20,22 @@ _SHORT = reprlib.Repr()
 _SHORT.maxstring = 80
 
 
+class _PartialText(str):
+    """The text of a token that is not whole characters, which remembers the token's bytes."""
+
+    data: bytes
+
+
+def text_of_token(data: bytes) -> str:
+    """A token's bytes as a `Logprob`'s `token`, from which its `bytes` can be had again."""
+    text = data.decode(errors="replace")
+    if "\ufffd" not in text:
+        return text
+    partial = _PartialText(text)
+    partial.data = data
+    return partial
+
+
 @dataclass(frozen=True, slots=True)
 class Logprob:
     """A token with its log probability, and in `top` the likeliest tokens at its position."""
@@ -31,6 +44,16 @@ class Logprob:
     token: str
     logprob: float
     top: list[Logprob] = field(default_factory=list)
+
+    @property
+    def bytes(self) -> bytes | None:
+        """The token's bytes, also where it is part of a character and `token` shows U+FFFD.
+
+        None only for such a token in a pickle of release 0.1.0, which did not keep them.
+        """
+        if isinstance(self.token, _PartialText):
+            return self.token.data
+        return None if "\ufffd" in self.token else self.token.encode()
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,7 +160,9 @@ class Reply:
 
     def to_openai(self) -> dict[str, Any]:
         """A dict in the shape of OpenAI's `ChatCompletion`, or `Completion` after `generate`."""
-        return _to_openai(self)
+        from .openai_shapes import to_openai
+
+        return to_openai(self)
 
     @property
     def text(self) -> str:
@@ -243,57 +268,3 @@ class Stats:
         """Totals that are still zero are left out."""
         values = ((entry, getattr(self, entry.name)) for entry in dataclasses.fields(self))
         return {entry.name: value for entry, value in values if value != entry.default}
-
-
-def _to_openai(reply: Reply) -> dict[str, Any]:
-    is_chat = reply.messages is not None
-    shape = _chat_choice if is_chat else _text_choice
-    usage = reply.usage
-    return {
-        "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
-        "object": "chat.completion" if is_chat else "text_completion",
-        "created": int(time.time()),
-        "model": reply.model,
-        "choices": [
-            {"index": index, "finish_reason": choice.finish_reason, **shape(choice)}
-            for index, choice in enumerate(reply.choices)
-        ],
-        "usage": {
-            "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": usage.completion_tokens,
-            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-        },
-    }
-
-
-def _chat_choice(choice: Choice) -> dict[str, Any]:
-    if choice.logprobs is None:
-        return {"message": choice.message, "logprobs": None}
-    content = [
-        {**_chat_logprob(entry), "top_logprobs": [_chat_logprob(top) for top in entry.top]}
-        for entry in choice.logprobs
-    ]
-    return {"message": choice.message, "logprobs": {"content": content}}
-
-
-def _chat_logprob(entry: Logprob) -> dict[str, Any]:
-    # A token that is part of a character has lost its bytes in `token`.
-    raw = None if "\ufffd" in entry.token else list(entry.token.encode())
-    return {"token": entry.token, "logprob": entry.logprob, "bytes": raw}
-
-
-def _text_choice(choice: Choice) -> dict[str, Any]:
-    if choice.logprobs is None:
-        return {"text": choice.text, "logprobs": None}
-    tokens = [entry.token for entry in choice.logprobs]
-    logprobs = {
-        "tokens": tokens,
-        "token_logprobs": [entry.logprob for entry in choice.logprobs],
-        "top_logprobs": [
-            {top.token: top.logprob for top in reversed(entry.top)} for entry in choice.logprobs
-        ],
-        "text_offset": list(itertools.accumulate(map(len, tokens), initial=0))[:-1],
-    }
-    return {"text": choice.text, "logprobs": logprobs}

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from .drafts import Proposer
-from .errors import InvalidRequestError, unknown_name
+from .errors import InvalidRequestError
+from .hints import unknown_setting
+from .options import ChatOptions
 from .utils import checks
 
 if TYPE_CHECKING:
@@ -121,7 +123,9 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     values = dict(given)
     for name, value in given.items():
         if name not in LLMSettings.__optional_keys__:
-            raise unknown_name("setting", name, LLMSettings.__optional_keys__)
+            raise unknown_setting(
+                name, LLMSettings.__optional_keys__, ChatOptions.__optional_keys__
+            )
         if name in _RANGES and not (value is None and getattr(Settings, name) is None):
             values[name] = checks.integer(name, value, *_RANGES[name])
         elif name in _CHOICES and value not in _CHOICES[name]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from collections.abc import Awaitable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Self
 
 from .errors import LLMError
@@ -12,6 +12,7 @@ from .notebook.live import View, new_view
 from .results import Delta, Reply
 
 if TYPE_CHECKING:
+    from .chat.prompt import Prompt
     from .frontend.output_processor import OutputProcessor
     from .frontend.runtime import ParsedRequest, Runtime
     from .notebook.interrupts import Heartbeat
@@ -29,7 +30,7 @@ class _BaseStream:
         self._owner = owner
         self._processor: OutputProcessor | None = None
         self._pending: deque[Delta] = deque()
-        self._closed = False
+        self._closed = self._aborted = self._reading = self._cut_off = False
         self._reply: Reply | None = None
 
     @property
@@ -49,8 +50,52 @@ class _BaseStream:
         if self._processor is not None:
             self._processor.abort()
 
+    def _abandon(self) -> None:
+        """Close the stream for a reader who did not ask for that, and so may try to read on."""
+        if not self._closed:
+            complete = self._processor is not None and self._processor.finished
+            self._aborted = bool(self._pending) or not complete
+            self.close()
+
+    def _start(self, prompt: Prompt) -> None:
+        runtime, parsed = self._runtime, self._parsed
+        runtime.advice.check_request(parsed.chat, parsed.given, parsed.sampling)
+        self._processor = runtime.submit(prompt, parsed.sampling, stream=True)
+
+    @contextlib.contextmanager
+    def _one_reader(self) -> Iterator[None]:
+        if self._reading:
+            raise LLMError("Another task or thread is waiting for this stream. It has one reader.")
+        self._reading = True
+        try:
+            yield
+        except BaseException:  # An interrupt's traceback keeps the loop's iterator alive.
+            if self._processor is not None:
+                self._abandon()
+            raise
+        finally:
+            self._reading = False
+
+    def _take(self) -> Delta | None:
+        """The next delta that has arrived, or None at the end of the stream."""
+        if self._pending:
+            delta = self._pending.popleft()
+            self._cut_off |= delta.finish_reason == "length"
+            return delta
+        self._abandon()
+        if self._aborted:
+            raise LLMError(
+                "This stream was aborted before its end: a loop or iterator over it was left, or "
+                "a wait for it was cancelled, timed out or failed. Start a new stream. To read "
+                "one in parts, call `next(stream)` or `anext(stream)`, without `iter`."
+            )
+        if self._cut_off and self._processor is not None and self._processor.finished:
+            self._runtime.advice.check_reply(self.reply)
+        return None
+
     def __repr__(self) -> str:
-        state = "ended" if self._closed else "running" if self._processor else "not started"
+        ended = "aborted" if self._aborted else "ended"
+        state = ended if self._closed else "running" if self._processor else "not started"
         return f"<{type(self).__name__}, {state}: iterate over it, or use .display()>"
 
     @contextlib.contextmanager
@@ -77,16 +122,16 @@ class Stream(_BaseStream):
         return _AsyncPass(self)
 
     async def __anext__(self) -> Delta:
-        if self._processor is None and not self._closed:
-            prompt = await self._runtime.encode_off_loop(self._parsed)
-            if not self._closed:
-                self._processor = self._runtime.submit(prompt, self._parsed.sampling, stream=True)
-        if self._processor is not None and not self._pending and not self._closed:
-            self._pending += await self._heartbeat.during(self._processor.deltas())
-        if not self._pending:
-            self.close()
+        with self._one_reader():
+            if self._processor is None and not self._closed:
+                prompt = await self._runtime.encode_off_loop(self._parsed)
+                if not self._closed:
+                    self._start(prompt)
+            if self._processor is not None and not self._pending and not self._closed:
+                self._pending += await self._heartbeat.during(self._processor.deltas())
+        if (delta := self._take()) is None:
             raise StopAsyncIteration
-        return self._pending.popleft()
+        return delta
 
     async def display(self) -> Reply:
         """Show the reply as it is written, in a notebook's cell or else printed, and return it."""
@@ -112,19 +157,14 @@ class SyncStream(_BaseStream):
         return _Pass(self)
 
     def __next__(self) -> Delta:
-        if self._processor is None and not self._closed:
-            prompt = self._runtime.encode(self._parsed)
-            self._processor = self._runtime.submit(prompt, self._parsed.sampling, stream=True)
-        if self._processor is not None and not self._pending and not self._closed:
-            try:
+        with self._one_reader():
+            if self._processor is None and not self._closed:
+                self._start(self._runtime.encode(self._parsed))
+            if self._processor is not None and not self._pending and not self._closed:
                 self._pending += self._processor.deltas_blocking()
-            except BaseException:  # An interrupt's traceback keeps the loop's iterator alive.
-                self._processor.abort()
-                raise
-        if not self._pending:
-            self.close()
+        if (delta := self._take()) is None:
             raise StopIteration
-        return self._pending.popleft()
+        return delta
 
     def display(self) -> Reply:
         """Show the reply as it is written, in a notebook's cell or else printed, and return it."""
@@ -147,26 +187,32 @@ class SyncStream(_BaseStream):
 class _AsyncPass:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
+        self._used = False
 
     def __aiter__(self) -> Self:
         return self
 
-    def __anext__(self) -> Awaitable[Delta]:
-        return self._stream.__anext__()
+    async def __anext__(self) -> Delta:
+        self._used = True
+        return await anext(self._stream)
 
     def __del__(self) -> None:
-        self._stream.close()
+        if self._used:
+            self._stream._abandon()
 
 
 class _Pass:
     def __init__(self, stream: SyncStream) -> None:
         self._stream = stream
+        self._used = False
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Delta:
+        self._used = True
         return next(self._stream)
 
     def __del__(self) -> None:
-        self._stream.close()
+        if self._used:  # Libraries call `iter` only to learn whether something is iterable.
+            self._stream._abandon()

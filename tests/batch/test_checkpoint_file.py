@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 import os
+import subprocess
 
 import pandas as pd
 import pytest
@@ -92,7 +93,7 @@ def test_damaged_lines_are_reported_and_left(path, caplog):
         (b"PK\x03\x04" + bytes(range(256)) * 100, "is not a checkpoint"),
         (b"[" * 100_000, "is not a checkpoint"),
         ('{"format": "inproc-llm-checkpoint", "version": 1}\n'.encode("utf-16"), "UTF-16"),
-        (b'{"format": "inproc-llm-checkpoint", "version": 2}\n{"row": ', "version 2"),
+        (b'{"format": "inproc-llm-checkpoint", "version": 3}\n{"row": ', "version 3"),
     ],
     ids=["data", "no header", "json", "text", "zip", "deep", "utf-16", "newer"],
 )
@@ -127,3 +128,76 @@ def test_a_full_disk_is_a_clear_error_and_loses_no_row(path):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert texts(path) == [*TEXTS, None]
+
+
+def test_a_header_that_was_sorted_to_the_end_or_the_middle_counts(path):
+    table = pd.read_json(path, lines=True).sort_values("row")
+    assert table["format"].notna().tolist() == [False, False, False, True]
+    for order in (table, table.iloc[[2, 3, 0, 1]]):
+        order.to_json(path, orient="records", lines=True)
+        assert texts(path) == [*TEXTS, None]
+
+
+def test_a_later_version_is_refused_wherever_its_header_is(path):
+    data = path.read_bytes() + b'{"format": "inproc-llm-checkpoint", "version": 3}\n'
+    path.write_bytes(data)
+    with pytest.raises(InvalidRequestError, match="version 3"):
+        CheckpointFile(path)
+    assert path.read_bytes() == data
+
+
+def test_notes_that_quote_the_header_are_no_checkpoint(path):
+    path.write_bytes(data := b"It starts with:\n" + path.read_bytes().splitlines()[0] + b"\n")
+    with pytest.raises(InvalidRequestError, match="is not a checkpoint"):
+        CheckpointFile(path)
+    assert path.read_bytes() == data
+
+
+def replace_with(path, data):
+    path.with_name("new").write_bytes(data)
+    path.with_name("new").replace(path)
+
+
+EDITS = {
+    "sed": lambda path, stale: subprocess.run(["sed", "-i", "s/absent/x/", path], check=True),
+    "sed on the header": lambda path, stale: subprocess.run(["sed", "-i", "1d", path], check=True),
+    "a stale copy, renamed": replace_with,
+    "a stale copy, in place": lambda path, stale: path.write_bytes(stale.rstrip()),
+    "removed": lambda path, stale: path.unlink(),
+    "emptied": lambda path, stale: path.write_bytes(b""),
+}
+
+
+@pytest.mark.parametrize("rows_before", [2, 4])
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_a_file_that_is_edited_during_a_run_gets_every_row(tmp_path, edit, rows_before):
+    path, expected = tmp_path / "run.jsonl", [*TEXTS, "four"]
+    with opened(path) as file:
+        for row, text in enumerate(expected):
+            file.append(row, f"key{row}", {"text": text})
+            assert f"key{row}".encode() in path.read_bytes()
+            if row == 0:
+                stale = path.read_bytes()
+            if row + 1 == rows_before:
+                edit(path, stale)
+        if rows_before < 4:
+            with pytest.raises(InvalidRequestError, match="Another batch"):
+                CheckpointFile(path)
+    assert texts(path) == expected
+    assert len(path.read_bytes().splitlines()) == 5
+
+
+def test_someone_elses_file_that_takes_the_name_during_a_run_is_left_alone(path):
+    with pytest.raises(InvalidRequestError, match="is not a checkpoint"), opened(path) as file:
+        replace_with(path, b"my notes\n")
+        file.append(3, "key3", {"text": "four"})
+    assert path.read_bytes() == b"my notes\n"
+
+
+def test_a_change_of_directory_does_not_move_the_file(path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    with opened(path.name) as file:
+        path.with_name("elsewhere").mkdir()
+        monkeypatch.chdir("elsewhere")
+        file.append(3, "key3", {"text": "four"})
+    assert (texts(path), os.listdir()) == ([*TEXTS, "four"], [])

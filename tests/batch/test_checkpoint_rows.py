@@ -39,7 +39,7 @@ def test_a_second_run_returns_equal_replies_without_running(make_llm, path):
     assert ran == 3
     assert run(make_llm(), path, **options) == (first, 0)
     header, *records = map(json.loads, path.read_text("ascii").splitlines())
-    assert header == {"format": "inproc-llm-checkpoint", "version": 1}
+    assert header == {"format": "inproc-llm-checkpoint", "version": 2}
     texts = {record["row"]: record["choices"][0]["text"] for record in records}
     assert texts == {row: reply.text for row, reply in enumerate(first)}
 

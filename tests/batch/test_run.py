@@ -114,7 +114,7 @@ def test_a_long_batch_holds_only_its_results(make_llm):
             most_tasks = max(most_tasks, len(asyncio.all_tasks()))
             yield [number % 256]
 
-    replies = llm.sync.generate_batch(rows(), max_tokens=1)
+    replies = asyncio.run(llm.generate_batch(rows(), max_tokens=1))
     assert [reply.prompt_token_ids for reply in replies] == [[n % 256] for n in range(1000)]
     assert most_tasks <= 17
     assert llm.stats().generated_tokens == 1000

@@ -29,7 +29,7 @@ SIGNED = ["seed", "presence_penalty", "frequency_penalty"]
 BAD_OPTIONS = [
     *((name, value) for name in NUMBERS + SIGNED for value in (math.nan, math.inf, "1", [1])),
     *((name, -2) for name in NUMBERS),
-    *((name, 0) for name in ("top_p", "n", "repetition_penalty", "timeout")),
+    *((name, 0) for name in ("n", "repetition_penalty", "timeout")),
     *((name, 1.5) for name in ("top_p", "min_p", "top_k", "n", "max_tokens", "seed")),
     *((name, "no") for name in ("ignore_eos", "skip_special_tokens", "include_stop")),
     *(("logit_bias", v) for v in ({VOCAB: 1}, {-1: 1}, {"a": 1}, {1: math.nan}, {1: "1"}, [1])),

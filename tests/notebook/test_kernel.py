@@ -158,6 +158,22 @@ def test_a_batch_shows_one_bar_and_other_calls_nothing(kernel):
         assert "tokens/s" in str(messages)
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "await llm.chat('Hi', temperature=-1)",
+        "llm.sync.chat_batch([Request('Hi', temperature=-1)])",
+        "await llm.chat_stream('Hi', regex='(').display()",
+        "LLM('./no/such/folder')",
+    ],
+)
+def test_a_mistake_shows_the_users_line_and_the_message(kernel, code):
+    [error] = [m for m in kernel.outputs(kernel.start(code)) if m["type"] == "error"]
+    message = f"{error['ename']}: {error['evalue']}"
+    place, line = "\n".join(error["traceback"]).removesuffix(message).splitlines()
+    assert ("line 1" in place, line.strip()) == (True, code)
+
+
 def test_help_and_completion_list_the_options(kernel):
     code = "await llm.chat('Hi', max_thi"
     matches = kernel.client.complete(code, reply=True, timeout=120)["content"]["matches"]

@@ -68,3 +68,11 @@ def test_inputs_open_whole(stored):
     request, *others = stored["inputs"]
     assert (request.input, request.options) == ("Hi", {"max_tokens": 3})
     assert others == [DraftModel("small", quantize="int8"), DraftRequest(1, [2, 3], 4)]
+
+
+def test_a_reply_whose_tokens_lost_their_bytes_opens_and_converts():
+    reply = pickle.loads(Path(__file__).with_name("version-0.1.0-bytes.pickle").read_bytes())
+    assert (reply.text, reply.logprobs[0].token, reply.logprobs[0].bytes) == ("🥖", "\ufffd", None)
+    assert reply.logprobs[-1].bytes == b"<|im_end|>"
+    content = reply.to_openai()["choices"][0]["logprobs"]["content"]
+    assert [entry["logprob"] for entry in content] == [e.logprob for e in reply.logprobs[:-1]]

@@ -9,6 +9,8 @@ import json
 import logging
 import os
 import stat
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +20,36 @@ from ..utils import checks
 logger = logging.getLogger(__name__)
 
 _FORMAT = "inproc-llm-checkpoint"
-_VERSION = 1
-_HEADER = json.dumps({"format": _FORMAT, "version": _VERSION})
+_VERSIONS = (1, 2)
+_HEADER = json.dumps({"format": _FORMAT, "version": _VERSIONS[-1]})
 _ROW_START = '{"row": '
-_MAX_HEADER_LENGTH = 4096
+# A file that begins with this many unreadable lines is someone else's, and may be huge.
+_MOST_LEADING_DAMAGE = 100
+
+
+@dataclass
+class _Contents:
+    """What a file's lines turned out to be."""
+
+    lines: dict[str, str] = field(default_factory=dict)
+    rows: set[float] = field(default_factory=set)
+    versions: list[Any] = field(default_factory=list)
+    """Those of its headers. Joined checkpoints have several, and sorting moves them."""
+    first_line: str = ""
+    damaged: int = 0
+    torn_bytes: int = 0
+    """From the start of a cut-off row to the end, if no other line follows."""
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether there is nothing, or only a first write that was cut short."""
+        is_alone = not (self.versions or self.rows) and self.damaged + bool(self.torn_bytes) <= 1
+        return is_alone and _HEADER.startswith(self.first_line)
+
+    @property
+    def is_checkpoint(self) -> bool:
+        # A header among other text, with no row, is only a quotation.
+        return bool(self.versions) and (bool(self.rows) or _FORMAT in self.first_line)
 
 
 class CheckpointFile:
@@ -33,22 +61,20 @@ class CheckpointFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike):
             raise checks.invalid("checkpoint", "the path of a file", path)
-        self.path = Path(path).expanduser()
-        self.rows: set[float] = set()
-        """The positions that the file had lines for when it was opened."""
-        self._lines: dict[str, str] = {}
+        self.path = Path(path).expanduser().absolute()
+        # What this batch wrote is kept, since an editor may save a copy from before those lines.
+        self._written: dict[str, str] = {}
+        self._was_edited = False
+        self._file = self._open()
         try:
-            self._file = io.FileIO(self.path, "a+")
-        except (OSError, ValueError) as error:
-            raise InvalidRequestError(f"Cannot open the checkpoint {self.path}: {error}") from error
-        try:
-            if not stat.S_ISREG(os.fstat(self._file.fileno()).st_mode):
-                raise self._foreign()
-            self._lock()
-            self._read()
+            contents = self._read()
+            self._tidy(contents)
         except BaseException:
-            self._file.close()
+            self._release()
             raise
+        self._lines = contents.lines
+        self.rows = contents.rows
+        """The positions that the file had lines for when it was opened."""
 
     def take(self, key: str) -> dict[str, Any] | None:
         """Remove and return the record that was read from the file under `key`, if there is one."""
@@ -56,20 +82,39 @@ class CheckpointFile:
 
     def append(self, row: int, key: str, record: dict[str, Any]) -> None:
         """Write one line straight to the system, so that it outlives a killed process."""
-        self._write(json.dumps({"row": row, "key": key, **record}) + "\n")
+        line = self._written[key] = json.dumps({"row": row, "key": key, **record}) + "\n"
+        if self._is_as_we_left_it():
+            self._write(line)
+        else:
+            self._follow_edit()
 
     def close(self) -> None:
-        # A forked child shares the lock, so closing would not be enough to release it.
-        with contextlib.suppress(ImportError, OSError), self._file:
-            import fcntl
+        try:
+            # An edit that was still going on when it was noticed may have cost more lines.
+            if self._written and (self._was_edited or not self._is_as_we_left_it()):
+                self._follow_edit()
+        finally:
+            self._release()
 
-            fcntl.flock(self._file, fcntl.LOCK_UN)
+    def _open(self) -> io.FileIO:
+        try:
+            file = io.FileIO(self.path, "a+")
+        except (OSError, ValueError) as error:
+            raise InvalidRequestError(f"Cannot open the checkpoint {self.path}: {error}") from error
+        try:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise self._foreign()
+            self._lock(file)
+        except BaseException:
+            file.close()
+            raise
+        return file
 
-    def _lock(self) -> None:
+    def _lock(self, file: io.FileIO) -> None:
         try:
             import fcntl
 
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InvalidRequestError(
                 f"Another batch is writing to the checkpoint {self.path}. Wait for it, or give "
@@ -78,65 +123,73 @@ class CheckpointFile:
         except (ImportError, OSError) as error:
             logger.warning("Cannot lock %s (%s): keep other batches off it.", self.path, error)
 
-    def _read(self) -> None:
+    def _release(self) -> None:
+        # A forked child shares the lock, so closing would not be enough to release it.
+        with contextlib.suppress(ImportError, OSError, ValueError), self._file:
+            import fcntl
+
+            fcntl.flock(self._file, fcntl.LOCK_UN)
+
+    def _read(self) -> _Contents:
         self._file.seek(0)
         # Latin-1 keeps each byte as one character, so lengths are offsets.
         with open(self._file.fileno(), encoding="latin-1", newline="", closefd=False) as text:
-            if not self._read_header(text):
-                self._file.truncate(0)
-                self._write(_HEADER + "\n")
-                return
-            self._read_rows(text)
-        self._file.seek(-1, os.SEEK_END)
-        if self._file.read(1) not in (b"\n", b"\r"):
-            self._write("\n")
-
-    def _read_header(self, text: io.TextIOWrapper) -> bool:
-        """False if the file has no header yet: it is blank, or its first write was cut short."""
-        line = ""
-        while not line and (raw := text.readline(_MAX_HEADER_LENGTH)):
-            line = _trimmed(raw)
-        header = _object(line)
-        if header is None and _HEADER.startswith(line) and not text.read(1):
-            return False
-        if header is None or header.get("format") != _FORMAT:
-            raise self._foreign(utf16=line.startswith(("\xff\xfe", "\xfe\xff")))
-        if header.get("version") != _VERSION:
+            contents = _parse(text)
+        if later := [version for version in contents.versions if version not in _VERSIONS]:
             raise InvalidRequestError(
-                f"{self.path} is a checkpoint of version {header.get('version')!r}, and this "
-                f"release reads version {_VERSION}. Upgrade, or name another file."
+                f"{self.path} is a checkpoint of version {later[0]!r}, and this release reads "
+                f"versions up to {_VERSIONS[-1]}. Upgrade, or name another file."
             )
-        return True
+        has_our_rows = not contents.lines.keys().isdisjoint(self._written)
+        if not (contents.is_checkpoint or contents.is_blank or has_our_rows):
+            raise self._foreign(utf16=contents.first_line.startswith(("\xff\xfe", "\xfe\xff")))
+        return contents
 
-    def _read_rows(self, text: io.TextIOWrapper) -> None:
-        damaged = 0
-        torn_bytes = 0  # From the start of a cut-off row to the end, if no other line follows.
-        for raw in text:
-            line = _trimmed(raw)
-            if not line:
-                torn_bytes += len(raw) if torn_bytes else 0
-                continue
-            record = _object(line)
-            torn_bytes = 0
-            if record is None:
-                damaged += 1
-                torn_bytes = len(raw) if _is_torn(raw) else 0
-            elif isinstance(record.get("key"), str) and isinstance(record.get("row"), int | float):
-                self._lines[record["key"]] = line
-                self.rows.add(record["row"])  # pandas writes it back as a float.
-            elif record.get("format") != _FORMAT:  # Joined checkpoints have several headers.
-                damaged += 1
-        if torn_bytes:
-            damaged -= 1
-            self._file.truncate(self._file.seek(0, os.SEEK_END) - torn_bytes)
-        if damaged:
-            logger.warning("%s has %d unreadable lines. Their rows run again.", self.path, damaged)
+    def _tidy(self, contents: _Contents) -> None:
+        size = self._file.seek(0, os.SEEK_END)
+        if contents.is_blank:
+            self._file.truncate(0)
+        elif contents.torn_bytes:
+            self._file.truncate(size - contents.torn_bytes)
+        if contents.damaged and not contents.is_blank:
+            logger.warning(
+                "%s has %d unreadable lines. Their rows run again.", self.path, contents.damaged
+            )
+        self._complete(contents)
+
+    def _follow_edit(self) -> None:
+        """Go on in the file that now has the name, and add the rows that it lacks.
+
+        `sed -i` and most editors put a new file there, while ours lives on with no name.
+        """
+        self._was_edited = True
+        self._release()
+        self._file = self._open()
+        self._complete(self._read())
+
+    def _complete(self, contents: _Contents) -> None:
+        self._size = self._file.seek(0, os.SEEK_END)
+        self._file.seek(max(self._size - 1, 0))
+        missing = [
+            "" if self._file.read(1) in (b"", b"\n", b"\r") else "\n",
+            "" if contents.versions else _HEADER + "\n",
+            *(line for key, line in self._written.items() if key not in contents.lines),
+        ]
+        self._write("".join(missing))
+
+    def _is_as_we_left_it(self) -> bool:
+        try:
+            named, ours = os.stat(self.path), os.fstat(self._file.fileno())
+        except (OSError, ValueError):
+            return False
+        return os.path.samestat(named, ours) and ours.st_size == self._size
 
     def _write(self, text: str) -> None:
         rest = memoryview(text.encode())
         try:
             while rest:
-                rest = rest[self._file.write(rest) :]
+                count = self._file.write(rest)
+                rest, self._size = rest[count:], self._size + count
         except OSError as error:
             raise LLMError(
                 f"Cannot write to the checkpoint {self.path}: {error}. The rows in it are safe: "
@@ -146,9 +199,34 @@ class CheckpointFile:
     def _foreign(self, utf16: bool = False) -> InvalidRequestError:
         advice = "It is UTF-16: save it as UTF-8, or name" if utf16 else "Name"
         return InvalidRequestError(
-            f"{self.path} is not a checkpoint, whose first line is {_HEADER}. It was left as it "
+            f"{self.path} is not a checkpoint, which has the line {_HEADER}. It was left as it "
             f"is. {advice} another file."
         )
+
+
+def _parse(text: Iterable[str]) -> _Contents:
+    contents = _Contents()
+    for raw in text:
+        line = _trimmed(raw)
+        if not line:
+            contents.torn_bytes += len(raw) if contents.torn_bytes else 0
+            continue
+        contents.first_line = contents.first_line or line
+        contents.damaged += bool(contents.torn_bytes)
+        contents.torn_bytes = 0
+        record = _object(line) or {}
+        if isinstance(record.get("key"), str) and isinstance(record.get("row"), int | float):
+            contents.lines[record["key"]] = line
+            contents.rows.add(record["row"])  # pandas writes it back as a float.
+        elif record.get("format") == _FORMAT:
+            contents.versions.append(record.get("version"))
+        elif not record and _is_torn(raw):
+            contents.torn_bytes = len(raw)
+        else:
+            contents.damaged += 1
+        if contents.damaged > _MOST_LEADING_DAMAGE and not (contents.versions or contents.rows):
+            break
+    return contents
 
 
 def _trimmed(line: str) -> str:

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
-import logging
 import os
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from ..chat.prompt import Prompt
 from ..errors import EngineAsleepError, EngineClosedError, LLMError
 from ..frontend.runtime import ParsedRequest, Runtime
-from ..inputs import iterate_rows, split_row
-from ..results import Reply
+from ..inputs import Rows, split_row
 from ..utils import checks
-from .checkpoint_file import CheckpointFile
-from .checkpoint_rows import check_storable, restore, row_key, to_record
+from .checkpoint import Checkpoint
+from .checkpoint_keys import check_storable
 from .pacing import Work, run_paced
 from .progress import Progress
-
-logger = logging.getLogger(__name__)
+from .replies import Replies
 
 
 async def run_batch(
@@ -33,22 +30,21 @@ async def run_batch(
     checkpoint: str | os.PathLike[str] | None,
 ) -> list[Any]:
     runtime.engine.check_open()
-    rows = iterate_rows("inputs", inputs)
+    rows = Rows.of(inputs)
     keep_errors = checks.flag("return_exceptions", return_exceptions)
     shown = None if progress is None else checks.flag("progress", progress)
     # The shared options are checked first, so that an error in them is not blamed on a row.
     shared = runtime.parse_request(None, options, chat=chat)
     with contextlib.ExitStack() as stack:
-        file = None
+        stored = None
         if checkpoint is not None:
             check_storable(shared.sampling)
-            file = stack.enter_context(contextlib.closing(CheckpointFile(checkpoint)))
-        total = len(inputs) if isinstance(inputs, Sized) else None
-        bar = Progress(total, lambda: runtime.engine.stats().generated_tokens, shown)
+            stored = stack.enter_context(contextlib.closing(Checkpoint(runtime, checkpoint)))
+        bar = Progress(rows.total, lambda: runtime.engine.stats().generated_tokens, shown)
         stack.callback(bar.close)
-        batch = _BatchRun(runtime, shared, file, bar, keep_errors)
+        batch = _BatchRun(runtime, shared, stored, bar, keep_errors)
         try:
-            await run_paced(batch.works(rows), runtime.pace)
+            await run_paced(batch.works(rows.items), runtime.pace)
         except BaseException as error:  # An interrupt too.
             with contextlib.suppress(AttributeError):  # A user's exception may be frozen.
                 error.replies = batch.results  # type: ignore[attr-defined]
@@ -63,17 +59,18 @@ class _BatchRun:
         self,
         runtime: Runtime,
         shared: ParsedRequest,
-        file: CheckpointFile | None,
+        checkpoint: Checkpoint | None,
         progress: Progress,
         keep_errors: bool,
     ) -> None:
-        self.results: list[Reply | Exception | None] = []
+        self.results = Replies()
         self._runtime = runtime
         self._shared = shared
-        self._file = file
+        self._checkpoint = checkpoint
+        # One look-up at a time keeps the rows in their order, and leaves threads for encoding.
+        self._look_up_turn = asyncio.Lock()
         self._progress = progress
         self._keep_errors = keep_errors
-        self._warned = False
 
     def works(self, rows: Iterator[Any]) -> Iterator[Work]:
         for row, item in enumerate(rows):
@@ -92,16 +89,22 @@ class _BatchRun:
                 yield Work(partial(self._run, row, parsed), size)
 
     async def _run(self, row: int, parsed: ParsedRequest) -> None:
-        runtime, key = self._runtime, None
+        runtime, checkpoint, key = self._runtime, self._checkpoint, None
         try:
             prompt = await runtime.encode_off_loop(parsed)
             updates_before = runtime.engine.num_weight_updates
-            if self._file is not None:
-                key = row_key(runtime, row, parsed, prompt)
-                if self._resume(self._file, row, key, prompt):
+            if checkpoint is not None:
+                async with self._look_up_turn:
+                    key, stored = await asyncio.to_thread(checkpoint.look_up, row, parsed, prompt)
+                if stored is not None:
+                    self.results[row] = stored
+                    self._progress.advance(resumed=True)
                     return
+                checkpoint.note_miss(row)
+            runtime.advice.check_request(parsed.chat, parsed.given, parsed.sampling)
             processor = runtime.submit(prompt, parsed.sampling, stream=False, row=row, paced=True)
             self.results[row] = reply = await processor.result()
+            runtime.advice.check_reply(reply)
         except (EngineClosedError, EngineAsleepError):
             raise  # Every other row would fail too.
         except Exception as error:
@@ -110,28 +113,12 @@ class _BatchRun:
         # If the weights were updated meanwhile, either version may have answered, so the row is not
         # stored.
         if (
-            self._file is not None
+            checkpoint is not None
             and key is not None
             and updates_before == runtime.engine.num_weight_updates
         ):
-            self._file.append(row, key, to_record(reply))
+            checkpoint.store(row, key, reply)
         self._progress.advance()
-
-    def _resume(self, file: CheckpointFile, row: int, key: str, prompt: Prompt) -> bool:
-        record = file.take(key)
-        reply = None if record is None else restore(record, prompt, self._runtime.info.name)
-        if reply is not None:
-            self.results[row] = reply
-            self._progress.advance(resumed=True)
-        elif row in file.rows and not self._warned:
-            self._warned = True
-            logger.warning(
-                "%s has a row %d, but it is damaged, or of another prompt, other options or other "
-                "weights. Such rows run again, and the old lines stay.",
-                file.path,
-                row,
-            )
-        return reply is not None
 
     def _fail(self, row: int, error: Exception) -> None:
         if self._keep_errors:

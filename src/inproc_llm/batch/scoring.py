@@ -64,7 +64,7 @@ async def embed(runtime: Runtime, texts: Any, pooling: str, normalize: bool) -> 
     run = partial(embed_ids, runtime, pooling=pooling, normalize=normalize, paced=True)
     if not encoded:
         return torch.empty(0, runtime.engine.hidden_size, dtype=torch.float32, device="cpu")
-    return torch.stack(await map_paced(run, encoded, runtime.pace))
+    return await asyncio.to_thread(torch.stack, await map_paced(run, encoded, runtime.pace))
 
 
 async def embed_ids(
@@ -83,7 +83,9 @@ async def embed_ids(
     )
     [output] = await runtime.engine.submit(request, paced=paced).receive()
     assert output.finish_info is not None and output.finish_info.hidden_states is not None
-    vector = output.finish_info.hidden_states[-1].mean(0)
+    states = output.finish_info.hidden_states[-1]
+    # Large operations use torch's threads, for which a forked child's first thread waits for ever.
+    vector = states[0] if len(states) == 1 else await asyncio.to_thread(lambda: states.mean(0))
     return torch.nn.functional.normalize(vector, dim=0) if normalize else vector
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import InvalidRequestError, unknown_name
 from ..options import SamplingParams
-from ..results import Message
+from ..results import Message, text_of_token
 from ..utils import checks
 from . import formats, limits
 from .formats.base import ChatFormat
@@ -185,7 +185,7 @@ class ChatProcessor:
 
     def token_text(self, token_id: int) -> str:
         """One token as text: U+FFFD for part of a character, and "" if the tokenizer lacks it."""
-        return self._vocabulary.token_bytes(token_id).decode(errors="replace")
+        return text_of_token(self._vocabulary.token_bytes(token_id))
 
     def _prompt(
         self,

@@ -16,9 +16,12 @@ from ..engine.loader.load import load_model
 from ..engine.sizing import choose_sizes
 from ..engine.types import EngineRequest
 from ..errors import InvalidRequestError, ModelLoadError
+from ..inputs import check_one_input
 from ..options import ChatOptions, GenerateOptions, SamplingParams, given_options, resolve_sampling
 from ..settings import Settings
 from ..spec import make_drafter
+from ..utils.forks import run_fork_safely
+from .advice import Advice
 from .output_processor import OutputProcessor
 
 # Up to this many characters, encoding takes less time than the trip to a thread.
@@ -67,7 +70,14 @@ class Runtime:
             chat_format=settings.chat_format,
         )
         sizes = choose_sizes(model, self.info.context, settings)
-        self.engine = Engine(loaded, sizes, settings, make_drafter(loaded, sizes, settings))
+        try:
+            self.engine = Engine(loaded, sizes, settings, make_drafter(loaded, sizes, settings))
+        except MemoryError as error:
+            raise ModelLoadError(
+                f"There is no room for the KV cache and buffers of {self.info.name}: {error}. Free "
+                "some memory, or lower kv_cache_tokens or max_batch_tokens."
+            ) from error
+        self.advice = Advice(self.info, self.chat_processor, sizes.step.max_model_len)
         self.pace = 2 * sizes.step.max_num_seqs
         """How many samples a batch call keeps submitted: enough to fill the engine twice."""
         self.on_close: list[Callable[[], object]] = []
@@ -76,7 +86,7 @@ class Runtime:
     @classmethod
     def load(cls, source: Any, settings: Settings) -> Runtime:
         try:
-            return cls(source, settings)
+            return run_fork_safely(lambda: cls(source, settings))
         except BaseException as error:
             # A notebook keeps the last traceback, whose frames would hold the weights.
             link: BaseException | None = error
@@ -112,9 +122,7 @@ class Runtime:
     ) -> ParsedRequest:
         given = given_options(options, chat=chat)
         sampling = resolve_sampling(given, self.info.sampling_defaults, self.engine.vocab_size)
-        # The content is encoded later, when the caller may have changed the list or a message.
-        if isinstance(content, list):
-            content = [dict(item) if type(item) is dict else item for item in content]
+        check_one_input(content, chat=chat)
         return ParsedRequest(content, given, sampling, chat)
 
     def encode(self, parsed: ParsedRequest) -> Prompt:

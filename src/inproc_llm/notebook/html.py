@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 MAX_CHOICES = 16
 _MAX_SHADED_TOKENS = 2000
 _MAX_ALTERNATIVES = 5
+_MAX_CELL_LENGTH = 300
 
 _LINE = "rgba(128,128,128,.4)"
 _CARD = f"border-left:3px solid {_LINE};padding:2px 0 2px 12px;margin:4px 0;line-height:1.5"
@@ -36,6 +37,20 @@ def panel(title: str, facts: Mapping[str, object]) -> str:
     )
     grid = _block(cells, "display:grid;grid-template-columns:max-content auto;gap:0 18px")
     return card(_block(escape(title), "font-weight:600") + grid)
+
+
+def table(columns: Sequence[str], records: Iterable[Mapping[str, object]], note: str) -> str:
+    """Some columns of some records, with long values shortened."""
+    style = f"text-align:left;vertical-align:top;padding:2px 10px;{_TEXT}"
+
+    def row(tag: str, values: Iterable[object]) -> str:
+        texts = ("" if value is None else str(value) for value in values)
+        short = (text[:_MAX_CELL_LENGTH] + "…" * (len(text) > _MAX_CELL_LENGTH) for text in texts)
+        cells = "".join(f'<{tag} style="{style}">{escape(text)}</{tag}>' for text in short)
+        return f"<tr>{cells}</tr>"
+
+    rows = "".join(row("td", (record[name] for name in columns)) for record in records)
+    return card(f"<table>{row('th', columns)}{rows}</table>{footer(note)}")
 
 
 def reply_html(reply: Reply) -> str:

@@ -41,9 +41,19 @@ def positive(name: str, value: Any, high: float = math.inf) -> float:
     return checked
 
 
-def flag(name: str, value: Any) -> bool:
+def is_flag(value: Any) -> bool:
     # A DataFrame's cells are NumPy booleans.
-    if isinstance(value, bool) or getattr(getattr(value, "dtype", None), "kind", None) == "b":
+    kind = getattr(getattr(value, "dtype", None), "kind", None)
+    return isinstance(value, bool) or (kind == "b" and value.ndim == 0)
+
+
+def is_true(value: Any) -> bool:
+    """Whether a value is the boolean True, as opposed to a count or anything else."""
+    return is_flag(value) and bool(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if is_flag(value):
         return bool(value)
     raise invalid(name, "True or False", value)
 

@@ -1,10 +1,13 @@
-"""Shows `**options` one by one in `help`, `?` and tab completion."""
+"""Decorators for public calls, which keep them readable to `help`, `?` and tab completion."""
 
 from __future__ import annotations
 
+import functools
 import inspect
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from types import FunctionType
+from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -31,3 +34,26 @@ def lists_keywords(*tables: Any, defaults: object = None) -> Callable[[F], F]:
         return function
 
     return decorate
+
+
+def prepares_arguments(method: F, prepare: Callable[[str, Any], Any]) -> F:
+    """Pass each argument through `prepare(name, value)` as soon as `method` is called.
+
+    An `async def` runs nothing until it is awaited, so the wrapper is a plain function.
+    """
+    names = list(inspect.signature(method).parameters)[1:]
+
+    @functools.wraps(method)
+    def wrapper(self: Any, /, *args: Any, **keywords: Any) -> Any:
+        prepared = [*map(prepare, names, args), *args[len(names) :]]
+        return method(self, *prepared, **{key: prepare(key, keywords[key]) for key in keywords})
+
+    # Frameworks and mocks ask `iscoroutinefunction` whether they should await a call.
+    if inspect.iscoroutinefunction(method):
+        if sys.version_info >= (3, 12):
+            inspect.markcoroutinefunction(wrapper)
+        else:  # This version goes by the flag alone, which does not change how the function runs.
+            function = cast("FunctionType", wrapper)
+            code = function.__code__
+            function.__code__ = code.replace(co_flags=code.co_flags | inspect.CO_COROUTINE)
+    return cast("F", wrapper)

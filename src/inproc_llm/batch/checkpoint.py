@@ -1,0 +1,65 @@
+"""Decides which of a batch's rows come from its checkpoint, and stores the others."""
+
+from __future__ import annotations
+
+import logging
+import os
+
+from ..chat.prompt import Prompt
+from ..frontend.runtime import ParsedRequest, Runtime
+from ..options import SamplingParams
+from ..results import Reply
+from .checkpoint_file import CheckpointFile
+from .checkpoint_keys import RowKeys, fits_format
+from .checkpoint_rows import restore, to_record
+
+logger = logging.getLogger(__name__)
+
+
+class Checkpoint:
+    """One batch's use of a checkpoint file, which stays locked until `close`."""
+
+    def __init__(self, runtime: Runtime, path: str | os.PathLike[str]) -> None:
+        self._runtime = runtime
+        self._keys = RowKeys(runtime)
+        self._file = CheckpointFile(path)
+        self._warned = False
+
+    def look_up(self, row: int, parsed: ParsedRequest, prompt: Prompt) -> tuple[str, Reply | None]:
+        """A row's key, and its stored reply if that is still right. Any thread may call it."""
+        key = self._keys.key(row, parsed, prompt)
+        reply = self._stored(key, prompt)
+        if reply is not None:
+            return key, None if self._lacked_room(reply, parsed.sampling) else reply
+        if row in self._file.rows:
+            reply = self._stored(self._keys.version_1_key(row, parsed, prompt), prompt)
+        return key, reply if reply is not None and fits_format(reply, parsed, prompt) else None
+
+    def note_miss(self, row: int) -> None:
+        if row in self._file.rows and not self._warned:
+            self._warned = True
+            logger.warning(
+                "%s has a row %d, but it is damaged, or of another prompt, other options or "
+                "another model. Such rows run again, and the old lines stay.",
+                self._file.path,
+                row,
+            )
+
+    def store(self, row: int, key: str, reply: Reply) -> None:
+        self._file.append(row, key, to_record(reply))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _stored(self, key: str | None, prompt: Prompt) -> Reply | None:
+        record = None if key is None else self._file.take(key)
+        return None if record is None else restore(record, prompt, self._runtime)
+
+    def _lacked_room(self, reply: Reply, sampling: SamplingParams) -> bool:
+        """Whether a smaller KV cache cut the reply off. Its size varies, so no key holds it."""
+        room = self._runtime.engine.sizes.step.max_model_len - len(reply.prompt_token_ids)
+        limit = room if sampling.max_tokens is None else min(room, sampling.max_tokens)
+        return any(
+            choice.finish_reason == "length" and len(choice.token_ids) < limit
+            for choice in reply.choices
+        )

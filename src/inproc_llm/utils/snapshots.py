@@ -1,0 +1,79 @@
+"""Copies of what users pass, so that changing it later does not change a request."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import itertools
+from array import array
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+_IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None)})
+# Anything deeper is left as it is, for the checks that refuse such nesting.
+_MAX_DEPTH = 150
+
+
+def is_table(value: Any) -> bool:
+    return hasattr(value, "columns") and hasattr(value, "dtypes")
+
+
+def capture(value: Any, most: int | None) -> Any:
+    """A snapshot of a whole argument. An array, a generator or another iterable becomes a list.
+
+    It refuses nothing. An iterable of more than `most` items may be endless, so it stays an
+    iterator, for a later check to refuse.
+    """
+    if (
+        not isinstance(value, Iterable)
+        or isinstance(value, str | bytes | list | tuple | set | frozenset | Mapping)
+        or callable(value)  # An Enum class and `list[int]` are iterable too.
+        or hasattr(value, "model_dump")
+        or is_table(value)
+    ):
+        return snapshot(value)
+    if hasattr(value, "tolist"):
+        return snapshot(value.tolist())
+    rest = iter(value)
+    # Each item is copied before the next is made, since a generator may reuse one object.
+    taken = list(map(snapshot, itertools.islice(rest, None if most is None else most + 1)))
+    return taken if most is None or len(taken) <= most else itertools.chain(taken, rest)
+
+
+def snapshot(value: Any) -> Any:
+    """A deep copy of the data in `value`. Functions, classes and unknown objects are shared."""
+    return _copy(value, {}, 0)
+
+
+def _copy(item: Any, copies: dict[int, tuple[Any, Any]], depth: int) -> Any:
+    if type(item) in _IMMUTABLE or callable(item) or depth > _MAX_DEPTH:
+        return item
+    if id(item) not in copies:
+        # A value that holds itself meets this entry. Keeping the original reserves its id.
+        copies[id(item)] = item, item
+        copies[id(item)] = item, _rebuilt(item, copies, depth + 1)
+    return copies[id(item)][1]
+
+
+def _rebuilt(item: Any, copies: dict[int, tuple[Any, Any]], depth: int) -> Any:
+    if isinstance(item, Mapping):
+        return {key: _copy(member, copies, depth) for key, member in item.items()}
+    if isinstance(item, list | tuple | deque):
+        is_flat = _IMMUTABLE.issuperset(map(type, item))
+        members = item if is_flat else [_copy(member, copies, depth) for member in item]
+        return tuple(members) if isinstance(item, tuple) else list(members)
+    if hasattr(item, "model_copy"):
+        # Only what was copied is updated, since Pydantic counts each update as a field that is set.
+        fields = {name: value for name, value in item if type(value) not in _IMMUTABLE}
+        return item.model_copy(update=_copy(fields, copies, depth))
+    if dataclasses.is_dataclass(item):
+        clone = copy.copy(item)
+        for name in (field.name for field in dataclasses.fields(item)):
+            object.__setattr__(clone, name, _copy(getattr(item, name), copies, depth))
+        return clone
+    if hasattr(item, "requires_grad"):  # A shallow copy of a tensor would share its memory.
+        return item.detach().clone()
+    if isinstance(item, set | bytearray | array) or hasattr(item, "__array__"):
+        return copy.copy(item)
+    return item
