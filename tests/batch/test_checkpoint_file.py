@@ -94,8 +94,13 @@ def test_damaged_lines_are_reported_and_left(path, caplog):
         (b"[" * 100_000, "is not a checkpoint"),
         ('{"format": "inproc-llm-checkpoint", "version": 1}\n'.encode("utf-16"), "UTF-16"),
         (b'{"format": "inproc-llm-checkpoint", "version": 3}\n{"row": ', "version 3"),
+        (b'{"format": "inproc-llm-checkpoint", "version": "2"}\n', "as numbers, not as text"),
+        (
+            b'[\n{"format": "inproc-llm-checkpoint", "version": 2},\n{"row": 0, "key": "a"}\n]',
+            "array",
+        ),
     ],
-    ids=["data", "no header", "json", "text", "zip", "deep", "utf-16", "newer"],
+    ids=["data", "no header", "json", "text", "zip", "deep", "utf-16", "newer", "quoted", "array"],
 )
 def test_someone_elses_file_is_refused_untouched(path, content, message):
     path.write_bytes(content)

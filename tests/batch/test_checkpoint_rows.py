@@ -1,6 +1,7 @@
 """A batch with `checkpoint=` runs each row once, and only if nothing about the row has changed."""
 
 import asyncio
+import dataclasses
 import json
 import shutil
 import signal
@@ -65,6 +66,18 @@ def test_a_row_with_a_damaged_value_runs_again(tiny_llm, path, fault, caplog):
     assert (second.choices, ran) == (first.choices, 1)
     assert "damaged" in caplog.text
     assert run(tiny_llm, path, ["a"]) == ([second], 0)
+
+
+def test_integers_that_were_saved_with_a_point_come_back_as_integers(tiny_llm, path):
+    options = {"one_of": ["é"], "logprobs": 1}
+    first, _ = run(tiny_llm, path, **options)
+    records = [json.loads(line, parse_int=float) for line in path.read_text().splitlines()]
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    second, ran = run(tiny_llm, path, **options)
+    assert (repr(list(map(dataclasses.asdict, second))), ran) == (
+        repr(list(map(dataclasses.asdict, first))),
+        0,
+    )
 
 
 def test_equal_prompts_in_other_places_are_other_rows(tiny_llm, path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import os
 
@@ -15,6 +16,9 @@ from .checkpoint_rows import restore, to_record
 
 logger = logging.getLogger(__name__)
 
+# These may need a schema to be built, a file to be read or a grammar to be run.
+_SLOW_OPTIONS = frozenset({"response_format", "tools", "chat_template"})
+
 
 class Checkpoint:
     """One batch's use of a checkpoint file, which stays locked until `close`."""
@@ -23,10 +27,32 @@ class Checkpoint:
         self._runtime = runtime
         self._keys = RowKeys(runtime)
         self._file = CheckpointFile(path)
-        self._warned = False
+        self._warned = self._has_looked = False
+        # One look-up at a time keeps the rows in their order, and leaves threads for encoding.
+        self._turn = asyncio.Lock()
 
-    def look_up(self, row: int, parsed: ParsedRequest, prompt: Prompt) -> tuple[str, Reply | None]:
-        """A row's key, and its stored reply if that is still right. Any thread may call it."""
+    async def look_up(
+        self, row: int, parsed: ParsedRequest, prompt: Prompt
+    ) -> tuple[str, Reply | None]:
+        """A row's key, and its stored reply if that is still right."""
+        async with self._turn:
+            # The first key includes a hash of the whole vocabulary.
+            if self._has_looked and _SLOW_OPTIONS.isdisjoint(parsed.given):
+                key, reply = self._find(row, parsed, prompt)
+            else:
+                key, reply = await asyncio.to_thread(self._find, row, parsed, prompt)
+            self._has_looked = True
+        if reply is None:
+            self._note_miss(row)
+        return key, reply
+
+    def store(self, row: int, key: str, reply: Reply) -> None:
+        self._file.append(row, key, to_record(reply))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _find(self, row: int, parsed: ParsedRequest, prompt: Prompt) -> tuple[str, Reply | None]:
         key = self._keys.key(row, parsed, prompt)
         reply = self._stored(key, prompt)
         if reply is not None:
@@ -35,7 +61,7 @@ class Checkpoint:
             reply = self._stored(self._keys.version_1_key(row, parsed, prompt), prompt)
         return key, reply if reply is not None and fits_format(reply, parsed, prompt) else None
 
-    def note_miss(self, row: int) -> None:
+    def _note_miss(self, row: int) -> None:
         if row in self._file.rows and not self._warned:
             self._warned = True
             logger.warning(
@@ -44,12 +70,6 @@ class Checkpoint:
                 self._file.path,
                 row,
             )
-
-    def store(self, row: int, key: str, reply: Reply) -> None:
-        self._file.append(row, key, to_record(reply))
-
-    def close(self) -> None:
-        self._file.close()
 
     def _stored(self, key: str | None, prompt: Prompt) -> Reply | None:
         record = None if key is None else self._file.take(key)

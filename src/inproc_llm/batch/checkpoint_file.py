@@ -48,6 +48,8 @@ class _Contents:
 
     @property
     def is_checkpoint(self) -> bool:
+        if self.first_line.startswith("["):  # Lines added to a JSON array would break it.
+            return False
         # A header among other text, with no row, is only a quotation.
         return bool(self.versions) and (bool(self.rows) or _FORMAT in self.first_line)
 
@@ -135,14 +137,16 @@ class CheckpointFile:
         # Latin-1 keeps each byte as one character, so lengths are offsets.
         with open(self._file.fileno(), encoding="latin-1", newline="", closefd=False) as text:
             contents = _parse(text)
-        if later := [version for version in contents.versions if version not in _VERSIONS]:
+        if other := [version for version in contents.versions if version not in _VERSIONS]:
+            is_number = isinstance(other[0], int | float)
+            advice = "Upgrade" if is_number else "Save its numbers as numbers, not as text"
             raise InvalidRequestError(
-                f"{self.path} is a checkpoint of version {later[0]!r}, and this release reads "
-                f"versions up to {_VERSIONS[-1]}. Upgrade, or name another file."
+                f"{self.path} is a checkpoint of version {other[0]!r}, and this release reads "
+                f"versions up to {_VERSIONS[-1]}. {advice}, or name another file."
             )
         has_our_rows = not contents.lines.keys().isdisjoint(self._written)
         if not (contents.is_checkpoint or contents.is_blank or has_our_rows):
-            raise self._foreign(utf16=contents.first_line.startswith(("\xff\xfe", "\xfe\xff")))
+            raise self._foreign(contents.first_line)
         return contents
 
     def _tidy(self, contents: _Contents) -> None:
@@ -196,8 +200,12 @@ class CheckpointFile:
                 "mend that, and run again."
             ) from error
 
-    def _foreign(self, utf16: bool = False) -> InvalidRequestError:
-        advice = "It is UTF-16: save it as UTF-8, or name" if utf16 else "Name"
+    def _foreign(self, first_line: str = "") -> InvalidRequestError:
+        advice = "Name"
+        if first_line.startswith(("\xff\xfe", "\xfe\xff")):
+            advice = "It is UTF-16: save it as UTF-8, or name"
+        elif first_line.startswith("["):
+            advice = "If it is one JSON array, save it with an item on each line. Or name"
         return InvalidRequestError(
             f"{self.path} is not a checkpoint, which has the line {_HEADER}. It was left as it "
             f"is. {advice} another file."

@@ -47,7 +47,7 @@ def check_storable(sampling: SamplingParams) -> None:
 
 
 class RowKeys:
-    """Computes the keys of one batch's rows. That can be slow, so keep it off the event loop."""
+    """Computes the keys of one batch's rows, and remembers the slow parts."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime

@@ -40,7 +40,7 @@ def restore(record: Mapping[str, Any], prompt: Prompt, runtime: Runtime) -> Repl
         message = choices[0].message
         return Reply(
             choices=choices,
-            usage=Usage(**record["usage"]),
+            usage=Usage(**{name: _whole(count) for name, count in dict(record["usage"]).items()}),
             prompt_token_ids=prompt.token_ids,
             timing=Timing(**record["timing"]),
             model=runtime.info.name,
@@ -52,22 +52,28 @@ def restore(record: Mapping[str, Any], prompt: Prompt, runtime: Runtime) -> Repl
 
 
 def _choice(stored: Mapping[str, Any], prompt: Prompt, token_text: Callable[[int], str]) -> Choice:
-    text, reason, token_ids = stored["text"], stored["finish_reason"], stored["token_ids"]
-    are_ids = isinstance(token_ids, list) and all(type(token) is int for token in token_ids)
-    if not (isinstance(text, str) and are_ids):
+    text, reason, stop = stored["text"], stored["finish_reason"], stored["matched_stop"]
+    if not (isinstance(text, str) and isinstance(stored["token_ids"], list)):
         raise TypeError("not a choice")
     if reason not in get_args(FinishReason):
         raise ValueError("not a finish reason")
     return Choice(
         text=text,
-        token_ids=token_ids,
+        token_ids=list(map(_whole, stored["token_ids"])),
         finish_reason=reason,
-        matched_stop=stored["matched_stop"],
+        matched_stop=stop if isinstance(stop, str | None) else _whole(stop),
         reasoning=stored["reasoning"],
         tool_calls=[ToolCall(**call) for call in stored["tool_calls"]],
         parsed=prompt.parse(text) if prompt.parse is not None and reason == "stop" else None,
         logprobs=_unpack(stored["logprobs"], token_text),
     )
+
+
+def _whole(number: Any) -> int:
+    """An integer, which some tools write back as 5.0."""
+    if type(number) not in (int, float) or number != int(number):
+        raise ValueError("not an integer")
+    return int(number)
 
 
 def _pack(entries: Iterable[Logprob | None] | None) -> list[Any] | None:
@@ -81,8 +87,9 @@ def _pack(entries: Iterable[Logprob | None] | None) -> list[Any] | None:
 
 def _unpack(entries: list[Any] | None, token_text: Callable[[int], str]) -> Any:
     def unpack(token_id: int, token: str, logprob: float, top: list[Any]) -> Logprob:
+        token_id = _whole(token_id)
         # The bytes of a part of a character are not stored, so the tokenizer gives them again.
         text = token_text(token_id) if "\ufffd" in token else token
-        return Logprob(token_id, text, logprob, _unpack(top, token_text))
+        return Logprob(token_id, text, float(logprob), _unpack(top, token_text))
 
     return None if entries is None else [entry and unpack(*entry) for entry in entries]

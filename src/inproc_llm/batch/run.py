@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
@@ -67,8 +66,6 @@ class _BatchRun:
         self._runtime = runtime
         self._shared = shared
         self._checkpoint = checkpoint
-        # One look-up at a time keeps the rows in their order, and leaves threads for encoding.
-        self._look_up_turn = asyncio.Lock()
         self._progress = progress
         self._keep_errors = keep_errors
 
@@ -94,13 +91,11 @@ class _BatchRun:
             prompt = await runtime.encode_off_loop(parsed)
             updates_before = runtime.engine.num_weight_updates
             if checkpoint is not None:
-                async with self._look_up_turn:
-                    key, stored = await asyncio.to_thread(checkpoint.look_up, row, parsed, prompt)
+                key, stored = await checkpoint.look_up(row, parsed, prompt)
                 if stored is not None:
                     self.results[row] = stored
                     self._progress.advance(resumed=True)
                     return
-                checkpoint.note_miss(row)
             runtime.advice.check_request(parsed.chat, parsed.given, parsed.sampling)
             processor = runtime.submit(prompt, parsed.sampling, stream=False, row=row, paced=True)
             self.results[row] = reply = await processor.result()

@@ -49,6 +49,8 @@ def snapshot(value: Any) -> Any:
 def _copy(item: Any, copies: dict[int, tuple[Any, Any]], depth: int) -> Any:
     if type(item) in _IMMUTABLE or callable(item) or depth > _MAX_DEPTH:
         return item
+    if type(item) is dict and len(item) < 8 and _IMMUTABLE.issuperset(map(type, item.values())):
+        return item.copy()  # Most messages are like this, and a batch may have millions.
     if id(item) not in copies:
         # A value that holds itself meets this entry. Keeping the original reserves its id.
         copies[id(item)] = item, item
@@ -57,12 +59,12 @@ def _copy(item: Any, copies: dict[int, tuple[Any, Any]], depth: int) -> Any:
 
 
 def _rebuilt(item: Any, copies: dict[int, tuple[Any, Any]], depth: int) -> Any:
-    if isinstance(item, Mapping):
-        return {key: _copy(member, copies, depth) for key, member in item.items()}
-    if isinstance(item, list | tuple | deque):
+    if isinstance(item, (list, tuple, deque)):
         is_flat = _IMMUTABLE.issuperset(map(type, item))
         members = item if is_flat else [_copy(member, copies, depth) for member in item]
         return tuple(members) if isinstance(item, tuple) else list(members)
+    if isinstance(item, Mapping):
+        return {key: _copy(member, copies, depth) for key, member in item.items()}
     if hasattr(item, "model_copy"):
         # Only what was copied is updated, since Pydantic counts each update as a field that is set.
         fields = {name: value for name, value in item if type(value) not in _IMMUTABLE}

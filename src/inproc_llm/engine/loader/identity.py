@@ -10,7 +10,8 @@ from typing import Any
 # Fields for bookkeeping or training, and those that are known by their effect: the dtype, the
 # sampling defaults, the end tokens and the tying of weights. A field that is not listed counts.
 _NEUTRAL = re.compile(
-    r"_.*|.*_version|architectures|auto_map|(torch_)?dtype|use_cache|return_dict|output_.*s"
+    r"_.*|.*_version|architectures|auto_map|(torch_)?dtype|use_cache|return_dict"
+    r"|output_(attentions|hidden_states|router_logits|scores)"
     r"|(bos|eos|pad)_token_id|tie_word_embeddings|id2label|label2id|problem_type"
     r"|initializer_range|.*dropout.*|.*_pdrop|.*_loss_coef|pretraining_tp|gradient_checkpointing"
     r"|do_sample|temperature|max_length|task_specific_params"
