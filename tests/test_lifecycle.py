@@ -18,7 +18,7 @@ import psutil
 import pytest
 import torch
 
-from inproc_llm import LLM, EngineClosedError, InvalidRequestError, QueueFullError
+from inproc_llm import LLM, EngineClosedError, InvalidRequestError, QueueFullError, Request
 from tests.conftest import assert_idle, wait_until
 from tests.tiny import assert_greedy_matches, random_prompt, save_tiny
 from tests.turnstile import Turnstile, started
@@ -298,6 +298,7 @@ def test_dropping_the_last_reference_frees_it(tiny_folder, no_gc):
         lambda sync: sync.chat("Hi", temperature=-1),
         lambda sync: sync.chat("Hi", timeout=1e-9),
         lambda sync: sync.chat_batch([3]),
+        lambda sync: sync.chat_batch(Request("Hi", top_n=1) for _ in range(2)),
     ):
         try:
             fails(llm.sync)
@@ -305,7 +306,7 @@ def test_dropping_the_last_reference_frees_it(tiny_folder, no_gc):
             kept.append("failed")
     del llm
     assert_freed(memory, thread)
-    assert len(kept) == 8
+    assert len(kept) == 9
 
 
 def test_dropping_it_frees_the_text_layer_without_the_collector(tiny_folder, no_gc):

@@ -12,6 +12,7 @@ from typing import Any
 from ..chat.processor import ChatProcessor
 from ..chat.prompt import Prompt
 from ..engine.engine import Engine
+from ..engine.loader.forks import run_fork_safely
 from ..engine.loader.load import load_model
 from ..engine.sizing import choose_sizes
 from ..engine.types import EngineRequest
@@ -20,7 +21,6 @@ from ..inputs import check_one_input
 from ..options import ChatOptions, GenerateOptions, SamplingParams, given_options, resolve_sampling
 from ..settings import Settings
 from ..spec import make_drafter
-from ..utils.forks import run_fork_safely
 from .advice import Advice
 from .output_processor import OutputProcessor
 

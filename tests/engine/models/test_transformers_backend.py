@@ -249,7 +249,11 @@ def test_what_the_config_rules_out_needs_no_weights(model_type, config, reason, 
     ("model_type", "reason"),
     [("bloom", "mask|interface"), ("bert", "neither causal nor a sliding window")],
 )
-def test_attention_that_is_not_ours_to_replace_is_refused(model_type, reason, tmp_path):
+def test_attention_that_is_not_ours_to_replace_is_refused(
+    model_type, reason, tmp_path, monkeypatch
+):
+    # BERT stands for an encoder that the loader does not know by its config.
+    monkeypatch.setattr("inproc_llm.engine.loader.kinds._is_encoder", lambda config: False)
     save_tiny(tmp_path, model_type)
     with pytest.raises(UnsupportedModelError, match=reason):
         LLM(tmp_path)
