@@ -26,7 +26,15 @@ _COUNTS = (
     "draft_tokens",
 )
 _TEXTS = ("device", "device_map", "dtype", "quantize", "backend", "revision")
-_WORKER = ("host", "port", "protocol", "role", "requests_per_second", "prefill_hosts")
+_WORKER = (
+    "host",
+    "port",
+    "protocol",
+    "role",
+    "requests_per_second",
+    "prefill_hosts",
+    "reasoning_parser",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -98,6 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--served-name", metavar="NAME", help="the model id that clients ask for")
     add("--requests-per-second", type=float, metavar="RATE")
     add("--prefill-hosts", nargs="+", metavar="HOST[:PORT]", help="all that decode may dial")
+    add("--reasoning-parser", action=argparse.BooleanOptionalAction, help="the router has one")
     add("--grace", type=float, default=30, metavar="SECONDS", help="for open requests at the end")
     add("--tls-key", type=Path, metavar="PEM")
     add("--tls-cert", type=Path, metavar="PEM")

@@ -226,6 +226,7 @@ class LLM:
         requests_per_second: float | None = None,
         credentials: Any = None,
         prefill_hosts: Sequence[str] | None = None,
+        reasoning_parser: bool | None = None,
     ) -> GrpcServer:
         """Serve this model as a gRPC worker of an SMG router, beside its other callers.
 
@@ -236,6 +237,7 @@ class LLM:
         requests_per_second: Paces the admission of requests.
         credentials: gRPC server credentials, for TLS.
         prefill_hosts: The hosts that a decode worker may fetch a KV cache from.
+        reasoning_parser: Whether the router has one. If so, a constrained reply may reason first.
         """
         from .rpc import serve
 
@@ -250,6 +252,7 @@ class LLM:
             requests_per_second=requests_per_second,
             credentials=credentials,
             prefill_hosts=prefill_hosts,
+            reasoning_parser=reasoning_parser,
         )
 
     def stats(self) -> Stats:

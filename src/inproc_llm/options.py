@@ -55,6 +55,7 @@ class GenerateOptions(TypedDict, total=False):
     regex: A regular expression that the answer must match.
     grammar: A GBNF or Lark grammar that the answer must match.
     one_of: Strings, one of which is the answer.
+    add_special_tokens: For `generate` on text. Default: one start token, and no end token.
     """
 
     max_tokens: int | None
@@ -85,6 +86,7 @@ class GenerateOptions(TypedDict, total=False):
     regex: str | None
     grammar: str | None
     one_of: Sequence[str] | None
+    add_special_tokens: bool | None
 
 
 class ChatOptions(GenerateOptions, total=False):
@@ -94,7 +96,7 @@ class ChatOptions(GenerateOptions, total=False):
     tool_choice: "auto", "none", "required", or one function: its name, OpenAI's dict, or itself.
     parallel_tool_calls: False allows one call at most.
     thinking: Turn the model's reasoning on or off.
-    reasoning_effort: "low", "medium" or "high", for models that take one.
+    reasoning_effort: "none", "minimal", or for models with levels "low", "medium" or "high".
     max_thinking_tokens: Close the reasoning after this many tokens.
     documents: Documents for the template, or else for the system message.
     chat_template: Jinja text or a file, for this call.

@@ -28,6 +28,11 @@ _CORPUS = [
     "<think>\nSix twos.\n</think>\n\n12 </think>The <think>The answer is twelve, I think.",
     "<function=dim>\n<parameter=level>\n3\n</parameter>\n</function><arg_key></arg_value>",
 ]
+# A string with no escapes ends only at its closer together with what may follow that.
+_CLOSINGS = [
+    *("\n</parameter>\n<parameter=", "\n</parameter>\n</function>", "</arg_value><arg_key>"),
+    *("</arg_value></tool_call>", '<|"|>,', '<|"|>}', "</think>"),
+]
 
 
 def function(name, required=(), **properties):
@@ -178,13 +183,17 @@ class Chat:
         chance, guide = random.Random(seed), prompt.new_guide()
         ids = self.write(guide, begin)
         closers = [t for t, text in enumerate(self._bytes) if text[:1] in b'"]},<' and text]
-        hints = [self.ids(text) for text in ("</parameter>", "</arg_value>", '<|"|>', "</think>")]
+        hints = list(map(self.ids, _CLOSINGS))
+        template = self.chat_processor.chat_template or ""
+        fitting = [
+            h for h, text in zip(hints, _CLOSINGS, strict=True) if text[:5].strip() in template
+        ]
         planned = []
         while len(ids) < limit:
             mask = guide.mask()
             legal = [t for t in range(self.width) if allows(mask, t)]
-            if not planned and len(legal) > 100 and chance.random() < 0.1:
-                planned = list(chance.choice(hints))
+            if not planned and len(legal) > 100 and chance.random() < 0.3:
+                planned = list(chance.choice([hint for hint in hints if hint in fitting] or hints))
             wanted = [t for t in (*closers, *prompt.end_token_ids) if allows(mask, t)]
             token = planned.pop(0) if planned else None
             if token is None or not allows(mask, token):

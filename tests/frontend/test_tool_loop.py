@@ -6,18 +6,25 @@ import dataclasses
 import datetime
 import enum
 import functools
+import json
+import sys
 import threading
 import types
+import weakref
 from typing import Annotated, Literal
 
+import pandas
 import pydantic
 import pytest
 
+from inproc_llm.chat import functions
 from inproc_llm.chat.functions import Function
 from inproc_llm.errors import InvalidRequestError, ToolLoopError
+from inproc_llm.frontend.blocking import run_blocking
 from inproc_llm.frontend.tool_loop import run_tools
 from inproc_llm.results import Choice, Reply, Timing, ToolCall, Usage
 from inproc_llm.utils.throttle import Throttle
+from tests.chat.support import Chat, small_tokenizer
 
 
 def google(city: str, days: int = 1):
@@ -300,3 +307,55 @@ def test_the_rate_holds_across_rounds(clock):
 
     reply = Model([("now", {})] * 2, [("now", {})]).run([now], calls_per_second=0.5)
     assert results(reply) == ["0", "2", "4"]
+
+
+STOCK = pandas.DataFrame({"item": ["bolts", "nuts"], "count": [1742, 3], "kg": [0.1 + 0.2, None]})
+ROWS = [{"item": "bolts", "count": 1742, "kg": 0.1 + 0.2}, {"item": "nuts", "count": 3, "kg": None}]
+
+
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        (pandas.Series({"bolts": 1742, "nuts": 3}), {"bolts": 1742, "nuts": 3}),
+        (pandas.Series([1, 2], index=["a", "a"]), [["a", 1], ["a", 2]]),
+        (pandas.Series(pandas.to_datetime(["2020-01-02", None])), ["2020-01-02T00:00:00", None]),
+        (pandas.DataFrame({"n": range(100)}), [{"n": n} for n in range(100)]),
+        (STOCK, ROWS),
+        ({"stock": STOCK.set_index("item")}, {"stock": ROWS}),
+        (STOCK.set_index(["item", "count"]), ROWS),
+    ],
+)
+def test_a_table_keeps_its_labels_and_all_its_rows(table, expected):
+    def look():
+        return table
+
+    assert list(map(json.loads, results(Model([("look", {})]).run([look])))) == [expected]
+
+
+def test_a_tool_that_exits_ends_a_blocking_call_with_its_status():
+    def leave():
+        sys.exit(3)
+
+    async def leave_async():
+        sys.exit(3)
+
+    for tool in (leave, leave_async):
+        model = Model([(tool.__name__, {}), ("add", {"a": 1, "b": 2})])
+        with pytest.raises(SystemExit, match="3"):
+            run_blocking(run_tools(model.chat, [], [tool, add]))
+
+
+def test_a_function_is_declared_once_until_it_is_edited_or_dropped(monkeypatch):
+    def count(item: str):
+        """Count."""
+
+    built, chat = [], Chat(small_tokenizer("qwen3"))
+    monkeypatch.setattr(functions, "Function", lambda target: built.append(1) or Function(target))
+    assert (
+        len({chat.rendered(tools=[count], tool_choice=count) for _ in range(3)}) == len(built) == 1
+    )
+    count.__doc__ = "Tally."
+    assert "Tally." in chat.rendered(tools=[count])
+    alive = weakref.ref(count)
+    del count
+    assert alive() is None

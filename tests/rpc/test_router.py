@@ -245,7 +245,7 @@ def _call(message):
 
 def test_qwen3_round_trips(qwen, protocol, monkeypatch):
     tap, thought = Tap(qwen, monkeypatch), "<think>\nIt is Paris.\n</think>\n\n"
-    server = qwen.serve_grpc(0, protocol=protocol, served_name=MODEL)
+    server = qwen.serve_grpc(0, protocol=protocol, served_name=MODEL, reasoning_parser=True)
     parsers = ["--tool-call-parser", "qwen", "--reasoning-parser", "qwen3"]
     with server, router([server], *parsers) as gateway:
         call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_call>'
@@ -267,6 +267,37 @@ def test_qwen3_round_trips(qwen, protocol, monkeypatch):
         message = _answer(gateway, tap, script, response_format=AS_CITY, extra_body=no_thinking)
         assert tap.jobs[-1].prompt == qwen.tokenize_chat(QUESTION, thinking=False)
         assert json.loads(message.content)["city"] in ("Paris", "Rome")
+
+
+@pytest.mark.parametrize("flags", [(), ("--reasoning-parser", "qwen3")], ids=["none", "a parser"])
+def test_constraints_hold_when_the_worker_is_not_told_of_a_parser(
+    qwen, protocol, flags, monkeypatch
+):
+    tap, script = Tap(qwen, monkeypatch), "<think>\nIt is Paris.\n</think>\n\nYes<|im_end|>"
+    server = qwen.serve_grpc(0, protocol=protocol, served_name=MODEL)
+    with server, router([server], *flags) as gateway:
+        message = _answer(gateway, tap, script, response_format=AS_CITY)
+        assert tap.jobs[-1].prompt == qwen.tokenize_chat(QUESTION)
+        assert json.loads(message.content)["city"] in ("Paris", "Rome")
+        message = _answer(gateway, tap, script, tools=TOOLS, tool_choice=NAMED)
+        assert _call(message)[1]["city"] in ("Paris", "Rome")
+        regex = {"extra_body": {"regex": "Yes|No"}}
+        assert _answer(gateway, tap, script, **regex).content in ("Yes", "No")
+        chunks = gateway.chat(QUESTION, stream=True, **regex)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) in ("Yes", "No")
+        free = _answer(gateway, tap, script)
+        if flags:
+            assert (free.reasoning_content.strip(), free.content.strip()) == ("It is Paris.", "Yes")
+        else:
+            assert free.content == script.removesuffix("<|im_end|>")
+
+
+def test_a_prompt_that_opens_the_reasoning_where_the_router_has_no_parser(qwen, make_llm):
+    template = real_assets.template("qwen3_thinking_2507")
+    llm = make_llm(qwen._runtime.info.name, chat_template=template)
+    with router([llm.serve_grpc(0, served_name=MODEL, reasoning_parser=False)]) as gateway:
+        reply = gateway.chat(QUESTION, response_format=AS_CITY, max_tokens=40)
+    assert json.loads(reply.choices[0].message.content)["city"] in ("Paris", "Rome")
 
 
 def test_harmony_round_trips(make_llm, harmony_folder, protocol, monkeypatch):

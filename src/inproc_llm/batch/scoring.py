@@ -60,7 +60,7 @@ async def embed(runtime: Runtime, texts: Any, pooling: str, normalize: bool) -> 
     runtime.engine.check_open()
     _check_pooling(pooling, normalize)
     given = [texts] if isinstance(texts, str) else list(iterate_rows("texts", texts))
-    encoded = await asyncio.to_thread(_each, "texts", given, partial(_prompt_ids, runtime))
+    encoded = await asyncio.to_thread(_each, "texts", given, partial(_embedded_ids, runtime))
     run = partial(embed_ids, runtime, pooling=pooling, normalize=normalize, paced=True)
     if not encoded:
         return torch.empty(0, runtime.engine.hidden_size, dtype=torch.float32, device="cpu")
@@ -103,8 +103,13 @@ def _each(name: str, items: list[Any], encode: Callable[[Any], T]) -> list[T]:
     return encoded
 
 
-def _prompt_ids(runtime: Runtime, prompt: Any) -> list[int]:
-    ids = runtime.chat_processor.encode_text(prompt, {}, _SCORING).token_ids
+def _embedded_ids(runtime: Runtime, text: Any) -> list[int]:
+    # An embedding model pools at the end token that its tokenizer adds.
+    return _prompt_ids(runtime, text, add_special_tokens=isinstance(text, str))
+
+
+def _prompt_ids(runtime: Runtime, prompt: Any, **options: Any) -> list[int]:
+    ids = runtime.chat_processor.encode_text(prompt, options, _SCORING).token_ids
     runtime.engine.check_fits(EngineRequest(ids, _SCORING))
     return ids
 

@@ -6,11 +6,13 @@ import functools
 import inspect
 import json
 import re
+import threading
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from ..errors import InvalidRequestError
-from .schemas import Schema, inlined
+from .schemas import Schema, inlined, typed_schema
 
 _HEADINGS = "Args|Arguments|Parameters|Returns?|Yields|Raises"
 _SECTION = re.compile(rf"^(?:({_HEADINGS})(?::[ \t]*$|\n-+$)|(?=:(param|returns?|raises)\b))", re.M)
@@ -45,6 +47,8 @@ class Function:
             takes_more = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature)
             self._model = _arguments_model(self.name, self._parameters, takes_more=takes_more)
             self.schema: Schema = inlined(self._model.model_json_schema())
+            self.exact_schema = typed_schema(pydantic.TypeAdapter(self._model))
+            """The schema for a grammar, where `schema` is the one that the model reads."""
         except (
             ValueError,
             TypeError,
@@ -83,6 +87,49 @@ class Function:
             elif parameter.name in arguments or isinstance(parameter.default, FieldInfo):
                 named[parameter.name] = value
         return functools.partial(self.target, *positional, **named)
+
+
+class Declaration(NamedTuple):
+    """What a request needs of a function. It does not refer to the function."""
+
+    tool: dict[str, Any]
+    exact_schema: Schema
+
+
+class Declarations:
+    """Remembers the declarations of functions, which a batch asks for once for each row.
+
+    Its keys are weak, since a function may hold the `LLM` that holds this.
+    """
+
+    def __init__(self) -> None:
+        self._known: WeakKeyDictionary[Any, tuple[Any, Declaration]] = WeakKeyDictionary()
+        self._lock = threading.Lock()
+
+    def of(self, target: Callable[..., Any]) -> Declaration:
+        with self._lock:
+            try:
+                outline, known = _outline(target), self._known.get(target)
+            except (TypeError, ValueError, NameError, AttributeError):
+                # It cannot be a weak key, or it has a fault that `Function` will name.
+                return _declaration(target)
+            if known is None or known[0] != outline:
+                known = self._known[target] = outline, _declaration(target)
+            return known[1]
+
+
+def _declaration(target: Callable[..., Any]) -> Declaration:
+    function = Function(target)
+    named = {"name": function.name, "description": function.description}
+    return Declaration({**named, "parameters": function.schema}, function.exact_schema)
+
+
+def _outline(target: Callable[..., Any]) -> list[Any]:
+    """What tells that a function was edited in place, or that a class it names was redefined."""
+    described = target.func if isinstance(target, functools.partial) else target
+    parameters = inspect.signature(target, eval_str=True).parameters.values()
+    signature = [(each.name, each.annotation, id(each.default)) for each in parameters]
+    return [getattr(described, "__name__", None), described.__doc__, signature]
 
 
 def _arguments_model(name: str, parameters: list[inspect.Parameter], *, takes_more: bool) -> Any:

@@ -22,6 +22,7 @@ MAX_PROPERTIES = 5000
 MAX_KEY_PATTERNS = 100
 MAX_OPTIONAL_PARTS = 5000
 MAX_SCHEMA_DEPTH = 500
+MAX_SCHEMA_STEPS = 500_000
 MAX_RULE_DEPTH = 1000
 MAX_HARMONY_RUN = 20_000
 # Text up to this many tokens, or twice the context, is tokenized in full: `tokenize_chat` can then

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import math
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,7 +26,7 @@ def copy_messages(messages: Any) -> list[Message]:
         messages = [{"role": "user", "content": messages}]
     if isinstance(messages, Mapping | bytes) or not hasattr(messages, "__iter__"):
         raise checks.invalid("messages", "a string or a list of messages", messages)
-    listed = checks.items("messages", messages, limits.MAX_MESSAGES)
+    listed = list(map(without_missing, checks.items("messages", messages, limits.MAX_MESSAGES)))
     copied: list[Message] = limits.plain_copy("messages", listed, limits.MAX_PROMPT_CHARACTERS)
     if not copied:
         raise InvalidRequestError("messages is empty: give at least one message.")
@@ -31,6 +34,24 @@ def copy_messages(messages: Any) -> list[Message]:
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise checks.invalid(f"messages[{place}]", "a dict with 'role' and 'content'", message)
     return copied
+
+
+def without_missing(row: Any) -> Any:
+    """A message or a document with None for each empty cell of the table that it came from."""
+    if not isinstance(row, Mapping):
+        return row
+    cleaned = {key: None if _is_missing(value) else value for key, value in row.items()}
+    role = cleaned.get("role")
+    # As None it would be an empty question, which the model would answer all the same.
+    if role not in (None, "assistant", "tool") and _is_missing(row.get("content")):
+        raise checks.invalid(f"The content of a {role} message", "a string", row["content"])
+    return cleaned
+
+
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, numbers.Real):
+        return not isinstance(value, numbers.Rational) and math.isnan(value)
+    return type(value).__name__ in ("NAType", "NaTType")
 
 
 def normalize(messages: list[Message]) -> list[Message]:
@@ -144,20 +165,26 @@ def _call(name: str, call: Any, spare_id: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise checks.invalid(name, "{'id': ..., 'function': {'name': ..., 'arguments': ...}}", call)
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            decoded = json.loads(arguments)
-        except (ValueError, RecursionError):
-            decoded = arguments
-        arguments = limits.plain_copy(name, decoded, limits.MAX_PROMPT_CHARACTERS)
-    if not isinstance(arguments, dict):
-        raise checks.invalid(f"The arguments of {name}", "a JSON object", arguments)
+    arguments = _arguments(name, function.get("arguments"))
     return {
         "id": str(call.get("id") or spare_id),
         "type": "function",
         "function": {"name": function["name"], "arguments": arguments},
     }
+
+
+def _arguments(name: str, given: Any) -> dict[str, Any]:
+    """A call's arguments as the dict that templates need. One broken call must not end a chat."""
+    value = given
+    # Some frameworks encode the JSON text a second time.
+    for _ in range(2):
+        if isinstance(value, str):
+            with contextlib.suppress(ValueError, RecursionError):
+                value = limits.plain_copy(name, json.loads(value), limits.MAX_PROMPT_CHARACTERS)
+    if isinstance(value, dict):
+        return value
+    empty = not (value.strip() if isinstance(value, str) else value) or _is_missing(value)
+    return {} if empty else {"arguments": given}
 
 
 def _link_result(result: Message, unanswered: list[dict[str, Any]]) -> None:

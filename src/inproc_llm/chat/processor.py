@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +15,9 @@ from ..results import Message
 from ..utils import checks
 from . import formats, limits
 from .formats.base import ChatFormat
+from .functions import Declarations
 from .grammar.compiler import Compiler
-from .grammar.constraints import read_constraint
+from .grammar.constraints import Constraint, read_constraint
 from .grammar.lark import UnenforceableError
 from .messages import copy_messages, with_reply
 from .output.guide import GrammarGuide
@@ -90,16 +92,23 @@ class ChatProcessor:
         self.end_token_ids = end_token_ids | self._ids_of(self._format.ends)
         self._compiler = Compiler(self._encoder, self.end_token_ids)
         self._rule_maker = RuleMaker(self._compiler)
+        self._declarations = Declarations()
 
     def encode_chat(
         self, messages: Any, given: Mapping[str, Any], sampling: SamplingParams
     ) -> Prompt:
         """A conversation through the template. `given` holds the options that are set."""
+        if _adds_special_tokens(given):
+            raise InvalidRequestError(
+                "add_special_tokens=True is for `generate`: in chat, the template writes them."
+            )
         copied = copy_messages(messages)
-        tools = read_tools(given)
+        tools = read_tools(given, self._declarations)
         renderer = self._renderer(given.get("chat_template"), has_tools=bool(tools.shown))
         format_ = renderer.format
-        request = read_request(copied, tools.shown, given, format_.thinking)
+        request = read_request(
+            copied, tools.shown, given, format_.thinking, has_efforts=renderer.has_efforts
+        )
         constraint = read_constraint(given)
         budget = given.get("max_thinking_tokens")
         if budget is not None:
@@ -127,10 +136,16 @@ class ChatProcessor:
         self, prompt: str | Sequence[int], given: Mapping[str, Any], sampling: SamplingParams
     ) -> Prompt:
         """Text or ids as they are. The output is text alone, with no reasoning or calls."""
+        adds = _adds_special_tokens(given)
         if isinstance(prompt, str):
             text = limits.checked_text("prompt", prompt, limits.MAX_PROMPT_CHARACTERS)
             self._encoder.check_fits(text)
-            prompt = self._encoder.encode(text, add_special_tokens=True)
+            if adds is None:
+                prompt = self._encoder.encode_prompt(text)
+            else:
+                prompt = self._encoder.encode(text, add_special_tokens=adds)
+        elif adds:
+            raise InvalidRequestError("add_special_tokens=True needs text: ids run as they are.")
         layout = self._layout(self._checked_ids(prompt), _RAW_TEXT, Phase.ANSWER)
         return self._prompt(layout, OutputConstraints(read_constraint(given)), sampling)
 
@@ -142,12 +157,16 @@ class ChatProcessor:
         *,
         structural_tag: str | None = None,
         reasoning_first: bool | None = None,
+        separates_reasoning: bool = True,
     ) -> Prompt:
         """Ids that a router rendered. Constraints and stop strings leave the reasoning free.
 
         If the ids end inside or after a reasoning block, that decides. Otherwise `reasoning_first`
         does: True makes the output reasoning until it is closed, False binds it from the first
         token, and None lets the model choose. A Harmony model may always reason first.
+
+        `separates_reasoning` is False if the router would take reasoning for the answer. A
+        constraint then binds from the first token, wherever the ids end.
         """
         ids = self._checked_ids(token_ids)
         format_ = self._format
@@ -157,7 +176,9 @@ class ChatProcessor:
         if format_.channels and not self._ends_with(ids, formats.harmony.NEXT_MESSAGE):
             # No header comes next: this is a plain completion, or the middle of a message.
             format_ = _RAW_TEXT if start is Phase.OPENING else format_
-        constraints = OutputConstraints(read_constraint(given))
+        # The router gets ids, so nothing here validates the finished value.
+        constraint = read_constraint(given)
+        constraints = OutputConstraints(constraint and replace(constraint, parse=None))
         markers: list[str] = []
         if structural_tag is not None:
             if constraints.constraint is not None:
@@ -168,7 +189,9 @@ class ChatProcessor:
             tag = StructuralTag(structural_tag)
             constraints = OutputConstraints(whole=tag.writer(channels=format_.channels))
             markers = [text for text in self._vocabulary.added if text.strip() and text in tag.text]
-        if start is Phase.OPENING and not format_.channels:
+        if constraints.bind and not separates_reasoning and not format_.channels:
+            start = Phase.ANSWER
+        elif start is Phase.OPENING and not format_.channels:
             if reasoning_first:
                 start = Phase.REASONING
             elif reasoning_first is False and constraints.bind:
@@ -177,6 +200,13 @@ class ChatProcessor:
             return self._prompt(self._layout(ids, format_, start, markers), constraints, sampling)
         except UnenforceableError as error:
             raise InvalidRequestError(f"structural_tag cannot be enforced: {error}") from None
+
+    def may_open_reasoning(self) -> bool:
+        """Whether a plain chat's prompt leaves it to the model to begin its reasoning."""
+        if self._format.channels or self._format.thinking is None or not self.chat_template:
+            return False
+        ids = self.encode_chat("Hi", {}, SamplingParams()).token_ids
+        return starting_phase(ids, self._format, self._vocabulary) is Phase.OPENING
 
     def encode_plain(self, text: str) -> list[int]:
         """Text that follows other text, so with no start token."""
@@ -221,9 +251,19 @@ class ChatProcessor:
             else None,
             new_stop_watcher=(lambda: reader(stops)) if stops else None,
             end_token_ids=self.end_token_ids | self._ids_of(layout.format.ends),
-            parse=constraint.parse if constraint else None,
+            parse=self._parse(constraint, sampling),
             conversation=conversation,
         )
+
+    def _parse(
+        self, constraint: Constraint | None, sampling: SamplingParams
+    ) -> Callable[[str], Any] | None:
+        parse = constraint.parse if constraint else None
+        if parse is None or not sampling.include_stop:
+            return parse
+        # The end token may be in the text, but it is no part of the value.
+        ends = "|".join(re.escape(self.token_text(token)) for token in self.end_token_ids)
+        return lambda text: parse(re.sub(rf"(?:{ends})\Z", "", text))
 
     def _layout(
         self, ids: list[int], format_: ChatFormat, start: Phase, markers: Iterable[str] = ()
@@ -265,6 +305,11 @@ class ChatProcessor:
 
     def _ends_with(self, ids: list[int], text: str) -> bool:
         return "".join(map(self.token_text, ids[-len(text) :])).endswith(text)
+
+
+def _adds_special_tokens(given: Mapping[str, Any]) -> bool | None:
+    value = given.get("add_special_tokens")
+    return None if value is None else checks.flag("add_special_tokens", value)
 
 
 def _new_renderer(encoder: Encoder, chat_format: str, text: str) -> TemplateRenderer:

@@ -1,4 +1,4 @@
-"""Rewritings of JSON schemas: for grammars, and for prompts."""
+"""Walking and rewriting JSON schemas."""
 
 from __future__ import annotations
 
@@ -6,21 +6,36 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from . import limits
-
 Schema = dict[str, Any]
 
-_NAMED = ("properties", "patternProperties", "$defs", "definitions")
-_LISTED = ("anyOf", "oneOf", "allOf", "prefixItems")
-_SINGLE = ("items", "additionalProperties")
-_COMBINING = {"anyOf", "oneOf", "allOf", "$ref"}
+_NAMED = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_LISTED = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+_SINGLE = (
+    *("items", "additionalProperties", "propertyNames", "contains", "not", "if", "then", "else"),
+    *("unevaluatedItems", "unevaluatedProperties"),
+)
+# Tools that were written by hand, and benchmarks, name types as Python and Java do.
+_TYPE_NAMES = {
+    name: type_
+    for type_, others in {
+        "object": ("dict", "map", "hashmap"),
+        "array": ("list", "tuple", "set", "arraylist"),
+        "string": ("str", "char"),
+        "integer": ("int", "long"),
+        "number": ("float", "double"),
+        "boolean": ("bool",),
+        "null": ("none", "nonetype"),
+        "any": ("",),
+    }.items()
+    for name in (type_, *others)
+}
 _MOST_INLINED = 2000
 
 
 def children(schema: Schema) -> list[Any]:
     """The schemas directly inside `schema`."""
     inside: list[Any] = []
-    _map_children(schema, inside.append)
+    map_children(schema, inside.append)
     return inside
 
 
@@ -32,36 +47,36 @@ def subschemas(schema: Any) -> Iterator[Schema]:
             yield from subschemas(child)
 
 
-def closed(schema: Schema) -> Schema:
-    """A copy whose objects have only the properties that they list, unless they say otherwise.
+def with_json_types(schema: Schema) -> Schema:
+    """One schema with JSON's names for its types. The schemas inside it stay as they are."""
+    named = schema.get("type")
+    given: list[Any] = named if isinstance(named, list) else [named]
+    if not all(isinstance(name, str) for name in given):
+        return schema
+    names = [_TYPE_NAMES.get(name.lower(), name) for name in given]
+    if "any" in names:
+        return {key: value for key, value in schema.items() if key != "type"}
+    return {**schema, "type": names if isinstance(named, list) else names[0]}
 
-    What it admits is still valid, and a model cannot ramble on with keys of its own.
-    """
-    # Where several schemas describe one object, each lists only some of its keys.
-    for part in subschemas(schema):
-        if "allOf" in part or (part.keys() & _COMBINING and {"properties", "required"} & {*part}):
-            return schema
-        # Closing would make alternatives that overlap look exclusive.
-        if "oneOf" in part and "discriminator" not in part:
-            return schema
 
-    def close(part: Any) -> Any:
-        if not isinstance(part, dict):
-            return part
-        part = _map_children(part, close)
-        listed, required = part.get("properties"), part.get("required", [])
-        if (
-            listed
-            and isinstance(listed, dict)
-            and isinstance(required, list)
-            and all(isinstance(key, str) and key in listed for key in required)
-            and not part.keys() & {"patternProperties", "minProperties"}
-        ):
-            part.setdefault("additionalProperties", False)
-        return part
+def with_json_types_throughout(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return schema
+    return map_children(with_json_types(schema), with_json_types_throughout)
 
-    result: Schema = close(schema)
-    return result
+
+def typed_schema(adapter: Any) -> Schema:
+    """The schema of a Pydantic `TypeAdapter`, telling also whether a time needs an offset."""
+    from pydantic.json_schema import GenerateJsonSchema
+
+    class Generator(GenerateJsonSchema):
+        def datetime_schema(self, schema: Any) -> Schema:
+            kind = schema.get("tz_constraint")
+            prefix = f"{kind}-" if kind in ("naive", "aware") else ""
+            return {**super().datetime_schema(schema), "format": f"{prefix}date-time"}
+
+    found: Schema = adapter.json_schema(schema_generator=Generator)
+    return found
 
 
 def follow(reference: Any, root: Schema) -> Schema | None:
@@ -95,7 +110,7 @@ def inlined(root: Schema) -> Schema:
             beside = {key: value for key, value in part.items() if key != "$ref"}
             return inline({**target, **beside}, (*path, reference))
         kept = {key: part[key] for key in part if key not in ("title", "$defs", "definitions")}
-        return _map_children(kept, lambda child: inline(child, (*path, None)))
+        return map_children(kept, lambda child: inline(child, (*path, None)))
 
     result: Schema = inline(root, ())
     if any("$ref" in part for part in subschemas(result)):
@@ -103,56 +118,12 @@ def inlined(root: Schema) -> Schema:
     return result
 
 
-def simplified(root: Schema) -> Schema:
-    """A copy in the keywords that Harmony and Gemma show; they print others as `any`."""
-
-    def simplify(part: Any) -> Any:
-        if not isinstance(part, dict):
-            return part
-        part = _map_children(part, simplify)
-        if "const" in part:
-            part["enum"] = [part.pop("const")]
-        if isinstance(part.get("anyOf"), list):
-            choices = part.pop("anyOf")
-            others = [choice for choice in choices if choice != {"type": "null"}]
-            alone = len(others) == 1 and isinstance(others[0], dict)
-            part = {**(others[0] if alone else {"oneOf": others}), **part}
-            if len(others) < len(choices):
-                part["nullable"] = True
-        return part
-
-    result: Schema = simplify(inlined(root))
-    return result
-
-
-def types_of(schema: Any, root: Schema) -> set[str] | None:
-    """The JSON types that a schema admits, or None if it does not say."""
-    found: set[str] = set()
-    waiting, seen = [schema], set()
-    while waiting:
-        part = waiting.pop()
-        if id(part) in seen:
-            continue
-        seen.add(id(part))
-        if not isinstance(part, dict) or len(seen) > limits.MAX_CHOICES:
-            return None
-        values = [part["const"]] if "const" in part else part.get("enum")
-        choices = part.get("anyOf") or part.get("oneOf") or part.get("allOf")
-        if isinstance(values, list):
-            found.update(map(json_type, values))
-        elif named := part.get("type"):
-            found.update(map(str, named if isinstance(named, list) else [named]))
-        else:
-            waiting += choices if isinstance(choices, list) else [follow(part.get("$ref"), root)]
-    return found | {"integer"} if "number" in found else found
-
-
 def json_type(value: Any) -> str:
     names = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
     return "null" if value is None else names.get(type(value), "object")
 
 
-def _map_children(schema: Schema, change: Callable[[Any], Any]) -> Schema:
+def map_children(schema: Schema, change: Callable[[Any], Any]) -> Schema:
     copy = dict(schema)
     for key, value in schema.items():
         if key in _NAMED and isinstance(value, dict):

@@ -10,8 +10,8 @@ from typing import Any
 from ..errors import InvalidRequestError, unknown_name
 from ..utils import checks
 from . import limits
-from .functions import Function
-from .schemas import Schema
+from .functions import Declarations
+from .schemas import Schema, with_json_types_throughout
 
 NAME_CHARACTER = r"[\w./-]"
 _SHAPE = "a Python function or {'type': 'function', 'function': {'name': ..., 'parameters': ...}}"
@@ -31,9 +31,10 @@ class ToolOffer:
     parallel: bool = True
 
 
-def read_tools(given: Mapping[str, Any]) -> ToolOffer:
+def read_tools(given: Mapping[str, Any], declarations: Declarations) -> ToolOffer:
     listed = checks.items("tools", given.get("tools", ()), limits.MAX_TOOLS)
-    specs = [_spec_of(Function(tool)) if callable(tool) else tool for tool in listed]
+    declared = {n: declarations.of(tool) for n, tool in enumerate(listed) if callable(tool)}
+    specs = [declared[n].tool if n in declared else tool for n, tool in enumerate(listed)]
     copies = limits.plain_copy("tools", specs, limits.MAX_CONSTRAINT_CHARACTERS)
     functions = [_function(f"tools[{place}]", tool) for place, tool in enumerate(copies)]
     schemas = {function["name"]: function["parameters"] for function in functions}
@@ -41,12 +42,13 @@ def read_tools(given: Mapping[str, Any]) -> ToolOffer:
         names = [function["name"] for function in functions]
         twice = next(name for name in names if names.count(name) > 1)
         raise InvalidRequestError(f"Two tools are named {twice!r}. Give each its own name.")
+    schemas |= {each.tool["name"]: each.exact_schema for each in declared.values()}
     shown = [{"type": "function", "function": function} for function in functions]
     parallel = checks.flag("parallel_tool_calls", given.get("parallel_tool_calls", True))
 
     choice = given.get("tool_choice", "auto")
-    choice = {"name": Function(choice).name} if callable(choice) else choice
-    choice = limits.plain_copy("tool_choice", choice, 10_000)
+    choice = {"name": declarations.of(choice).tool["name"]} if callable(choice) else choice
+    choice = limits.plain_copy("tool_choice", choice, limits.MAX_CONSTRAINT_CHARACTERS)
     if choice == "none":
         return ToolOffer()
     if choice == "auto":
@@ -55,6 +57,9 @@ def read_tools(given: Mapping[str, Any]) -> ToolOffer:
         raise InvalidRequestError(f"tool_choice={choice!r} needs tools, and none were given.")
     if choice == "required":
         return ToolOffer(shown, schemas, forced=True, parallel=parallel)
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        names, forced = _allowed(choice, schemas)
+        return ToolOffer(shown, {name: schemas[name] for name in names}, forced, parallel)
     name = _chosen_name(choice)
     if name not in schemas:
         keywords = ["auto", "none", "required"] if isinstance(choice, str) else []
@@ -62,12 +67,21 @@ def read_tools(given: Mapping[str, Any]) -> ToolOffer:
     return ToolOffer(shown, {name: schemas[name]}, forced=True, parallel=False)
 
 
-def _spec_of(function: Function) -> dict[str, Any]:
-    return {
-        "name": function.name,
-        "description": function.description,
-        "parameters": function.schema,
-    }
+def _allowed(choice: dict[str, Any], schemas: Mapping[str, Schema]) -> tuple[list[str], bool]:
+    """The functions that may be called, and whether one must be. All stay in the prompt."""
+    # OpenAI's Chat Completions nest these two keys, and its Responses do not.
+    allowed = choice.get("allowed_tools", choice)
+    if not isinstance(allowed, dict) or not isinstance(allowed.get("tools"), list):
+        raise checks.invalid("allowed_tools", "{'mode': ..., 'tools': [...]}", allowed)
+    if (mode := allowed.get("mode", "auto")) not in ("auto", "required"):
+        raise checks.invalid("The mode of allowed_tools", "'auto' or 'required'", mode)
+    names = list(map(_chosen_name, allowed["tools"]))
+    for name in names:
+        if name not in schemas:
+            raise unknown_name("tool in allowed_tools", name, schemas)
+    if mode == "required" and not names:
+        raise InvalidRequestError("allowed_tools requires a call, but lists no tool.")
+    return names, mode == "required"
 
 
 def _function(where: str, tool: Any) -> dict[str, Any]:
@@ -85,14 +99,12 @@ def _function(where: str, tool: Any) -> dict[str, Any]:
             raise InvalidRequestError(f"{where} has {other!r}: call it 'parameters'.")
     if not isinstance(function.setdefault("description", ""), str):
         raise checks.invalid(f"The description of {where}", "a string", function["description"])
-    parameters = function["parameters"] = function.get("parameters") or {
-        "type": "object",
-        "properties": {},
-    }
+    given = function.get("parameters") or {"type": "object", "properties": {}}
+    parameters = function["parameters"] = with_json_types_throughout(given)
     if (
         not isinstance(parameters, dict)
-        or parameters.get("type", "object") != "object"
-        or not isinstance(parameters.get("properties", {}), dict)
+        or parameters.get("type", "object") not in ("object", ["object"], ["object", "null"])
+        or not isinstance(parameters.get("properties") or {}, dict)
     ):
         raise checks.invalid(f"The parameters of {where}", "a JSON schema of an object", parameters)
     return function

@@ -61,6 +61,10 @@ async def run_tools(
     return reply
 
 
+class _ExitError(Exception):
+    """Carries a tool's exit to the caller's task. From any other, it would stop the event loop."""
+
+
 class _Round:
     """Runs one reply's calls."""
 
@@ -71,14 +75,21 @@ class _Round:
         self._threads = ThreadPoolExecutor(_MOST_THREADS, "inproc-llm-tool")
 
     async def run(self, calls: Sequence[ToolCall]) -> list[Message]:
+        tasks = [asyncio.create_task(self._result(call)) for call in calls]
         try:
-            return await asyncio.gather(*map(self._result, calls))
+            return await asyncio.gather(*tasks)
+        except _ExitError as carried:
+            raise carried.args[0] from None
         finally:
+            for task in tasks:
+                task.cancel()
             self._threads.shutdown(wait=False, cancel_futures=True)
 
     async def _result(self, call: ToolCall) -> Message:
         try:
             content = await self._content(call)
+        except (SystemExit, KeyboardInterrupt) as error:
+            raise _ExitError(error) from None
         except Exception as error:
             logger.info("The tool %s failed.", call.name, exc_info=True)
             content = f"Error: {type(error).__name__}: {error}"
@@ -119,4 +130,33 @@ class _Round:
 
 
 def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    """A value that JSON lacks, in types that it has. A table keeps its labels and every row."""
+    if hasattr(value, "iloc"):
+        return _from_pandas(value)
+    # These are the names in Polars, Arrow, NumPy and torch.
+    for method in ("to_dicts", "to_pylist", "tolist", "to_list"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    return str(value)
+
+
+def _from_pandas(table: Any) -> Any:
+    cells = table.astype(object).where(table.notna(), None).to_numpy().tolist()
+    labels, names = table.index.tolist(), list(table.index.names)
+    numbered = names == [None] and labels == list(range(len(labels)))
+    if table.ndim == 1:
+        return cells if numbered else _labelled(labels, cells)
+    columns = table.columns.tolist()
+    if numbered:
+        return [_labelled(columns, row) for row in cells]
+    heads = ["index" if name is None else name for name in names]
+    keys = labels if len(names) > 1 else [(label,) for label in labels]
+    return [
+        _labelled([*heads, *columns], [*key, *row]) for key, row in zip(keys, cells, strict=True)
+    ]
+
+
+def _labelled(labels: list[Any], values: list[Any]) -> Any:
+    """A dict, or pairs where a label comes twice and a dict would lose a value."""
+    pairs = list(zip(map(str, labels), values, strict=True))
+    return found if len(found := dict(pairs)) == len(pairs) else pairs

@@ -13,6 +13,8 @@ from ..utils import checks
 PROTOCOLS = ("sglang", "tokenspeed")
 ROLES = ("prefill", "decode")
 
+# The router picks a reasoning parser by itself for a name that holds one of these.
+_PARSED_NAMES = ("qwen", "gemma-4", "gemma4", "glm45", "glm47")
 _HOST_NAME = re.compile(r"[a-z0-9_]([a-z0-9_.-]{0,251}[a-z0-9_])?")
 
 
@@ -27,6 +29,8 @@ class WorkerConfig:
     credentials: Any
     prefill_hosts: frozenset[tuple[str, int | None]] | None
     """The hosts that decode may dial, each with its allowed port, or None for any port."""
+    reasoning_parser: bool | None = None
+    """Whether the router has a reasoning parser for this model, which its requests do not tell."""
 
     @property
     def exposed(self) -> bool:
@@ -46,6 +50,7 @@ def parse_config(
     requests_per_second: Any,
     credentials: Any,
     prefill_hosts: Any,
+    reasoning_parser: Any = None,
 ) -> WorkerConfig:
     if protocol not in PROTOCOLS:
         raise checks.invalid("protocol", " or ".join(map(repr, PROTOCOLS)), protocol)
@@ -59,6 +64,10 @@ def parse_config(
         if role != "decode":
             raise InvalidRequestError("prefill_hosts has no effect unless role='decode'.")
         prefill_hosts = frozenset(map(_peer, checks.items("prefill_hosts", prefill_hosts)))
+    if reasoning_parser is not None:
+        reasoning_parser = checks.flag("reasoning_parser", reasoning_parser)
+    elif any(word in served_name.lower() for word in _PARSED_NAMES):
+        reasoning_parser = True
     return WorkerConfig(
         host=plain_host("host", host),
         port=checks.integer("port", port, 0, 65_535),
@@ -68,6 +77,7 @@ def parse_config(
         requests_per_second=requests_per_second,
         credentials=credentials,
         prefill_hosts=prefill_hosts,
+        reasoning_parser=reasoning_parser,
     )
 
 

@@ -91,6 +91,7 @@ def serve(
     requests_per_second: float | None = None,
     credentials: Any = None,
     prefill_hosts: Sequence[str] | None = None,
+    reasoning_parser: bool | None = None,
 ) -> GrpcServer:
     """Listen on `port` from a new thread. Only the returned handle refers to `owner`."""
     require_extra()
@@ -105,6 +106,7 @@ def serve(
         requests_per_second=requests_per_second,
         credentials=credentials,
         prefill_hosts=prefill_hosts,
+        reasoning_parser=reasoning_parser,
     )
     runtime.engine.check_open()
     if config.exposed and credentials is None:

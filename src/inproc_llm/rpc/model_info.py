@@ -17,6 +17,10 @@ from ..frontend.runtime import Runtime
 _HARMONY_TYPE = "gpt_oss"
 _HARMONY_ARCHITECTURE = "GptOssForCausalLM"
 _HARMONY_NAME = "gpt-oss"
+# The router takes every reply to start inside the reasoning if the template has a switch for it,
+# and a parser would then take a constrained answer for reasoning. These words in the template's
+# text tell it otherwise, and as a comment they leave the prompt as it is.
+_NOT_OPENED = "{# set enable_thinking = false #}"
 _ROUTER_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -29,7 +33,8 @@ class ModelInfoExporter:
     finds nothing there and fetches the same files by GetTokenizer.
     """
 
-    def __init__(self, runtime: Runtime, served_name: str) -> None:
+    def __init__(self, runtime: Runtime, served_name: str, reasoning_parser: bool | None) -> None:
+        self._reasoning_parser = reasoning_parser
         self._runtime = runtime
         self._served_name = served_name
         self._harmony = runtime.chat_processor.format_name == "harmony"
@@ -116,6 +121,9 @@ class ModelInfoExporter:
             "config.json": runtime.info.config.to_json_string(),
             "generation_config.json": json.dumps(ends),
         }
-        if runtime.chat_processor.chat_template is not None:
-            files["chat_template.jinja"] = runtime.chat_processor.chat_template
+        if (template := runtime.chat_processor.chat_template) is not None:
+            unsure = self._reasoning_parser is None and "enable_thinking" in template
+            if unsure and runtime.chat_processor.may_open_reasoning():
+                template = template.removesuffix("\n") + _NOT_OPENED
+            files["chat_template.jinja"] = template
         return files

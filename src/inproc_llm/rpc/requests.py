@@ -55,7 +55,9 @@ def is_quick(request: Any) -> bool:
     return not constrained and len(request.tokenized.input_ids) <= _QUICK_TOKENS
 
 
-def read_generate(runtime: Runtime, protocol: Protocol, request: Any) -> Generation:
+def read_generate(
+    runtime: Runtime, protocol: Protocol, request: Any, reasoning_parser: bool | None
+) -> Generation:
     params = request.sampling_params
     refuse_unsupported(request)
     refuse_unsupported(params)
@@ -79,8 +81,10 @@ def read_generate(runtime: Runtime, protocol: Protocol, request: Any) -> Generat
         given,
         sampling,
         structural_tag=params.structural_tag if params.HasField("structural_tag") else None,
-        # The router leaves the flag off for Harmony, so when it is off the prompt decides.
-        reasoning_first=True if reasons else None,
+        # A router with no parser would hand the reasoning to its client as the constrained answer.
+        # So unless it is known to have one, only the prompt or the request can ask for reasoning.
+        reasoning_first=True if reasons else None if reasoning_parser else False,
+        separates_reasoning=reasoning_parser is not False,
     )
     inspect_from = 0 if wants_hidden_states else logprobs_from or 0
     engine_request = make_engine_request(

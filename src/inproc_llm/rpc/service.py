@@ -39,7 +39,8 @@ class Service:
         self._runtime = runtime
         self._engine = runtime.engine
         self._protocol = load_protocol(config.protocol)
-        self._exporter = ModelInfoExporter(runtime, config.served_name)
+        self._exporter = ModelInfoExporter(runtime, config.served_name, config.reasoning_parser)
+        self._reasoning_parser = config.reasoning_parser
         limit = self._engine.sizes.step.max_num_seqs + runtime.settings.max_waiting
         self.calls = Calls(limit, config.requests_per_second)
         self._role: DisaggRole | None = None
@@ -128,8 +129,10 @@ class Service:
 
     async def _read(self, request: Any) -> Generation:
         if is_quick(request):
-            return read_generate(self._runtime, self._protocol, request)
-        return await asyncio.to_thread(read_generate, self._runtime, self._protocol, request)
+            return read_generate(self._runtime, self._protocol, request, self._reasoning_parser)
+        return await asyncio.to_thread(
+            read_generate, self._runtime, self._protocol, request, self._reasoning_parser
+        )
 
     async def _read_without_silence(self, request: Any, context: Any) -> Generation:
         """Read a request, and send an empty chunk if that is slow.

@@ -277,10 +277,11 @@ def test_objects_are_left_open_where_closing_them_would_change_the_schema():
     assert not chat.admits(chat.text_prompt(response_format=POINT), '{"x": 1, "y": null}')
 
 
-def test_closing_objects_does_not_hide_that_alternatives_overlap():
+def test_closing_objects_does_not_hide_that_alternatives_overlap(caplog):
     wider = {**POINT, "properties": {**POINT["properties"], "y": {}}, "required": ["x", "y"]}
-    with pytest.raises(InvalidRequestError, match="oneOf"):
-        small_chat("qwen3").prompt(response_format={"oneOf": [wider, POINT]})
+    prompt = small_chat("qwen3").prompt(response_format={"oneOf": [wider, POINT]})
+    assert prompt.parse('{"x": 1}') == {"x": 1} and not caplog.records
+    assert prompt.parse('{"x": 1, "y": 2}') is None and "oneOf" in caplog.text
 
 
 def test_under_ignore_eos_a_finished_grammar_allows_only_end_tokens():
@@ -299,14 +300,14 @@ def test_a_forbidden_token_fails_the_request():
         chat.text_prompt(one_of=["a"]).new_guide().advance(*chat.ids("b"))
 
 
-UNIQUE = {"type": "array", "uniqueItems": True}
+ELSEWHERE = {"$ref": "other.json"}
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"regex": "a", "one_of": ["a"]}, "not regex and one_of"),
-        ({"response_format": UNIQUE}, "response_format cannot be enforced.*uniqueItems"),
+        ({"response_format": ELSEWHERE}, "response_format cannot be enforced.*other.json"),
         ({"response_format": {"enum": []}}, "Unsatisfiable"),
         ({"response_format": {"$ref": "#/nowhere"}}, "cannot be enforced"),
         ({"response_format": {"type": "json"}}, "cannot be enforced"),
@@ -326,7 +327,10 @@ UNIQUE = {"type": "array", "uniqueItems": True}
         ({"one_of": [1]}, "at least one string"),
         ({"one_of": ["a"], "min_tokens": 2}, "min_tokens cannot go with"),
         ({"max_thinking_tokens": -1}, "at least 0"),
-        ({"tools": [function("f", x=UNIQUE)], "tool_choice": "required"}, "'f' cannot be enforced"),
+        (
+            {"tools": [function("f", x=ELSEWHERE)], "tool_choice": "required"},
+            "'f' cannot be enforced",
+        ),
     ],
 )
 def test_what_cannot_be_enforced_is_refused_at_once(options, message):
@@ -337,7 +341,7 @@ def test_what_cannot_be_enforced_is_refused_at_once(options, message):
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "gemma4_v10"])
 def test_an_optional_tool_that_cannot_be_enforced_takes_any_object(name, caplog):
     chat, family = Chat(small_tokenizer(name)), FAMILIES[name]
-    tools = [function("odd", level=UNIQUE), DIM]
+    tools = [function("odd", level=ELSEWHERE), DIM]
     with caplog.at_level(logging.WARNING):
         prompt, _ = (chat.prompt(tools=tools, **dict(family.options)) for _ in range(2))
     assert ["'odd'" in record.message for record in caplog.records] == [True]

@@ -5,7 +5,7 @@ import functools
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from inproc_llm.errors import InvalidRequestError
 from tests.chat import real_assets
@@ -153,3 +153,42 @@ def test_generate_parses_nothing_and_checks_ids():
         "Q",
         "",
     ]
+
+
+@pytest.mark.parametrize("skip", [True, False])
+@pytest.mark.parametrize("include", [True, False])
+def test_a_stop_string_may_name_a_special_token(skip, include):
+    chat, start = small_chat("smollm2"), "<|im_start|>"
+    options = {"skip_special_tokens": skip, "include_stop": include}
+    output = f"a{start}usher <|im_end|>b\n{start}user c"
+    for stop in (start, f"\n{start}user"):
+        pieces, matched = run(chat, chat.text_prompt(stop=stop, **options), output)
+        before = chat.tokenizer.decode(chat.ids(output.split(stop)[0]), skip_special_tokens=skip)
+        assert ("".join(pieces), matched) == (before + stop * include, stop)
+    pieces, matched = run(chat, chat.text_prompt(stop=f"{start}user", **options), f"a{start}us")
+    assert ("".join(pieces), matched) == ("aus" if skip else f"a{start}us", None)
+    end = chat.tokenizer.eos_token
+    assert chat.read(chat.text_prompt(stop=end, **options), "a").text == "a" + end * include
+
+
+def test_an_end_token_in_the_text_is_no_part_of_the_parsed_value():
+    chat = small_chat("smollm2")
+    prompt = chat.prompt(response_format=list[int], include_stop=True, skip_special_tokens=False)
+    text = chat.read(prompt, "[1]").text
+    assert (text, prompt.parse(text)) == ("[1]" + chat.tokenizer.eos_token, [1])
+
+
+@pytest.mark.parametrize("wrapping", ["$A", "<s> $A", "<s> $A </s>", "$A </s>"])
+def test_generate_adds_one_start_token_and_no_end_token(wrapping):
+    backend = Tokenizer.from_str(sentencepiece_chat().tokenizer.backend_tokenizer.to_str())
+    special = [(text, backend.token_to_id(text)) for text in ("<s>", "</s>")]
+    backend.post_processor = processors.TemplateProcessing(wrapping, special_tokens=special)
+    chat = Chat(real_assets.wrap(backend, None, bos_token="<s>", eos_token="</s>"))
+    start = chat.ids("<s>") * ("<s>" in wrapping)
+    assert chat.text_prompt("Hi</s>").token_ids == start + chat.ids("Hi</s>")
+    assert chat.text_prompt("<s>Hi").token_ids == chat.ids("<s>Hi")
+    for adds in (True, False):
+        expected = chat.tokenizer.encode("<s>Hi", add_special_tokens=adds)
+        assert chat.text_prompt("<s>Hi", add_special_tokens=adds).token_ids == expected
+    with pytest.raises(InvalidRequestError, match="needs text"):
+        chat.text_prompt([1], add_special_tokens=True)

@@ -10,7 +10,8 @@ import pytest
 from inproc_llm.errors import InvalidRequestError
 from tests.chat import real_assets
 from tests.chat.outputs import CALLS, FAMILIES
-from tests.chat.support import DIM, TOOLS, Chat, allows, call, small_tokenizer
+from tests.chat.render.test_histories import HISTORIES, lost_words
+from tests.chat.support import DIM, TOOLS, Chat, allows, call, function, small_chat, small_tokenizer
 
 FAMILY = FAMILIES["gptoss"]
 
@@ -157,7 +158,6 @@ def test_markers_that_the_answer_spells_out_are_text(chat, library):
         ("Hi", {"reasoning_effort": "hgh"}, "Did you mean 'high'"),
         ("Hi", {"chat_template_kwargs": {"other": "x"}}, "Unknown Harmony setting"),
         ([said("robot", "Hi")], {}, "Unknown role"),
-        ([said("user", "Hi"), said("tool", "5", tool_call_id="x")], {}, "matches no call"),
         ("Hi", {"continue_final_message": True}, "only an assistant's"),
         ("a" * 20_001, {}, "20,000 letters"),
         ("Hi", {"documents": [" " * 20_001]}, "20,000 letters"),
@@ -168,3 +168,36 @@ def test_markers_that_the_answer_spells_out_are_text(chat, library):
 def test_bad_requests(chat, messages, options, message):
     with pytest.raises(InvalidRequestError, match=message):
         chat.prompt(messages, **options)
+
+
+def test_a_trimmed_or_disordered_history_renders_whole(chat):
+    assert lost_words(chat, HISTORIES) == []
+
+
+def test_the_least_reasoning_efforts_are_low(chat):
+    for effort in ("none", "minimal"):
+        assert chat.rendered(reasoning_effort=effort) == chat.rendered(reasoning_effort="low")
+
+
+_PLACE = {"properties": {"street": {"type": "string"}, "floor": {"enum": [71, 72]}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [
+        ({**_PLACE, "type": ["object", "null"]}, ["street", "71 | 72", "null"]),
+        ({"type": ["string", "null"], "enum": ["red", None], "default": None}, ["red", "null"]),
+        ({"type": "integer", "enum": [71, 72], "default": 71}, ["71 | 72"]),
+        ({"const": "red"}, ["red"]),
+        ({"allOf": [{**_PLACE, "type": "object"}]}, ["street", "72"]),
+        ({"type": "array", "items": {**_PLACE, "type": "object"}}, ["street", "72"]),
+        ({"type": "array", "items": {"type": "string", "enum": ["red"]}}, ["red"]),
+        ({"type": "array", "prefixItems": [{"type": "boolean"}, _PLACE]}, ["boolean", "street"]),
+        ({"type": "object", "additionalProperties": _PLACE}, ["street"]),
+        ({"anyOf": [{"const": 71}, _PLACE, {"type": "null"}], "default": None}, ["71", "street"]),
+    ],
+)
+def test_the_model_is_shown_the_keys_and_values_that_it_is_held_to(chat, schema, words):
+    for each in (chat, small_chat("gptoss"), small_chat("gemma4_v10")):
+        text = each.rendered(tools=[function("ship", to=schema)]).split("ship", 1)[1]
+        assert [word for word in words if word not in text] == []

@@ -293,7 +293,9 @@ def nested(depth, width=1):
         ([user([{"type": "input_audio", "input_audio": {}}])], {}, "only text"),
         ([user([{"type": "image", "image": object()}])], {}, "images and audio"),
         ([{"role": "robot", "content": "Hi"}], {}, "Unknown role 'robot'"),
-        ([user("a"), assistant("", call("dim", "{oops"))], {}, "a JSON object"),
+        ([user(float("nan"))], {}, "content of a user message must be a string, not nan"),
+        ("Hi", {"add_special_tokens": True}, "is for `generate`"),
+        ("Hi", {"thinking": True, "reasoning_effort": "none"}, "differ"),
         ([user("a"), {"role": "assistant", "function_call": {}}], {}, "old function-calling"),
         ("\ud800", {}, "lone surrogate"),
         (HISTORY, {"continue_final_message": True}, "needs text to continue"),
@@ -351,8 +353,9 @@ def test_errors_that_depend_on_the_model():
     with pytest.raises(InvalidRequestError, match="Did you mean 'user'"):
         small_chat("smollm2").prompt([{"role": "usr", "content": "Hi"}])
     assert "WORD" in small_chat("llama3_1").rendered([{"role": "ipython", "content": "WORD"}])
-    with pytest.raises(InvalidRequestError, match="must alternate"):
-        small_chat("gemma3").prompt([user("a"), user("b")])
+    picky = "{{ raise_exception('One only') if messages[1:] else messages[0].content }}"
+    with pytest.raises(InvalidRequestError, match="One only"):
+        small_chat("gemma3").prompt([assistant("a"), user("b")], chat_template=picky)
     with pytest.raises(InvalidRequestError, match="Did you mean 'hermes'"):
         Chat(small_tokenizer("qwen3"), chat_format="hermez")
     with pytest.raises(InvalidRequestError, match="needs gpt-oss's tokenizer"):

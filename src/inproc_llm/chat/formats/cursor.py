@@ -21,6 +21,7 @@ Steps: TypeAlias = Generator[None, None, T]
 Sink: TypeAlias = Callable[[str], object]
 
 _SPACE = re.compile(r"\s*")
+_BLANKS = re.compile(r"[ \t\r\n]*")
 _OUTSIDE_STRINGS = re.compile(r"[\w\s,:.+-]*")
 _INSIDE_STRINGS = re.compile(r'[^"\\]*')
 
@@ -149,6 +150,29 @@ class Cursor:
             raise MalformedError
         yield from self.accept(*closers)
         return "".join(parts)
+
+    def raw_text(
+        self, closer: str, followers: tuple[str, ...], sink: Sink | None = None, padding: str = ""
+    ) -> Steps[str]:
+        """Take a string that has no escapes, and its closer with any `padding` before that.
+
+        A closer is part of the string unless one of `followers` comes next, after any blanks.
+        """
+        parts: list[str] = []
+        keep = _tee(parts, sink)
+        padded = ""
+        while True:
+            found = yield from self.until((padding + closer, closer), keep)
+            if found is None:
+                raise MalformedError
+            yield from self.accept(found)
+            blanks = yield from self.run(_BLANKS)
+            if (yield from self.sees(*followers)):
+                return "".join(parts)
+            # The blanks may end in the padding of the next closer.
+            again = blanks.endswith(padding) and (yield from self.sees(closer))
+            keep(padded + found + (blanks.removesuffix(padding) if again else blanks))
+            padded = padding if again else ""
 
     def json(self, sink: Sink | None = None) -> Steps[Any]:
         """Take a JSON object, array or string, and pass its text to `sink` as it comes."""

@@ -8,14 +8,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .. import limits
-from ..grammar.lark import Lark, UnenforceableError, either, quoted
-from ..grammar.schema_rules import Values
+from ..grammar.lark import ANY_TEXT, Lark, either, quoted
+from ..grammar.raw_text import RawText
+from ..grammar.schema_rules import JsonRules
+from ..grammar.strings import StringRule
 from ..schemas import Schema
 from .base import NAME, Call, CallSink, InlineCallSyntax
 from .cursor import Cursor, MalformedError, Sink, Steps, load_json
 
 _OPEN, _CLOSE, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _KEY = re.compile("[^:,{}<\ud800-\udfff]*")
+_BARE_KEY = r"/[^:,{}<\s]([^:,{}<]*[^:,{}<\s])?/"
+_AFTER_STRING = (",", "}", "]")
 _SCALAR = re.compile(r"[\w.+-]*")
 
 
@@ -35,8 +39,7 @@ class GemmaCalls(InlineCallSyntax):
 
     def rule(self, lark: Lark, tools: Mapping[str, Schema], *, parallel: bool) -> str:
         named = either(
-            f"{quoted(name)} {_ValueRules(Values(lark, schema)).arguments()}"
-            for name, schema in tools.items()
+            f"{quoted(name)} {_GemmaRules(lark, schema).whole()}" for name, schema in tools.items()
         )
         call = f"{lark.text(_OPEN, 'call:')} {named} {lark.text(_CLOSE)}"
         return lark.repeated(call, many=parallel)
@@ -56,8 +59,8 @@ def _read_value(cursor: Cursor, preview: Sink, depth: int) -> Steps[Any]:
         return value
     if opening == _QUOTE:
         preview('"')
-        text = yield from cursor.text_before(
-            _QUOTE, sink=lambda part: preview(json.dumps(part, ensure_ascii=False)[1:-1])
+        text = yield from cursor.raw_text(
+            _QUOTE, _AFTER_STRING, lambda part: preview(json.dumps(part, ensure_ascii=False)[1:-1])
         )
         preview('"')
         return text
@@ -102,7 +105,7 @@ def _written(value: Any) -> str:
 
 
 def _key(key: str) -> str:
-    return key if _KEY.fullmatch(key) and key == key.strip() else _QUOTE + key + _QUOTE
+    return key if key and _KEY.fullmatch(key) and key == key.strip() else _QUOTE + key + _QUOTE
 
 
 def _in_order(keys: list[str]) -> list[str]:
@@ -110,43 +113,39 @@ def _in_order(keys: list[str]) -> list[str]:
     return sorted(keys, key=str.lower)
 
 
-class _ValueRules:
-    """A rule for each part of one function's schema."""
+class _GemmaRules(JsonRules):
+    """The rules for one function's schema, in Gemma's spelling."""
 
-    def __init__(self, values: Values) -> None:
-        self._values = values
-        self._lark = values.lark
-        self._known: dict[str, str] = {}
+    def __init__(self, lark: Lark, schema: Schema) -> None:
+        super().__init__(lark, schema)
+        self.colon = '":"'
+        self._quote = lark.exact(_QUOTE)
 
-    def arguments(self) -> str:
-        return self._value(self._values.root)
+    def constants(self, values: list[Any]) -> str:
+        lark = self.lark
+        words = [json.dumps(value) for value in values if not isinstance(value, str)]
+        # Gemma's own template writes null the Python way.
+        words += ["None"] * ("null" in words)
+        choices = [lark.terminal(either(map(quoted, words)))] if words else []
+        if texts := [quoted(value) for value in values if isinstance(value, str)]:
+            choices.append(self._quoted(either(texts)))
+        return lark.rule(either(choices))
 
-    def _value(self, schema: Any) -> str:
-        # A schema that is met again, as a recursive one is, reuses its rule.
-        key = json.dumps(schema)
-        if key not in self._known:
-            name = self._known[key] = self._lark.reserve()
-            choices = [self._branch(branch) for branch in self._values.branches(schema)]
-            if not choices:
-                raise UnenforceableError("a parameter admits no value")
-            self._lark.define(name, either(choices))
-        return self._known[key]
+    def string(self, string: StringRule) -> str:
+        return f"{self._quote} {RawText(self.lark, _QUOTE, _AFTER_STRING).rule(string)}"
 
-    def _branch(self, schema: Schema) -> str:
-        if "const" in schema:
-            return self._lark.exact(_written(schema["const"]))
-        if schema["type"] == "string":
-            body = self._values.string(schema)
-            return f"{self._lark.text(_QUOTE)} {self._lark.text_until(_QUOTE, body)}"
-        if schema["type"] == "array":
-            items = self._values.items(schema, self._value(schema.get("items", True)), '","')
-            return f'"[" {items} "]"'
-        if schema["type"] == "object":
-            if any(_key(key) != key for key in schema.get("properties", {})):
-                raise UnenforceableError("this model's calls cannot hold keys with : , { } or <")
-            members = self._values.members(schema, self._member, '","', _in_order)
-            return f'"{{" {members} "}}"'
-        return self._values.json(schema)
+    def key(self, key: str) -> str:
+        bare = [quoted(key)] if _key(key) == key else []
+        return self.lark.rule(either([*bare, self._quoted(quoted(key))]))
 
-    def _member(self, key: str, schema: Any) -> str:
-        return f'{key} ":" {self._value(schema)}'
+    def other_key(self, condition: str | None, listed: list[str]) -> str:
+        body = f"({condition or ANY_TEXT})"
+        body += f" & ~{either(map(quoted, listed))}" if listed else ""
+        whole = f"{body} & ~({ANY_TEXT} {quoted(_QUOTE)} {ANY_TEXT})"
+        bare = self.lark.terminal(f"{body} & {_BARE_KEY}")
+        return self.lark.rule(either([bare, self._quoted(whole)]))
+
+    def _quoted(self, body: str) -> str:
+        if self.lark.token(_QUOTE) is None:
+            return f"{self._quote} {self.lark.terminal(f'({body}) {self._quote}')}"
+        return f"{self._quote} {self.lark.terminal(body)} {self._quote}"

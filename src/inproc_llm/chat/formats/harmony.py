@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..grammar.lark import SPACE, Lark, either, quoted
+from ..grammar.schema_rules import json_rule
 from ..schemas import Schema
 from .base import NAME, Call, CallSink, CallSyntax
 from .cursor import Cursor, Steps
@@ -84,7 +85,7 @@ class HarmonyCalls(CallSyntax):
 
     def rule(self, lark: Lark, tools: Mapping[str, Schema], *, parallel: bool) -> str:
         rest = f"{SPACE} {lark.text(CONSTRAIN, 'json', MESSAGE)}"
-        named = either(f"{quoted(name)} {rest} {lark.json(tools[name])}" for name in tools)
+        named = either(f"{quoted(name)} {rest} {json_rule(lark, tools[name])}" for name in tools)
         return f"{lark.text(CHANNEL, 'commentary to=functions.')} {named} {lark.text(CALL)}"
 
     def write(self, calls: Sequence[Call]) -> str:

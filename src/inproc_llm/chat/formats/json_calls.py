@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..grammar.lark import EMPTY, GAP, SPACE, Lark, either, quoted
+from ..grammar.schema_rules import json_rule
 from ..schemas import Schema
 from .base import Call, CallSink, InlineCallSyntax
 from .cursor import Cursor, MalformedError, Steps, load_json
@@ -138,7 +139,7 @@ def _read_call_object(cursor: Cursor, calls: CallSink, *, needs_arguments: bool)
 def _call_object_rule(lark: Lark, tools: Mapping[str, Schema], key: str, last: str = EMPTY) -> str:
     between = f'"," {SPACE} {quoted(json.dumps(key) + ":")} {SPACE}'
     named = (
-        f"{quoted(json.dumps(name, ensure_ascii=False))} {between} {lark.json(schema)}"
+        f"{quoted(json.dumps(name, ensure_ascii=False))} {between} {json_rule(lark, schema)}"
         for name, schema in tools.items()
     )
     return lark.rule(rf'"{{\"name\":" {SPACE} {either(named)} {last} "}}"')

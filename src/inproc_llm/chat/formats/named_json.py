@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..grammar.lark import GAP, Lark, either, quoted
+from ..grammar.schema_rules import json_rule
 from ..schemas import Schema
 from .base import NAME, Call, CallSink, InlineCallSyntax
 from .cursor import Cursor, Steps
@@ -56,7 +57,7 @@ class NamedJson(InlineCallSyntax):
 
     def rule(self, lark: Lark, tools: Mapping[str, Schema], *, parallel: bool) -> str:
         middle = ("/:[0-9]{1,5}/ " if self.numbered else "") + lark.text(*self.middle)
-        named = either(f"{quoted(name)} {middle} {lark.json(tools[name])}" for name in tools)
+        named = either(f"{quoted(name)} {middle} {json_rule(lark, tools[name])}" for name in tools)
         call = f"{lark.text(*self.head)} {named} {lark.text(*self.tail)}"
         listed = lark.repeated(call, many=parallel)
         if not self.section:

@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING
 
 from ...errors import InvalidRequestError
 from ...utils.once import Once
+from ..limits import MAX_PROPERTIES
 from ..tokenizer.encoder import Encoder
 from ..tokenizer.vocabulary import Vocabulary
 from .lark import UnenforceableError
-from .limits import check_size
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 _CACHED_GRAMMARS = 64
+# Ten times the defaults, which many tools, or a bounded string between tags, use up.
+_LEXER_FUEL, _STEP_FUEL = 10_000_000, 2_000_000
 
 
 class Grammar:
@@ -48,12 +50,6 @@ class Compiler:
         self.compile = lru_cache(_CACHED_GRAMMARS)(partial(_compile, self._tables))
         self.overshooting = cache(partial(_overshooting, encoder.vocabulary))
         self.mask = lru_cache(_CACHED_GRAMMARS)(partial(_mask, width))
-        self._fault = lru_cache(_CACHED_GRAMMARS)(partial(_find_fault, self._tables))
-
-    def check(self, source: str) -> None:
-        """Raise what `compile` would, at a fraction of its cost."""
-        if fault := self._fault(source):
-            raise UnenforceableError(fault)
 
     def any_tokens(self, text: bytes) -> list[int]:
         """Some ordinary tokens that spell `text`, even if it ends inside a character."""
@@ -61,23 +57,27 @@ class Compiler:
 
 
 def _compile(tables: Once[LLTokenizer], source: str) -> Grammar:
-    from llguidance import LLMatcher, LLParserLimits
+    from llguidance import LLMatcher
 
-    check_size(source)
-    limits = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(tables(), source, log_level=0, limits=limits)
+    matcher = LLMatcher(tables(), source, log_level=0, limits=_parser_limits())
     grammar = Grammar(matcher)
     if matcher.is_error():
         raise UnenforceableError(_reason(matcher.get_error()))
     return grammar
 
 
-def _find_fault(tables: Once[LLTokenizer], source: str) -> str:
-    from llguidance import LLMatcher
+def _parser_limits() -> LLParserLimits:
+    from llguidance import LLParserLimits
 
-    check_size(source)
-    failed, messages = LLMatcher.validate_grammar_with_warnings(source, tables())
-    return _reason(messages[0]) if failed else ""
+    # Any key of an object may come next, and each is an item of the parser's row.
+    row = 4 * MAX_PROPERTIES
+    return LLParserLimits(
+        max_items_in_row=row,
+        step_max_items=25 * row,
+        initial_lexer_fuel=_LEXER_FUEL,
+        step_lexer_fuel=_STEP_FUEL,
+        verbose_errors=False,
+    )
 
 
 def _mask_bytes(width: int) -> int:
@@ -127,6 +127,7 @@ def _reason(message: str) -> str:
     # Drop the position, which refers to the grammar that we wrapped around the user's. Shorten a
     # long message in the middle, since the cause is at its end.
     reason = re.sub(r"^at (1\(8\): |\d+\(\d+\): (?=failed to compile JSON))", "", reason)
+    reason = re.sub(r"\.? Enable '\w+' option.*", "", reason)
     return reason if len(reason) < 500 else f"{reason[:200]} ... {reason[-200:]}"
 
 

@@ -14,9 +14,11 @@ from typing import Any
 from ...errors import InvalidRequestError
 from ...utils import checks
 from .. import limits
-from ..schemas import Schema
-from .lark import UnenforceableError, either, json_value, quoted, regex
+from ..schemas import Schema, typed_schema
+from .lark import UnenforceableError, either, quoted, regex
 from .limits import check_size
+from .standard import standard
+from .validation import Validator
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +33,8 @@ _SHAPES = (
 class Constraint:
     """A constraint on the whole answer.
 
-    `source` is its Lark grammar, and `option` is the option that an error names if it is refused.
+    `source` is its Lark grammar or, for `response_format`, its schema as JSON text. `option` is the
+    option that an error names if it is refused.
     """
 
     option: str
@@ -51,7 +54,7 @@ def read_constraint(given: Mapping[str, Any]) -> Constraint | None:
     value = given[name]
     if name == "response_format":
         schema, load = _schema_and_loader(value)
-        source = f"start: {json_value(schema, fixed_layout=True)}"
+        source = json.dumps(schema, ensure_ascii=False)
         return Constraint(name, source, functools.partial(_parse, load))
     if name == "one_of":
         return Constraint(name, f"start: CHOICE\nCHOICE: {_choices(value)}")
@@ -66,14 +69,14 @@ def _is_plain_text(response_format: Any) -> bool:
 
 
 def _schema_and_loader(value: Any) -> tuple[Schema, Callable[[str], Any]]:
-    load: Callable[[str], Any] = json.loads
+    load: Callable[[str], Any] | None = None
     is_class = isinstance(value, type | UnionType) or hasattr(value, "__origin__")
     if is_class:
         import pydantic
 
         try:
             adapter = pydantic.TypeAdapter(value)
-            value, load = adapter.json_schema(), adapter.validate_json
+            value, load = typed_schema(adapter), adapter.validate_json
         except pydantic.PydanticUserError as error:
             raise InvalidRequestError(f"response_format has no JSON schema: {error}") from error
     if not isinstance(value, Mapping):
@@ -89,7 +92,16 @@ def _schema_and_loader(value: Any) -> tuple[Schema, Callable[[str], Any]]:
         schema = None
     if not isinstance(schema, dict):
         raise checks.invalid("response_format", _SHAPES, value)
-    return schema, load
+    try:
+        return schema, load or functools.partial(_load_valid, Validator(standard(schema)))
+    except UnenforceableError as error:
+        raise InvalidRequestError(f"response_format cannot be enforced: {error}") from None
+
+
+def _load_valid(validator: Validator, text: str) -> Any:
+    value = json.loads(text)
+    validator.check(value)
+    return value
 
 
 def _parse(load: Callable[[str], Any], text: str) -> Any:

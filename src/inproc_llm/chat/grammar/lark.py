@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable
 
 from ...errors import InvalidRequestError
-from ..schemas import Schema, closed
+from ..schemas import Schema
 from ..tokenizer.detokenizer import Markers
 
 EMPTY = '""'
@@ -35,12 +35,16 @@ def regex(pattern: str) -> str:
     return f"/{regex_to_lark(pattern, 'd')}/"
 
 
-def json_value(schema: Schema, *, fixed_layout: bool) -> str:
-    """A Lark expression for JSON that fits `schema`.
+def fault_of(grammar: str) -> str:
+    """Why llguidance refuses a grammar that names no token, or "" if it takes it."""
+    from llguidance import LLMatcher
 
-    With a fixed layout, keys and punctuation are forced tokens, which jump-forward drafts use.
-    """
-    space = " " if fixed_layout else " ?"
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    return messages[0] if failed else ""
+
+
+def json_value(schema: Schema, *, space: str = " ") -> str:
+    """A Lark expression that leaves `schema` to llguidance's own compiler."""
     layout = {
         "whitespace_flexible": False,
         "item_separator": "," + space,
@@ -48,14 +52,18 @@ def json_value(schema: Schema, *, fixed_layout: bool) -> str:
     }
     own = schema.get("x-guidance")
     options = {**layout, **own} if isinstance(own, dict) else layout
-    return "%json " + json.dumps({**closed(schema), "x-guidance": options}, ensure_ascii=False)
+    return "%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
 
 
 class Lark:
     """A grammar under construction. Methods return expressions to use in further rules."""
 
-    def __init__(self, markers: Markers) -> None:
+    def __init__(self, markers: Markers, text_tokens: frozenset[int] = frozenset()) -> None:
+        """`text_tokens` are added tokens that a string may hold, though no terminal can."""
         self.markers = markers
+        self.loose: set[str] = set()
+        """The keywords of schemas that the rules so far do not wholly enforce."""
+        self._text_tokens = text_tokens
         self._rules: dict[str, str] = {}
         self._names: dict[tuple[str, str, str], str] = {}
 
@@ -68,23 +76,27 @@ class Lark:
         written = (f"<[{part}]>" if isinstance(part, int) else quoted(part) for part in parts)
         return " ".join(written) or EMPTY
 
-    def json(self, schema: Schema) -> str:
-        return self.rule(json_value(schema, fixed_layout=False))
+    def token(self, literal: str) -> int | None:
+        """The id of a literal that is one marker token."""
+        return self.markers.id_of.get(self.markers.fold(literal))
+
+    def tokens_in_text(self, without: Iterable[str] = ()) -> str | None:
+        """Any one of the added tokens that a string may hold. None if there is none."""
+        ids = self._text_tokens.difference(map(self.token, without))
+        starts = sorted(id_ for id_ in ids if id_ - 1 not in ids)
+        ends = sorted(id_ for id_ in ids if id_ + 1 not in ids)
+        ranges = ",".join(f"{start}-{end}" for start, end in zip(starts, ends, strict=True))
+        return self.rule(f"<[{ranges}]>") if ids else None
 
     def repeated(self, item: str, *, many: bool, between: str = GAP) -> str:
         name = self.rule(item)
         return f"{name} ({between} {name})*" if many else name
 
-    def text_until(self, closer: str, body: str | None = None, last: str = "") -> str:
-        """Text up to and with `closer`. Given `body`, it is that terminal and then `last`."""
+    def text_until(self, closer: str) -> str:
+        """Any text up to and with the first `closer`."""
         if self.markers.fold(closer) != closer:
-            return (
-                f"{self.terminal(body or ANY_TEXT)} {self.exact((last if body else '') + closer)}"
-            )
-        if body is None:
-            return self._named("r", f"{ANY_TEXT} {quoted(closer)}", "[lazy]")
-        without = f"~({ANY_TEXT} {quoted(closer)} {ANY_TEXT})"
-        return self.terminal(f"(({body}) & {without}) {quoted(last + closer)}")
+            return f"{self.terminal(ANY_TEXT)} {self.exact(closer)}"
+        return self._named("r", f"{ANY_TEXT} {quoted(closer)}", "[lazy]")
 
     def reserve(self) -> str:
         """A name for a rule that is defined later, so that it can refer to itself."""
@@ -94,6 +106,14 @@ class Lark:
 
     def define(self, name: str, body: str) -> None:
         self._rules[name] = body
+
+    def parametric(self, choices: list[str], name: str | None = None) -> str:
+        """A rule with a parameter, which its choices know as `_`."""
+        name = name or self.reserve()
+        # llguidance writes out a rule that has one choice, and then loses its parameter.
+        never = ['"-" %if not(true)'] * (len(choices) == 1)
+        self._rules[f"{name}::_ "] = "\n  | ".join([*choices, *never])
+        return name
 
     def rule(self, body: str) -> str:
         return self._named("r", body)

@@ -49,6 +49,17 @@ def check_size(grammar: str) -> None:
     _refuse_past(limits.MAX_OPTIONAL_PARTS, most, "optional parts in one rule")
 
 
+def check_schema(schema: Any) -> None:
+    _check_names(schema)
+    _check_parts(schema)
+
+
+def check_depth(uses: Mapping[Any, Set[Any]]) -> None:
+    """Check the nesting of a schema's parts, given the parts that each one uses."""
+    depth = _deepest(uses, dict.fromkeys(uses, 1))
+    _refuse_past(limits.MAX_SCHEMA_DEPTH, depth, "levels of references")
+
+
 def _outline(grammar: str) -> Iterator[str]:
     """The grammar without schemas, comments and literals; a `?` stands for each optional part."""
     start = 0
@@ -60,8 +71,7 @@ def _outline(grammar: str) -> Iterator[str]:
                 schema, start = json.JSONDecoder().raw_decode(grammar, start)
             except (ValueError, RecursionError):
                 return  # llguidance will say what is wrong with it.
-            _check_names(schema)
-            _check_parts(schema)
+            check_schema(schema)
         elif text == '""':
             yield "?"
         elif text.startswith("/") and not text.startswith("//"):
@@ -109,8 +119,7 @@ def _check_parts(root: Any) -> None:
                 )
         uses[id(schema)] = {id(part) for part in inside if isinstance(part, dict)}
         waiting += inside
-    depth = _deepest(uses, dict.fromkeys(uses, 1))
-    _refuse_past(limits.MAX_SCHEMA_DEPTH, depth, "levels of references")
+    check_depth(uses)
 
 
 def _refuse_past(most: int, count: int, what: str) -> None:

@@ -60,8 +60,9 @@ class Reader:
             delta.text += self._cutter.release()
         if end_token is not None and self._sampling.include_stop and self._matched is None:
             special = end_token in self._vocabulary.special_ids
-            if not (special and self._sampling.skip_special_tokens):
-                delta.text += self._vocabulary.token_bytes(end_token).decode(errors="replace")
+            text = self._text_of(end_token)
+            if not (special and self._sampling.skip_special_tokens) or text in self._sampling.stop:
+                delta.text += text
         return _joined([delta])
 
     def _read(self, token: int) -> ParsedDelta:
@@ -72,7 +73,22 @@ class Reader:
                 text, self._drops_space = text.removeprefix(" "), False
             self.parser.push(text)
         self.reasoning_tokens += was_reasoning and self.parser.phase is Phase.REASONING
-        return self._collect()
+        delta = self._collect()
+        if self.detokenizer.skips(token):
+            delta.text += self._skip(token)
+        return delta
+
+    def _skip(self, token: int) -> str:
+        """A special token is left out of the text, but a stop string may name it."""
+        if self._cutter is None or self.parser.phase is Phase.REASONING or self.parser.in_call:
+            return ""
+        armed = self.tokens > self._sampling.min_tokens
+        text = self._cutter.feed_unseen(self._text_of(token), armed=armed)
+        self._matched = self._cutter.matched
+        return text
+
+    def _text_of(self, token: int) -> str:
+        return self._vocabulary.token_bytes(token).decode(errors="replace")
 
     def _collect(self) -> ParsedDelta:
         delta, self.parser.delta = self.parser.delta, ParsedDelta()

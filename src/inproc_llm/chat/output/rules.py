@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import json
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -11,17 +11,14 @@ from ...errors import InvalidRequestError
 from ..formats import harmony
 from ..grammar.compiler import Compiler, Grammar
 from ..grammar.constraints import Constraint
-from ..grammar.lark import Lark, UnenforceableError, either
-from ..schemas import Schema
+from ..grammar.lark import Lark, UnenforceableError
 from ..tools import ToolOffer
 from .guide import Rules
 from .parser import OutputLayout, Phase
-
-logger = logging.getLogger(__name__)
+from .sources import Sources
 
 RuleWriter = Callable[[Lark], str]
-_ANY_OBJECT: Schema = {"type": "object"}
-_MOST_REMEMBERED = 4096
+_CACHED_SOURCES = 64
 
 
 @dataclass(frozen=True)
@@ -44,13 +41,17 @@ class RuleMaker:
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
-        self._reported: set[int] = set()
+        self._sources = sources = Sources(compiler)
+        # Each row of a batch asks for the same grammars, and writing one takes milliseconds.
+        self._answer_source = functools.lru_cache(_CACHED_SOURCES)(sources.answer)
+        self._calls_source = functools.lru_cache(_CACHED_SOURCES)(sources.calls)
 
     def answer(self, constraint: Constraint) -> Grammar:
+        option, validated = constraint.option, constraint.parse is not None
         try:
-            return self._compiler.compile(constraint.source)
+            return self._compiler.compile(self._answer_source(option, constraint.source, validated))
         except UnenforceableError as error:
-            raise InvalidRequestError(f"{constraint.option} cannot be enforced: {error}") from None
+            raise InvalidRequestError(f"{option} cannot be enforced: {error}") from None
 
     def rules(
         self, layout: OutputLayout, constraints: OutputConstraints, min_tokens: int
@@ -66,19 +67,24 @@ class RuleMaker:
                 "min_tokens cannot go with a constraint or a forced tool call, which decide where "
                 "the reply ends. Put the length into the constraint."
             )
-        calls = self._calls_writer(layout, tools) if tools.callable else constraints.whole
         answer = None
         if constraints.constraint is not None:
             answer = self.answer(constraints.constraint)
         answers = constraints.whole is None and not tools.forced
 
+        def calls(lead: str) -> tuple[Grammar, ...]:
+            if not tools.callable:
+                whole = constraints.whole
+                return (self._compile(layout, whole, lead),) if whole else ()
+            offer = json.dumps(tools.callable), tools.parallel, tools.forced
+            source = self._calls_source(format_.calls, layout.markers.texts, lead, *offer)
+            return (self._compiler.compile(source),)
+
         def alternatives(lead: str) -> tuple[Grammar, ...]:
             """The grammars for all but reasoning. `lead` is what Harmony writes before a header."""
-            writers = [calls] if calls else []
             if format_.channels and answers:
-                writers.append(harmony.final_header_rule)
-            own = (answer,) if answer and answers and not format_.channels else ()
-            return (*(self._compile(layout, writer, lead) for writer in writers), *own)
+                return (*calls(lead), self._compile(layout, harmony.final_header_rule, lead))
+            return (*calls(lead), *((answer,) if answer and answers else ()))
 
         lead = harmony.NEXT_MESSAGE if format_.channels else ""
         entering: dict[Phase, tuple[Grammar, ...]] = {}
@@ -102,7 +108,7 @@ class RuleMaker:
         spell = self._compiler.encoder.spell
         return Rules(
             entering,
-            optional_call=self._compile(layout, calls) if calls and not constraints.bind else None,
+            optional_call=calls("")[0] if tools.callable and not constraints.bind else None,
             parallel_calls=tools.parallel,
             banned_in_reasoning=banned,
             gap_tokens=frozenset(spell("\n") + spell("\n\n") if has_gap else ()),
@@ -113,57 +119,15 @@ class RuleMaker:
         )
 
     def _compile(self, layout: OutputLayout, writer: RuleWriter, lead: str = "") -> Grammar:
-        lark = Lark(layout.markers)
-        return self._compiler.compile(lark.source(f"{lark.exact(lead)} ({writer(lark)})"))
+        lark = self._sources.new_lark(layout.markers)
+        source = lark.source(f"{lark.exact(lead)} ({writer(lark)})")
+        self._sources.warn_of_loose("The structural tag", lark)
+        return self._compiler.compile(source)
 
     def _closing_tokens(self, layout: OutputLayout) -> tuple[int, ...]:
         close = layout.format.thinking.close if layout.format.thinking else ""
         token = layout.markers.id_of.get(layout.markers.fold(close))
         return (token,) if token is not None else tuple(self._compiler.encoder.spell(close))
-
-    def _calls_writer(self, layout: OutputLayout, tools: ToolOffer) -> RuleWriter:
-        def writer(schemas: dict[str, Schema]) -> RuleWriter:
-            # Check the schemas as JSON first: other syntaxes need schemas that llguidance accepts.
-            lark = Lark(layout.markers)
-            self._compiler.check(lark.source(either(map(lark.json, schemas.values()))))
-            return lambda lark: layout.format.calls.rule(lark, schemas, parallel=tools.parallel)
-
-        def fault(schemas: dict[str, Schema]) -> str:
-            try:
-                lark = Lark(layout.markers)
-                self._compiler.check(lark.source(writer(schemas)(lark)))
-            except (UnenforceableError, RecursionError) as error:
-                return str(error)
-            return ""
-
-        schemas = {name: _arguments_schema(schema) for name, schema in tools.callable.items()}
-        if fault(schemas):
-            for name, schema in schemas.items():
-                if reason := fault({name: schema}):
-                    self._report(name, schema, reason, forced=tools.forced)
-                    schemas[name] = _ANY_OBJECT
-            if reason := fault(schemas):
-                raise InvalidRequestError(
-                    f"The {len(schemas):,} tools are too much for a grammar: {reason}. Offer fewer."
-                )
-        return writer(schemas)
-
-    def _report(self, name: str, schema: Schema, reason: str, *, forced: bool) -> None:
-        problem = f"The parameters of the tool {name!r} cannot be enforced: {reason}."
-        if forced:
-            raise InvalidRequestError(f"{problem} Simplify them, or use tool_choice='auto'.")
-        key = hash((name, json.dumps(schema)))
-        if key not in self._reported and len(self._reported) < _MOST_REMEMBERED:
-            self._reported.add(key)
-            logger.warning("%s Its arguments may be any object.", problem)
-
-
-def _arguments_schema(parameters: Schema) -> Schema:
-    """A function that lists no parameters takes none."""
-    schema = {"type": "object", **parameters}
-    if schema.get("properties") == {} and not schema.get("required"):
-        schema.setdefault("additionalProperties", False)
-    return schema
 
 
 def _reasoning_opener(layout: OutputLayout) -> RuleWriter:

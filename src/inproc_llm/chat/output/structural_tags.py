@@ -10,6 +10,7 @@ from ...errors import InvalidRequestError
 from .. import limits
 from ..formats import harmony
 from ..grammar.lark import ANY_TEXT, Lark, either
+from ..grammar.schema_rules import json_rule
 
 # Kimi's tags open a section of calls and leave it to the model to close.
 _SECTIONS = {"<|tool_calls_section_begin|>": "<|tool_calls_section_end|>"}
@@ -63,7 +64,7 @@ def _content(lark: Lark, node: dict[str, Any]) -> str:
     if kind == "json_schema":
         if node.get("style", "json") != "json":
             raise _unsupported(f"the style {node['style']!r}")
-        return lark.json(_field(node, "json_schema", dict))
+        return json_rule(lark, _field(node, "json_schema", dict))
     if kind not in ("triggered_tags", "tags_with_separator"):
         raise _unsupported(f"the node type {kind!r}")
     separator = _field(node, "separator", str) if kind == "tags_with_separator" else ""

@@ -21,10 +21,11 @@ from ...utils.once import Once
 from .. import limits
 from ..formats import HARMONY, harmony
 from ..messages import ROLES
-from ..schemas import simplified
 from ..tokenizer.encoder import Encoder
 from ..tokenizer.vocabulary import Vocabulary
-from .request import ChatRequest, documents_text, with_option
+from .declarations import for_harmony
+from .history import result_text
+from .request import LEAST_EFFORTS, ChatRequest, documents_text, with_option
 
 _ORDINARY_TOKENS = 199_998
 _VOCABULARY_SHA256 = "446a9538cb6c348e3516120d7c08b09f57c36495e2acfffe59a5bf8b0cfb1a2d"
@@ -52,6 +53,7 @@ class HarmonyRenderer:
     """
 
     format = HARMONY
+    has_efforts = True
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
@@ -129,6 +131,7 @@ def _system(request: ChatRequest) -> Any:
         if not isinstance(value, str):
             raise checks.invalid(f"chat_template_kwargs[{name!r}]", "a string", value)
     if (effort := request.reasoning_effort) is not None:
+        effort = "low" if effort in LEAST_EFFORTS else effort
         variables = with_option(variables, "reasoning_effort", effort, "reasoning_effort")
     effort = variables.get("reasoning_effort", "medium")
     if effort not in _EFFORTS:
@@ -149,7 +152,7 @@ def _developer(instructions: list[str], tools: list[dict[str, Any]]) -> Iterator
         content = content.with_instructions("\n\n".join(instructions))
     described = []
     for function in (tool["function"] for tool in tools):
-        parameters = {"type": "object", **simplified(function["parameters"])}
+        parameters = {"type": "object", **for_harmony(function["parameters"], template=False)}
         shown = None if parameters.get("properties") == {} else parameters
         described.append(ToolDescription.new(function["name"], function["description"], shown))
     if described:
@@ -178,7 +181,9 @@ def _turns(messages: list[Message]) -> Iterator[Any]:
         elif role == "tool":
             name = names.get(message.get("tool_call_id", ""), message.get("name"))
             if name is None:
-                raise InvalidRequestError("A tool result matches no call: check its tool_call_id.")
+                # Its call was trimmed away, and Harmony's results are known by their function.
+                yield Turn.from_role_and_content(Role.USER, result_text(content))
+                continue
             result = Turn.from_author_and_content(
                 Author.new(Role.TOOL, f"functions.{name}"), content
             )

@@ -7,6 +7,7 @@ becomes a real token.
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -19,6 +20,9 @@ from ..formats.base import CallSyntax, ChatFormat
 from ..messages import ROLES
 from .template import Template
 
+# Stands for a turn that a template insists on. Some refuse an empty one.
+_FILLER = "..."
+
 
 def tool_prompt(tools: list[dict[str, Any]], syntax: CallSyntax) -> str:
     """Instructions for a model whose template has none."""
@@ -29,6 +33,11 @@ def tool_prompt(tools: list[dict[str, Any]], syntax: CallSyntax) -> str:
         f"To call a function, reply with only this:\n{example}\n\n"
         "You will then be given its result. Use the result to answer the user in plain words."
     )
+
+
+def result_text(content: str) -> str:
+    """A tool's result for a user's turn, where the template has no other place for it."""
+    return f"<tool_response>\n{content}\n</tool_response>"
 
 
 def add_to_system(messages: list[Message], text: str) -> list[Message]:
@@ -77,7 +86,7 @@ def _fit_calls(
         else:
             fitted.append(message)
         if results:
-            wrapped = (f"<tool_response>\n{r['content']}\n</tool_response>" for r in results)
+            wrapped = (result_text(result["content"]) for result in results)
             before = fitted.pop()["content"] if fitted and fitted[-1]["role"] == "user" else ""
             text = _joined(before, "\n".join(wrapped))
             fitted.append({"role": "user", "content": text, "holds_results": True})
@@ -140,6 +149,8 @@ def _rename_ids(messages: list[Message], format_name: str) -> None:
             count += 1
         if message.get("tool_call_id") in renamed:
             message["tool_call_id"] = renamed[message["tool_call_id"]]
+        elif message["role"] == "tool" and format_name.startswith("mistral"):
+            message["tool_call_id"] = _nine_characters(message.get("tool_call_id", ""))
 
 
 def _nine_characters(call_id: str) -> str:
@@ -157,16 +168,55 @@ def _fit_systems(messages: list[Message], template: Template) -> list[Message]:
         others = [messages[0], *(m for m in messages[1:] if m["role"] != "system")]
         messages = add_to_system(others, _joined(*later))
     users = [message for message in messages if message["role"] == "user"]
-    if messages[0]["role"] != "system" or not users:
+    shown = template.shows_system and (
+        messages[-1]["role"] == "user" or template.shows_system_whoever_is_last
+    )
+    if messages[0]["role"] != "system" or (shown and (users or template.shows_system_alone)):
         return messages
-    if not template.shows_system:
-        host = users[0]
-    elif messages[-1]["role"] != "user" and not template.shows_system_whoever_is_last:
-        host = users[-1]
-    else:
-        return messages
+    if not users:
+        return [{**messages[0], "role": "user"}, *messages[1:]]
+    host = users[-1] if template.shows_system else users[0]
     host["content"] = _joined(messages[0]["content"], host["content"])
     return messages[1:]
+
+
+def loses_part_beside_tools(messages: list[Message], template: Template) -> bool:
+    """Some templates write the tools into a user's turn, and assume that there is one."""
+    roles = [m["role"] for m in messages if m["role"] not in ("system", "developer")]
+    if "user" not in roles and not template.shows_tools_without_user:
+        return True
+    return roles[:1] != ["user"] and template.swallows_opening_answer
+
+
+def in_turns(messages: list[Message]) -> list[Message]:
+    """The conversation in the strictest order that a template asks for, with nothing left out.
+
+    The user speaks first, turns alternate, and the assistant speaks after its calls' results.
+    """
+    leading = list(itertools.takewhile(lambda m: m["role"] in ("system", "developer"), messages))
+    turns: list[Message] = []
+    for message in messages[len(leading) :]:
+        role = message["role"]
+        last: Message = turns[-1] if turns else {"role": None}
+        if role not in ("user", "assistant", "tool"):
+            role, message = "user", {"role": "user", "content": message["content"]}
+        if role == "assistant" and not message["content"] and "tool_calls" not in message:
+            continue
+        if role == last["role"] != "tool" and "tool_calls" not in last:
+            turns[-1] = last | message | {"content": _joined(last["content"], message["content"])}
+            continue
+        if role == "assistant" and not turns:
+            turns.append({"role": "user", "content": _FILLER})
+        elif role == "user" and (last["role"] == "tool" or "tool_calls" in last):
+            turns.append({"role": "assistant", "content": _FILLER})
+        turns.append(message)
+    if not turns:
+        return [*leading, {"role": "user", "content": _FILLER}]
+    first = turns[0]["content"]
+    if first.startswith("<tool_response>") and first.endswith("</tool_response>"):
+        # Qwen's templates take such a turn for a result, and then miss a question.
+        turns[0] = {**turns[0], "content": _joined(first, _FILLER)}
+    return [*leading, *turns]
 
 
 def _joined(*texts: str) -> str:

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import copy
 import logging
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ...errors import InvalidRequestError
+from ...results import Message
 from .. import limits
 from ..formats import PLAIN
 from ..formats.base import ChatFormat
-from ..schemas import simplified
 from ..tokenizer.encoder import Encoder, PromptEncoder
 from . import history
-from .request import ChatRequest, documents_text, with_option
+from .declarations import for_gemma, for_harmony
+from .request import LEAST_EFFORTS, ChatRequest, documents_text, with_option
 from .template import Template
 
 logger = logging.getLogger(__name__)
 
 _MOST_WARNINGS = 100
+# This keeps a template from trimming a prefill. No text of the caller's can hold it.
+_GUARD = "\udffe"
 
 
 class TemplateRenderer:
@@ -25,6 +31,7 @@ class TemplateRenderer:
 
     def __init__(self, encoder: Encoder, template: Template, format_: ChatFormat) -> None:
         self.format = format_
+        self.has_efforts = template.mentions("reasoning_effort")
         self._template = template
         thinking = (format_.thinking.open, format_.thinking.close) if format_.thinking else ()
         self._encoder = PromptEncoder(encoder, template.text, (*format_.calls.markers, *thinking))
@@ -49,12 +56,56 @@ class TemplateRenderer:
             else:
                 # SmolLM3 prints each with `str`, which would spell out the escapes.
                 variables[name] = tools if name == "tools" else escape([*map(str, request.tools)])
-        messages = history.fit(messages, template, self.format, self._warn)
-        text = template.render(messages, continues=request.continues, **variables)
-        if request.open_reasoning is not None:
-            text = self._opened(text) + escape(request.open_reasoning)
+        text = self._prompt_text(request, messages, variables)
         limits.check_length("The rendered prompt", text, limits.MAX_PROMPT_CHARACTERS)
         return self._encoder.encode(text)
+
+    def _prompt_text(
+        self, request: ChatRequest, messages: list[Message], variables: dict[str, Any]
+    ) -> str:
+        escape: Callable[[str], str] = self._encoder.escape
+        thinking = self.format.thinking
+        typed = request.typed_reasoning if not self.format.channels else None
+        if not request.continues:
+            text = self._rendered(messages, variables)
+            if request.open_reasoning is None:
+                return text
+            opened = self._opened(text)
+            if typed:
+                return opened.rstrip() + escape(typed)
+            return opened + escape(request.open_reasoning)
+        *earlier, last = messages
+        guarded = {**last, "content": _GUARD + last["content"] + _GUARD}
+        reasoning = last.get("reasoning_content", "")
+        text = self._rendered(copy.deepcopy([*earlier, guarded]), variables, continues=True)
+        text = text.replace(_GUARD, "")
+        if thinking is None or self.format.channels or not earlier or not (typed or reasoning):
+            return text
+        if typed is None and reasoning.strip() in text:
+            return text
+        # The template would drop the reasoning that the answer goes on from, or lay it out anew.
+        start = self._rendered(earlier, variables)
+        if start.rstrip().endswith(thinking.close):
+            return text
+        if typed is None:
+            return f"{self._opened(start)}{reasoning}{thinking.close}{last['content']}"
+        thought, close, answer = typed.partition(thinking.close)
+        return self._opened(start).rstrip() + escape(thought) + close + escape(answer)
+
+    def _rendered(
+        self, messages: list[Message], variables: dict[str, Any], *, continues: bool = False
+    ) -> str:
+        template = self._template
+        fitted = history.fit(messages, template, self.format, self._warn)
+        reordered = history.in_turns(fitted)
+        if "tools" in variables and history.loses_part_beside_tools(fitted, template):
+            fitted = reordered
+        try:
+            return template.render(fitted, continues=continues, **variables)
+        except InvalidRequestError:
+            if reordered == fitted:
+                raise
+        return template.render(reordered, continues=continues, **variables)
 
     def _variables(self, request: ChatRequest) -> dict[str, Any]:
         template, variables = self._template, request.variables
@@ -69,22 +120,26 @@ class TemplateRenderer:
             raise InvalidRequestError(
                 "thinking=True, but this model's template knows no reasoning. Leave it out."
             )
-        if request.reasoning_effort is None:
+        effort = request.reasoning_effort
+        if effort is None or (effort in LEAST_EFFORTS and not self.has_efforts):
             return variables
-        if not template.mentions("reasoning_effort"):
+        if not self.has_efforts:
             raise InvalidRequestError(
-                "This model's template takes no reasoning_effort. "
+                "This model's template takes no reasoning_effort but 'none' and 'minimal'. "
                 "Use thinking or max_thinking_tokens instead."
             )
-        effort = request.reasoning_effort
+        if effort in LEAST_EFFORTS:
+            nearest = (effort, "low", "none") if effort == "minimal" else (effort,)
+            effort = next(filter(template.names_effort, nearest), "low")
         return with_option(variables, "reasoning_effort", effort, "reasoning_effort")
 
     def _shown_tools(self, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
         if not self.format.channels and self.format.name != "gemma4":
             return tools
+        shown = partial(for_harmony, template=True) if self.format.channels else for_gemma
         functions = (tool["function"] for tool in tools)
         return [
-            {"type": "function", "function": {**f, "parameters": simplified(f["parameters"])}}
+            {"type": "function", "function": {**f, "parameters": shown(f["parameters"])}}
             for f in functions
         ]
 

@@ -12,7 +12,7 @@ from ...results import Message
 from ...utils import checks
 from .. import limits
 from ..formats.base import Thinking
-from ..messages import normalize, split_reasoning
+from ..messages import normalize, split_reasoning, without_missing
 
 # What the renderer sets itself, and the option to use instead.
 _RESERVED = {
@@ -21,6 +21,7 @@ _RESERVED = {
     "add_generation_prompt": "continue_final_message",
     **{name: name for name in ("tools", "documents", "continue_final_message", "chat_template")},
 }
+LEAST_EFFORTS = ("none", "minimal")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class ChatRequest:
     """The reply goes on with the last of `messages`."""
     open_reasoning: str | None
     """Reasoning that the reply goes on with. Its message is not among `messages`."""
+    typed_reasoning: str | None = None
+    """What the last message has after an opening marker that the caller wrote in its text."""
 
 
 def read_request(
@@ -44,9 +47,13 @@ def read_request(
     tools: list[dict[str, Any]],
     given: Mapping[str, Any],
     markers: Thinking | None,
+    *,
+    has_efforts: bool,
 ) -> ChatRequest:
+    """`has_efforts` says whether the model has levels of reasoning effort."""
     normal = normalize(messages)
     continues = checks.flag("continue_final_message", given.get("continue_final_message", False))
+    typed = _after_opening(normal[-1], markers) if continues else None
     closed = [split_reasoning(message, markers) for message in normal][-1]
     last, open_reasoning = normal[-1], None
     if continues and (last["role"] == "tool" or "tool_calls" in last):
@@ -61,16 +68,31 @@ def read_request(
         open_reasoning = normal.pop().get("reasoning_content")
     thinking = given.get("thinking")
     effort = given.get("reasoning_effort")
+    thinking = None if thinking is None else checks.flag("thinking", thinking)
+    effort = None if effort is None else limits.checked_text("reasoning_effort", effort, 100)
+    if effort == "none" or (effort == "minimal" and not has_efforts and thinking is None):
+        if thinking:
+            raise InvalidRequestError("thinking=True and reasoning_effort='none' differ: give one.")
+        thinking = False
     return ChatRequest(
         normal,
         tools,
         _documents(given.get("documents", ())),
         _variables(given.get("chat_template_kwargs", {})),
-        None if thinking is None else checks.flag("thinking", thinking),
-        None if effort is None else limits.checked_text("reasoning_effort", effort, 100),
+        thinking,
+        effort,
         continues,
         open_reasoning,
+        typed,
     )
+
+
+def _after_opening(message: Message, markers: Thinking | None) -> str | None:
+    if markers is None or message["role"] != "assistant" or "reasoning_content" in message:
+        return None
+    content: str = message["content"].lstrip()
+    opening = markers.open + markers.label
+    return content.removeprefix(opening) if content.startswith(opening) else None
 
 
 def with_option(variables: dict[str, Any], name: str, value: Any, option: str) -> dict[str, Any]:
@@ -94,7 +116,9 @@ def documents_text(documents: list[dict[str, Any]]) -> str:
 
 def _documents(value: Any) -> list[dict[str, Any]]:
     listed = checks.items("documents", value, limits.MAX_MESSAGES)
-    documents = limits.plain_copy("documents", listed, limits.MAX_PROMPT_CHARACTERS)
+    documents = limits.plain_copy(
+        "documents", list(map(without_missing, listed)), limits.MAX_PROMPT_CHARACTERS
+    )
     for document in documents:
         if not isinstance(document, str | dict):
             raise checks.invalid("Each document", "a string or a dict", document)

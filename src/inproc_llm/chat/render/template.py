@@ -84,7 +84,7 @@ class Template:
 
     @cached_property
     def tools_variable(self) -> str | None:
-        tools = [_FUNCTION if self.wants_bare_tools else _TOOL]
+        tools = [self._tool]
         return next((name for name in ("tools", "xml_tools") if self._lists(**{name: tools})), None)
 
     @cached_property
@@ -103,6 +103,25 @@ class Template:
         message = {"role": role, "content": "probe_role"}
         return named is not None and self._shows([_USER, _ANSWER, message])
 
+    def names_effort(self, effort: str) -> bool:
+        named = re.search(rf"""effort[^\n]{{0,80}}["']{effort}["']""", self.text)
+        return named is not None and bool(self._try([_USER], reasoning_effort=effort))
+
+    @cached_property
+    def swallows_opening_answer(self) -> bool:
+        """Whether, beside tools, the template takes the first turn for the user's."""
+        turn = _tool_turn(as_text=self.wants_argument_text, count=1)
+        rendered = self._try([*turn, _ANSWER, _USER], tools=[self._tool])
+        return bool(rendered) and "probe_argument0" not in rendered
+
+    @cached_property
+    def shows_tools_without_user(self) -> bool:
+        return "probe_tool" in self._try([_SYSTEM], tools=[self._tool])
+
+    @property
+    def _tool(self) -> dict[str, Any]:
+        return _FUNCTION if self.wants_bare_tools else _TOOL
+
     @cached_property
     def shows_names(self) -> bool:
         return "probe_name" in self._try([{**_USER, "name": "probe_name"}])
@@ -115,6 +134,10 @@ class Template:
     @cached_property
     def shows_system(self) -> bool:
         return self._shows([_SYSTEM, _USER])
+
+    @cached_property
+    def shows_system_alone(self) -> bool:
+        return self._shows([_SYSTEM])
 
     @cached_property
     def shows_later_systems(self) -> bool:

@@ -20,6 +20,7 @@ class Markers:
 
     def __init__(self, vocabulary: Vocabulary, texts: Iterable[str] = ()) -> None:
         ids = {text: id_ for text in texts if (id_ := vocabulary.marker_id(text)) is not None}
+        self.texts = tuple(ids)
         self._chars = {text: chr(0xD800 + place) for place, text in enumerate(ids)}
         self._texts = {ord(char): text for text, char in self._chars.items()}
         longest_first = sorted(ids, key=len, reverse=True)
@@ -67,6 +68,9 @@ class Detokenizer:
         text, used = codecs.utf_8_decode(data, "replace", False)
         self.pending = data[used:]
         return text
+
+    def skips(self, token_id: int) -> bool:
+        return token_id in self._skipped and token_id not in self._char_of
 
     def flush(self) -> str:
         pending, self.pending = self.pending, b""

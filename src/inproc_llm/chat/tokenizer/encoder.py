@@ -38,6 +38,13 @@ class Encoder:
         """Text from the middle of an output, in ordinary tokens only."""
         return self._plain_encoder.spell(text, first=False)
 
+    def encode_prompt(self, text: str) -> list[int]:
+        """Text after one start token, if the tokenizer has one, and before no end token."""
+        bare, wrapped = self.encode("a"), self.encode("a", add_special_tokens=True)
+        places = (n for n in range(len(wrapped)) if wrapped[n : n + len(bare)] == bare)
+        start, ids = wrapped[: next(places, 0)], self.encode(text)
+        return ids if ids[:1] == start[:1] else start + ids
+
     def check_fits(self, text: str) -> None:
         """Refuse text far beyond the context early: tokenizing takes 500 bytes a character."""
         most = max(2 * self._context, limits.TOKENS_ALWAYS_READ)

@@ -14,6 +14,9 @@ class StringMatcher:
         self._initials = {string[0] for string in self._strings}
         self._longest = max(map(len, self._strings), default=0)
 
+    def mentions(self, text: str) -> bool:
+        return any(text in string for string in self._strings)
+
     def find(self, text: str, start: int = 0, seen: int = 0) -> tuple[int, str] | None:
         """The first match from `start` on that ends after `seen`; the shortest, of several."""
         first = None
@@ -42,6 +45,8 @@ class StopCutter:
         self._stops = stops
         self._include_stop = include_stop
         self._held = ""
+        self._unseen: list[tuple[int, int]] = []
+        """The spans of `_held` that count towards a stop string, and are otherwise left out."""
         self.matched: str | None = None
 
     def feed(self, new: str, *, armed: bool) -> str:
@@ -49,12 +54,23 @@ class StopCutter:
         text = self._held + new
         if armed and (found := self._stops.find(text, seen=len(self._held))):
             place, self.matched = found
-            self._held = ""
-            return text[:place] + (self.matched if self._include_stop else "")
-        place = self._stops.undecided_from(text)
-        self._held = text[place:]
-        return text[:place]
+            return self._pass(text[:place], place) + (self.matched if self._include_stop else "")
+        return self._pass(text, self._stops.undecided_from(text))
+
+    def feed_unseen(self, new: str, *, armed: bool) -> str:
+        """As `feed`, for a special token that shows only as a part of the stop string."""
+        if not self._stops.mentions(new):
+            return ""
+        self._unseen.append((len(self._held), len(self._held) + len(new)))
+        return self.feed(new, armed=armed)
 
     def release(self) -> str:
-        held, self._held = self._held, ""
-        return held
+        return self._pass(self._held, len(self._held))
+
+    def _pass(self, text: str, end: int) -> str:
+        """Pass `text` on up to `end`, and hold the rest."""
+        passed, self._held = text[:end], text[end:]
+        for start, stop in reversed(self._unseen):
+            passed = passed[:start] + passed[stop:]
+        self._unseen = [(max(a - end, 0), b - end) for a, b in self._unseen if b > end]
+        return passed
