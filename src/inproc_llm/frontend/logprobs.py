@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ..engine.types import PackedLogprobs
-from ..results import Logprob
+from ..results import Logprob, text_of_token
 from ..utils.deferred import deferred
 
 TokenBytes = Callable[[int], bytes]
@@ -35,4 +35,4 @@ def _alternatives(packed: PackedLogprobs, start: int, token_bytes: TokenBytes) -
 
 
 def _logprob(token: int, value: float, top: list[Logprob], token_bytes: TokenBytes) -> Logprob:
-    return Logprob(token, token_bytes(token).decode(errors="replace"), value, top)
+    return Logprob(token, text_of_token(token_bytes(token)), value, top)
