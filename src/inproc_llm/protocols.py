@@ -17,6 +17,9 @@ class Guide(Protocol):
     def mask_writer(self) -> MaskWriter:
         """The same for all guides of one engine."""
 
+    def mask(self) -> bytes | None:
+        """The tokens that may come next, as `MaskWriter` lays them out. None allows them all."""
+
     def forced(self) -> Sequence[int]:
         """The tokens that are expected next because only one continuation is legal."""
 
