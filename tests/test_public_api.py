@@ -19,7 +19,7 @@ OPTIONS = """max_tokens max_completion_tokens min_tokens temperature top_p top_k
     presence_penalty frequency_penalty repetition_penalty logit_bias stop stop_token_ids ignore_eos
     skip_special_tokens include_stop timeout logprobs top_logprobs prompt_logprobs hidden_states
     logits_processors response_format regex grammar one_of allowed_token_ids bad_words
-    logprobs_mode"""
+    logprobs_mode add_special_tokens"""
 CHAT = f"""{OPTIONS} tools tool_choice parallel_tool_calls thinking reasoning_effort
     max_thinking_tokens documents chat_template chat_template_kwargs continue_final_message"""
 BATCH = "progress return_exceptions checkpoint"
@@ -42,7 +42,7 @@ CALLS = {
     "stats": ("", ""),
     "serve_grpc": (
         """port host='127.0.0.1' protocol='sglang' role=None served_name=None
-        requests_per_second=None credentials=None prefill_hosts=None""",
+        requests_per_second=None credentials=None prefill_hosts=None reasoning_parser=None""",
         "",
     ),
     "close": ("", ""),

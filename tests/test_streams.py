@@ -4,6 +4,7 @@ import pytest
 
 from inproc_llm import InvalidRequestError, LLMError
 from tests.conftest import assert_idle
+from tests.engine.support import lockstep
 from tests.tiny import END, scripted
 from tests.turnstile import Turnstile, started
 
@@ -97,9 +98,10 @@ def test_a_stream_whose_iterator_was_dropped_says_that_it_was_aborted(tiny_llm):
 
 def test_an_iterator_that_is_kept_or_never_used_loses_nothing(tiny_llm):
     stream = tiny_llm.sync.chat_stream("Hi", logits_processors=[scripted([*b"abcdef", END])])
-    iter(stream)
-    first, kept = next(stream), iter(stream)
-    assert first.text + next(kept).text + "".join(delta.text for delta in kept) == "abcdef"
+    with lockstep(tiny_llm):
+        iter(stream)
+        first, kept = next(stream), iter(stream)
+        assert first.text + next(kept).text + "".join(delta.text for delta in kept) == "abcdef"
     assert (list(stream), stream.reply.text) == ([], "abcdef")
 
 

@@ -60,19 +60,15 @@ class _BaseStream:
     def _start(self, prompt: Prompt) -> None:
         self._processor = self._runtime.submit(prompt, self._parsed, stream=True)
 
-    @contextlib.contextmanager
-    def _one_reader(self) -> Iterator[None]:
+    def _begin_reading(self) -> None:
         if self._reading:
             raise LLMError("Another task or thread is waiting for this stream. It has one reader.")
         self._reading = True
-        try:
-            yield
-        except BaseException:  # An interrupt's traceback keeps the loop's iterator alive.
-            if self._processor is not None:
-                self._abandon()
-            raise
-        finally:
-            self._reading = False
+
+    def _fail(self) -> None:
+        """Abort now, since an interrupt's traceback keeps the loop's iterator alive."""
+        if self._processor is not None:
+            self._abandon()
 
     def _take(self) -> Delta | None:
         """The next delta that has arrived, or None at the end of the stream."""
@@ -120,13 +116,19 @@ class Stream(_BaseStream):
         return _AsyncPass(self)
 
     async def __anext__(self) -> Delta:
-        with self._one_reader():
+        self._begin_reading()
+        try:
             if self._processor is None and not self._closed:
                 prompt = await self._runtime.encode_off_loop(self._parsed)
                 if not self._closed:
                     self._start(prompt)
             if self._processor is not None and not self._pending and not self._closed:
                 self._pending += await self._heartbeat.during(self._processor.deltas())
+        except BaseException:
+            self._fail()
+            raise
+        finally:
+            self._reading = False
         if (delta := self._take()) is None:
             raise StopAsyncIteration
         return delta
@@ -155,11 +157,17 @@ class SyncStream(_BaseStream):
         return _Pass(self)
 
     def __next__(self) -> Delta:
-        with self._one_reader():
+        self._begin_reading()
+        try:
             if self._processor is None and not self._closed:
                 self._start(self._runtime.encode(self._parsed))
             if self._processor is not None and not self._pending and not self._closed:
                 self._pending += self._processor.deltas_blocking()
+        except BaseException:
+            self._fail()
+            raise
+        finally:
+            self._reading = False
         if (delta := self._take()) is None:
             raise StopIteration
         return delta

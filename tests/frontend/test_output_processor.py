@@ -1,12 +1,15 @@
 """What the caller's side spares itself: deltas for a reader that lags, and unread logprobs."""
 
+import asyncio
 import copy
 import dataclasses
 import pickle
 import threading
 
 from inproc_llm import Logprob
+from inproc_llm.engine.output_queue import OutputQueue, SampleOutput, wake
 from inproc_llm.frontend import logprobs
+from inproc_llm.utils.deferred import build_many
 from tests.conftest import assert_idle
 from tests.tiny import random_prompt
 
@@ -31,7 +34,13 @@ def test_a_reader_that_lags_gets_what_has_piled_up_as_one_delta(tiny_llm):
 
 def test_logprobs_become_objects_only_as_far_as_they_are_read(tiny_llm, monkeypatch):
     made = []
-    monkeypatch.setattr(logprobs, "Logprob", lambda *fields: made.append(1) or Logprob(*fields))
+
+    def count_and_build(*arguments):
+        objects = build_many(*arguments)
+        made.extend(objects)
+        return objects
+
+    monkeypatch.setattr(logprobs, "build_many", count_and_build)
     reply = tiny_llm.sync.generate(
         random_prompt(9), **{**OPTIONS, "logprobs": 200}, prompt_logprobs=200
     )
@@ -58,3 +67,46 @@ def test_nobody_can_tell_that_logprobs_were_deferred(tiny_llm):
         assert reply.prompt_logprobs == unread().prompt_logprobs
     assert b"Vocabulary" not in pickle.dumps(unread())
     assert "top=[Logprob(" in repr(unread().logprobs[0])
+
+
+def test_logprobs_equal_those_made_by_hand_and_share_no_list(tiny_llm):
+    entries = tiny_llm.sync.generate([1, 2], **{**OPTIONS, "logprobs": 0}).logprobs
+    entries[0].top.append(entries[1])
+    for entry in entries[1:]:
+        assert entry == Logprob(entry.token_id, entry.token, entry.logprob)
+
+
+def test_among_many_streams_only_a_first_output_and_an_end_wake_a_reader_at_once():
+    async def main():
+        loop, held = asyncio.get_running_loop(), []
+        loop.call_later = lambda seconds, *call: held.append(call)
+        queues = [OutputQueue(None, lambda queue: None) for _ in range(40)]
+        samples = [SampleOutput(0, None) for _ in queues]
+
+        async def step(token):
+            for sample in samples:
+                sample.token_ids.append(token)
+            wake(queues)
+            for _ in range(4):
+                await asyncio.sleep(0)
+
+        async def waiting_readers():
+            readers = [asyncio.create_task(queue.receive()) for queue in queues]
+            await asyncio.sleep(0)
+            return readers
+
+        for queue, sample in zip(queues, samples, strict=True):
+            queue.add(sample)
+        readers = await waiting_readers()
+        await step(1)
+        assert all(reader.done() for reader in readers)
+        readers = await waiting_readers()
+        await step(2)
+        queues[0].end()
+        await step(3)
+        assert [reader.done() for reader in readers] == [True] + [False] * 39
+        for function, *arguments in held:
+            function(*arguments)
+        return [outputs[0].token_ids for outputs in await asyncio.gather(*readers)]
+
+    assert asyncio.run(main()) == [[2, 3]] * 40

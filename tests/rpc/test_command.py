@@ -91,6 +91,7 @@ def test_flags_reach_the_llm_and_its_server(monkeypatch, tmp_path):
         "served_name": None,
         "requests_per_second": 0.5,
         "prefill_hosts": ["a", "b:2"],
+        "reasoning_parser": None,
     }
 
 

@@ -97,6 +97,20 @@ def test_copying_is_much_faster_where_rows_are_cheap(machine, batch, least):
     assert speed_up(machine, list(texts(batch, 0.97))) > least
 
 
+def test_a_large_batch_is_only_sampled_until_drafts_begin_to_pay():
+    asked = []
+
+    class Counting(NgramProposer):
+        def propose(self, seqs, budget):
+            asked.append(len(seqs))
+            return super().propose(seqs, budget)
+
+    # Each output is fresh for 200 tokens, and then copies its prompt.
+    wholes = [whole[:600] + whole[:200] for whole in texts(64, 0)]
+    assert speed_up("gpu", wholes, Counting()) > 1.3
+    assert asked[:10] == [64] + [16] * 9 and 64 in asked[10:]
+
+
 def test_under_overlap_steps_are_waited_for_only_where_that_pays():
     assert speed_up("gpu", list(texts(4, 0.97)), overlaps=True) > 5
     steps = simulate("gpu", list(texts(4, 0.3)), overlaps=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import InvalidRequestError, unknown_name
 from ..options import SamplingParams
-from ..results import Message, text_of_token
+from ..results import Message
 from ..utils import checks
 from . import formats, limits
 from .formats.base import ChatFormat
@@ -66,7 +66,7 @@ class ChatProcessor:
         if chat_format not in names:
             raise unknown_name("chat_format", chat_format, names)
         self._vocabulary = vocabulary = Vocabulary(tokenizer, logits_width)
-        self.token_bytes = vocabulary.token_bytes
+        self.token_text = vocabulary.token_text
         self._encoder = Encoder(vocabulary, context)
         self._chat_format = chat_format
         new_renderer = functools.partial(_new_renderer, self._encoder, chat_format)
@@ -216,10 +216,6 @@ class ChatProcessor:
         """Text that follows other text, so with no start token."""
         self._encoder.check_fits(limits.checked_text("text", text, limits.MAX_PROMPT_CHARACTERS))
         return self._encoder.encode(text)
-
-    def token_text(self, token_id: int) -> str:
-        """One token as text: U+FFFD for part of a character, and "" if the tokenizer lacks it."""
-        return text_of_token(self._vocabulary.token_bytes(token_id))
 
     def _prompt(
         self,

@@ -6,10 +6,16 @@ import asyncio
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from .types import EngineOutput, FinishInfo, PackedLogprobs
+
+# A delta costs its reader far more than a token costs the engine, and both need the GIL. So when
+# many streams are open, their readers sleep on for a moment and then take several tokens at once.
+_MANY_STREAMS = 32
+_PAUSE_FOR_EACH_STREAM = 100e-6
+_LONGEST_PAUSE = 0.03
 
 
 @dataclass(slots=True, eq=False)
@@ -145,26 +151,37 @@ class OutputQueue:
         return [] if ended else None
 
 
-def wake(output_queues: Iterable[OutputQueue]) -> None:
+def wake(output_queues: Collection[OutputQueue]) -> None:
     """Wake the readers of `output_queues`, with one call for each event loop."""
     waiting: defaultdict[asyncio.AbstractEventLoop, dict[asyncio.Future[None], OutputQueue]]
     waiting = defaultdict(dict)
     for output_queue in output_queues:
         output_queue._has_news = True
         waiter = output_queue._waiter
-        if waiter is None or waiter is output_queue._woken:
+        if waiter is None or (waiter is output_queue._woken and not output_queue.ended):
             continue
         if isinstance(waiter, threading.Event):
             waiter.set()
         else:
             output_queue._woken = waiter
             waiting[waiter.get_loop()][waiter] = output_queue
+    count = len(output_queues)
+    pause = 0 if count < _MANY_STREAMS else min(count * _PAUSE_FOR_EACH_STREAM, _LONGEST_PAUSE)
     for loop, futures in waiting.items():
         try:
-            loop.call_soon_threadsafe(_resolve, futures)
+            loop.call_soon_threadsafe(_resolve_after, pause, futures)
         except RuntimeError:  # The loop was closed under its task, so nobody will read these.
             for output_queue in futures.values():
                 output_queue.abort()
+
+
+def _resolve_after(pause: float, futures: Mapping[asyncio.Future[None], OutputQueue]) -> None:
+    """A request's first output and its end never wait for the pause."""
+    if not pause:
+        _resolve(futures)
+        return
+    _resolve(future for future, queue in futures.items() if queue.ended or not queue._followed)
+    asyncio.get_running_loop().call_later(pause, _resolve, list(futures))
 
 
 def _resolve(futures: Iterable[asyncio.Future[None]]) -> None:

@@ -60,25 +60,33 @@ class Commit:
 
     def _commit_decodes(self, decodes: abc.Iterable[Sequence]) -> None:
         """This runs for nearly every token, so the common case makes no call of ours."""
-        logprobs, with_news, generated = self.output.logprobs, self.with_news, 0
+        with_news, due, generated = self.with_news, self.due, 0
+        rows = self.output.logprobs
         for row, (seq, token) in enumerate(zip(decodes, self.output.token_ids, strict=False)):
             if seq.ended:
                 continue
             tokens, output = seq.tokens, seq.output
+            length = len(tokens) + 1
             if (
-                len(tokens) + 1 >= seq.due_at
-                or token < 0
+                token < 0
                 or token in seq.stop_tokens
+                or length >= seq.max_length
                 or seq.stop_watcher
             ):
                 generated += self._append(seq, row)
                 self._notify(seq)
                 continue
-            if output.logprobs is not None:
-                output.logprobs.append_from(logprobs, row)
+            if (logprobs := output.logprobs) is not None:
+                if logprobs.width == 1:
+                    logprobs.token_ids.append(token)
+                    logprobs.logprobs.append(rows.logprobs[row * rows.width])
+                else:
+                    logprobs.append_from(rows, row)
             tokens.append(token)
             output.token_ids.append(token)
             generated += 1
+            if length >= seq.due_at:
+                due[seq] = None
             if seq.streams:
                 with_news.append(seq.group.output_queue)
         self.totals["generated_tokens"] += generated

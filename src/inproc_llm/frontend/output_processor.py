@@ -12,7 +12,7 @@ from ..errors import LLMError
 from ..options import SamplingParams
 from ..results import Choice, Delta, FinishReason, Logprob, Reply, Timing, ToolCall, Usage
 from ..utils.deferred import deferred
-from .logprobs import TokenBytes, to_objects
+from .logprobs import TokenText, to_objects
 
 
 class _Sample:
@@ -68,8 +68,8 @@ def _abort_if_alive(reference: weakref.ref[OutputQueue]) -> None:
         output_queue.abort()
 
 
-def _prompt_logprobs(packed: PackedLogprobs, token_bytes: TokenBytes) -> list[Logprob | None]:
-    return [None, *to_objects(packed, token_bytes)]
+def _prompt_logprobs(packed: PackedLogprobs, token_text: TokenText) -> list[Logprob | None]:
+    return [None, *to_objects(packed, token_text)]
 
 
 class OutputProcessor:
@@ -83,12 +83,12 @@ class OutputProcessor:
         output_queue: OutputQueue,
         prompt: Prompt,
         sampling: SamplingParams,
-        token_bytes: TokenBytes,
+        token_text: TokenText,
         model_name: str,
     ) -> None:
         self._output_queue = output_queue
         self._prompt = prompt
-        self._token_bytes = token_bytes
+        self._token_text = token_text
         self._model_name = model_name
         # The finalizer refers to the queue weakly. The queue holds the task that reads it, and a
         # task on a closed event loop never ends, so a strong reference would leak both.
@@ -148,7 +148,7 @@ class OutputProcessor:
             prompt_logprobs=(
                 None
                 if raw_prompt_logprobs is None
-                else deferred(partial(_prompt_logprobs, raw_prompt_logprobs, self._token_bytes))
+                else deferred(partial(_prompt_logprobs, raw_prompt_logprobs, self._token_text))
             ),
             messages=prompt.conversation(choices[0].message) if prompt.conversation else None,
         )
@@ -176,7 +176,7 @@ class OutputProcessor:
         return deltas
 
     def _logprobs(self, packed: PackedLogprobs | None) -> list[Logprob] | None:
-        return None if packed is None else deferred(partial(to_objects, packed, self._token_bytes))
+        return None if packed is None else deferred(partial(to_objects, packed, self._token_text))
 
     def _choice(self, sample: _Sample) -> Choice:
         reason, parse = sample.finish_reason, self._prompt.parse

@@ -177,7 +177,7 @@ class Runtime:
         )
         output_queue = self.engine.submit(request, paced=paced)
         return OutputProcessor(
-            output_queue, prompt, parsed.sampling, self.chat_processor.token_bytes, self.info.name
+            output_queue, prompt, parsed.sampling, self.chat_processor.token_text, self.info.name
         )
 
     def close(self) -> None:

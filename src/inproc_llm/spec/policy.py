@@ -30,6 +30,9 @@ _SMALL_GAIN = 1.15
 _STEPS_BETWEEN_CHECKS = 16
 # After a plan with no gain, drafting is skipped for the batch size divided by this many steps.
 _SAMPLES_FOR_A_STEP_OF_REST = 6
+# Looking is itself a cost. So once it has found nothing, about this many sequences stand for all.
+_SCOUTS = 16
+_LEAST_GAIN = 1.02
 
 
 class _Candidate(NamedTuple):
@@ -64,6 +67,7 @@ class Policy:
         self._steps_since_draft = 0
         self._steps_of_small_gain = 0
         self._resting_steps = 0
+        self._found_no_gain = False
         self._has_warned = False
 
     def plan(self, context: DraftContext) -> DraftPlan:
@@ -77,7 +81,7 @@ class Policy:
                 plan.wait = True
             else:
                 budget = DraftBudget(min(self._fixed_length, context.room), 0)
-                for candidate in self._candidates(context, budget):
+                for candidate in self._candidates(context, list(context.decoding), budget):
                     _add(plan, candidate, budget.longest)
         if self.speculator is not None and not plan.wait:
             limit = self.speculator.max_context
@@ -131,7 +135,9 @@ class Policy:
             plan.wait = probing or price < _CONFIDENT
             return
         least = min(price, _CONFIDENT) if probing else price
-        candidates = self._candidates(context, DraftBudget(min(_LONGEST, room), least))
+        stride = max(len(context.decoding) // _SCOUTS, 1) if self._found_no_gain else 1
+        seqs = list(context.decoding)[::stride]
+        candidates = self._candidates(context, seqs, DraftBudget(min(_LONGEST, room), least))
         # A draft's probabilities fall along it, so every prefix of this ranking is a set of drafts.
         ranked = sorted(
             (-prob, index)
@@ -152,7 +158,8 @@ class Policy:
             count = 0
         if probing:
             count = max(count, rows // 8 + 1)
-        if speed_up < 1.02:  # For a large batch, looking is itself a cost.
+        self._found_no_gain = 1 + (speed_up - 1) * stride < _LEAST_GAIN
+        if self._found_no_gain:
             self._resting_steps = len(context.decoding) // _SAMPLES_FOR_A_STEP_OF_REST
         for index, length in Counter(index for _, index in ranked[:count]).items():
             _add(plan, candidates[index], length)
@@ -185,8 +192,10 @@ class Policy:
             rates.append(tokens / cost)
         return rates.index(max(rates))
 
-    def _candidates(self, context: DraftContext, budget: DraftBudget) -> list[_Candidate]:
-        in_flight, seqs = context.in_flight, list(context.decoding)
+    def _candidates(
+        self, context: DraftContext, seqs: list[Sequence], budget: DraftBudget
+    ) -> list[_Candidate]:
+        in_flight = context.in_flight
         pending = {seq: in_flight.num_pending(seq) for seq in seqs} if in_flight else {}
         budget = budget._replace(longest=budget.longest + max(pending.values(), default=0))
         best: dict[Sequence, _Candidate] = {}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
@@ -40,3 +42,16 @@ def defers(name: str) -> Callable[[type[T]], type[T]]:
         return cls
 
     return decorate
+
+
+def build_many(cls: type[T], count: int, *columns: Iterable[Any]) -> list[T]:
+    """Instances of a dataclass with slots, from a column of values for each field.
+
+    It sets the slots directly, which is several times quicker than a frozen class's `__init__`.
+    """
+    objects = list(map(object.__new__, repeat(cls, count)))
+    for name, column in zip(vars(cls)["__slots__"], columns, strict=True):
+        field = vars(cls)[name]
+        setter = getattr(field, "fset", None) or field.__set__  # `defers` has wrapped some.
+        deque(map(setter, objects, column), maxlen=0)
+    return objects

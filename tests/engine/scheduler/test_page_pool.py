@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from inproc_llm.engine.scheduler.page_pool import PUBLIC_SALT, PagePool, hash_page
 
 
-def digests_of(text):
+def page_hashes_of(text):
     """A page for each letter."""
     chain = [PUBLIC_SALT]
     for letter in text.encode():
@@ -37,10 +37,10 @@ class Pool(RuleBasedStateMachine):
 
     @rule(
         text=st.lists(st.sampled_from("ab"), min_size=1, max_size=4).map("".join),
-        cache_full_page=st.booleans(),
+        caches_pages=st.booleans(),
     )
-    def acquire(self, text, cache_full_page):
-        page_hashes = digests_of(text)
+    def acquire(self, text, caches_pages):
+        page_hashes = page_hashes_of(text)
         hits = self.pool.lookup(page_hashes)
         assert [self.contents[page] for page in hits] == page_hashes[: len(hits)]
         self.pool.share(hits)
@@ -56,10 +56,10 @@ class Pool(RuleBasedStateMachine):
         assert len(taken | set(fresh)) == wanted
         for page, page_hash in zip(fresh, page_hashes[len(hits) :], strict=True):
             assert 1 <= page <= self.backed
-            self.contents[page] = page_hash if cache_full_page else None
-            if cache_full_page:
+            self.contents[page] = page_hash if caches_pages else None
+            if caches_pages:
                 self.pool.cache_full_page(page, page_hash)
-        assert not cache_full_page or len(self.pool.lookup(page_hashes)) == len(text)
+        assert not caches_pages or len(self.pool.lookup(page_hashes)) == len(text)
         self.holdings.append(hits + fresh)
 
     @precondition(lambda self: self.holdings)
@@ -97,12 +97,12 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_tail():
     pool = PagePool(4, 4, lambda wanted: wanted)
     for text in ("ab", "cd"):
         pages = pool.take(2)
-        for page, page_hash in zip(pages, digests_of(text), strict=True):
+        for page, page_hash in zip(pages, page_hashes_of(text), strict=True):
             pool.cache_full_page(page, page_hash)
         pool.release(pages)
-    used_again = pool.lookup(digests_of("ab"))
+    used_again = pool.lookup(page_hashes_of("ab"))
     pool.share(used_again)
     pool.release(used_again)
     for left in [(2, 1), (2, 0), (1, 0), (0, 0)]:
         pool.take(1)
-        assert tuple(len(pool.lookup(digests_of(text))) for text in ("ab", "cd")) == left
+        assert tuple(len(pool.lookup(page_hashes_of(text))) for text in ("ab", "cd")) == left

@@ -50,7 +50,7 @@ class Reader:
     def feed(self, token_ids: Sequence[int]) -> ParsedDelta:
         if self._is_in_final_answer():
             self.tokens += len(token_ids)
-            if text := "".join(map(self.detokenizer.add, token_ids)):
+            if text := self.detokenizer.add_all(token_ids):
                 self.parser.push(text)
             return _joined([self._collect()])
         deltas = []

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import filterfalse
 
 from .stop_strings import StringMatcher
 from .vocabulary import Vocabulary
@@ -64,10 +65,13 @@ class Detokenizer:
             return self.flush() + marker
         if token_id in self._skipped:
             return ""
-        data = self.pending + self._token_bytes(token_id)
-        text, used = codecs.utf_8_decode(data, "replace", False)
-        self.pending = data[used:]
-        return text
+        return self._decode(self._token_bytes(token_id))
+
+    def add_all(self, token_ids: Sequence[int]) -> str:
+        if not self._char_of.keys().isdisjoint(token_ids):
+            return "".join(map(self.add, token_ids))
+        kept = filterfalse(self._skipped.__contains__, token_ids)
+        return self._decode(b"".join(map(self._token_bytes, kept)))
 
     def skips(self, token_id: int) -> bool:
         return token_id in self._skipped and token_id not in self._char_of
@@ -75,3 +79,9 @@ class Detokenizer:
     def flush(self) -> str:
         pending, self.pending = self.pending, b""
         return pending.decode(errors="replace")
+
+    def _decode(self, data: bytes) -> str:
+        data = self.pending + data
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self.pending = data[used:]
+        return text

@@ -9,12 +9,14 @@ typedef struct {
     const int32_t *mask_rows;
 } EditLogits;
 
-INLINE float penalized(float logit, int32_t state, float bias, const SampleRow *settings, int may_stop) {
-    const int32_t count = state / ONE_COUNT;
-    if (count || state & IN_PROMPT)
-        logit = logit < 0 ? logit * settings->repetition_penalty : logit / settings->repetition_penalty;
-    if (count) bias -= settings->presence_penalty + settings->frequency_penalty * count;
-    return state & IS_STOP_TOKEN && !may_stop ? -INFINITY : logit + bias;
+INLINE Floats penalized(Floats logit, Ints state, Floats bias, const SampleRow *settings, int may_stop) {
+    const Ints count = state / ONE_COUNT;
+    const float repetition = settings->repetition_penalty;
+    const Floats repeated = choose(logit < 0, logit * repetition, logit / repetition);
+    const Floats frequency = settings->frequency_penalty * __builtin_convertvector(count, Floats);
+    logit = choose((count | (state & IN_PROMPT)) != 0, repeated, logit);
+    logit += choose(count != 0, bias - (settings->presence_penalty + frequency), bias);
+    return may_stop ? logit : choose((state & IS_STOP_TOKEN) != 0, splat(-INFINITY), logit);
 }
 
 /* Returns whether the row's slot and draft are in range. */
@@ -28,9 +30,11 @@ static int apply_penalties(const EditLogits *args, int64_t row) {
     if (!state || !biases || !within(0, settings->draft_index, MAX_DRAFT)) return 0;
     const int has_bias = settings->flags & HAS_BIAS;
     const int may_stop = settings->position >= settings->min_length || args->mask_rows[2 * row + 1];
-    for (int64_t n = 0; n < width; n++) {
-        if (counts[n]) out[n] = penalized(logits[n], counts[n], has_bias ? biases[n] : 0, settings, may_stop);
-        else if (has_bias) out[n] += biases[n];
+    for (int64_t n = 0; n < width; n += LANES) {
+        const Ints own = (Ints)load_upto((const float *)counts + n, width - n, 0);
+        const Floats logit = load_upto(logits + n, width - n, 0);
+        const Floats bias = has_bias ? load_upto(biases + n, width - n, 0) : splat(0);
+        store_upto(out + n, width - n, penalized(logit, own, bias, settings, may_stop));
     }
     /* The counts do not yet include the draft tokens before this row. */
     const int32_t *draft = state + DRAFT;
@@ -39,7 +43,8 @@ static int apply_penalties(const EditLogits *args, int64_t row) {
         if (!within(token, 1, width)) return 0;
         int32_t own = counts[token];
         for (int64_t other = 0; other <= n; other++) own += ONE_COUNT * (draft[other] == token);
-        out[token] = penalized(logits[token], own, has_bias ? biases[token] : 0, settings, may_stop);
+        const Floats bias = splat(has_bias ? biases[token] : 0);
+        out[token] = penalized(splat(logits[token]), (Ints){0} + own, bias, settings, may_stop)[0];
     }
     return 1;
 }
