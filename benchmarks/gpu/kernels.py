@@ -11,7 +11,8 @@ import torch
 
 from inproc_llm.engine.ops import Ops
 from inproc_llm.engine.ops.cuda import kernels
-from inproc_llm.engine.ops.cuda.self_test import disagreement, random_batch
+from inproc_llm.engine.ops.cuda.self_test import disagreement
+from inproc_llm.engine.ops.cuda.step_trials import random_batch
 from inproc_llm.engine.ops.cuda.stream import CudaCapturer
 from inproc_llm.engine.ops.types import AttentionParams
 

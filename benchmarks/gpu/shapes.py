@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from inproc_llm.engine.ops import quantization
-from inproc_llm.engine.ops.cuda.self_test import random_batch
-from inproc_llm.engine.ops.cuda.step_trials import sample_settings
+from inproc_llm.engine.ops.cuda.step_trials import random_batch, sample_settings
 from inproc_llm.engine.ops.reference.ops import Ops
 from inproc_llm.engine.ops.types import (
     AttentionParams,

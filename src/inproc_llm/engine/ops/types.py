@@ -52,6 +52,8 @@ class LinearWeight:
     format: QuantFormat = "dense"
     scales: Tensor | None = None
     """Of a quantised matrix, whose `data` holds the codes."""
+    arrivals: Tensor | None = None
+    """Zeroed int32 counters with which CUDA kernels split the inputs. Without them none does."""
 
 
 @dataclass(frozen=True)

@@ -10,39 +10,26 @@ import pytest
 import torch
 
 from inproc_llm.engine.memory import reserve
-from inproc_llm.engine.ops import quantization
 from inproc_llm.engine.ops.cuda import kernels
 from inproc_llm.engine.ops.cuda.kernels import paged_attention
 from inproc_llm.engine.ops.cuda.ops import CudaOps
-from inproc_llm.engine.ops.cuda.self_test import disagreement, random_batch
-from inproc_llm.engine.ops.cuda.step_trials import sample_settings
+from inproc_llm.engine.ops.cuda.self_test import disagreement
+from inproc_llm.engine.ops.cuda.step_trials import random_batch, sample_settings
 from inproc_llm.engine.ops.reference.ops import Ops
 from inproc_llm.engine.ops.request_table import FLAGS, NUM_LOGPROBS, PROCESSED_LOGPROBS
-from inproc_llm.engine.ops.types import AttentionParams, DeltaParams, Experts, LinearWeight, Norm
+from inproc_llm.engine.ops.types import AttentionParams, Norm
+from tests.engine.ops.cuda.interpreter import (
+    BF16,
+    CPU,
+    F16,
+    F32,
+    assert_agrees,
+    every_dtype,
+    normal,
+)
 from tests.engine.ops.step_calls import STEP_CALLS, assert_same_effects, step_trials
 
-CPU = torch.device("cpu")
-F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-# The interpreter rounds to bfloat16 by truncating.
-TOLERANCES = {F32: 1e-5, F16: 3e-3, BF16: 3e-2}
-every_dtype = pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
-
-
-@pytest.fixture(autouse=True)
-def seeded_and_poisoned():
-    """An output that a kernel does not write must not look right by chance."""
-    torch.manual_seed(0)
-    torch.use_deterministic_algorithms(True)  # Which fills `empty` tensors with NaN.
-
-
-def normal(*shape, dtype=F32):
-    return torch.randn(shape).to(dtype)
-
-
-def assert_agrees(name, *arguments):
-    dtype = arguments[0].dtype
-    reference = getattr(Ops(CPU, dtype), name)
-    assert disagreement(getattr(kernels, name), reference, arguments, TOLERANCES[dtype]) is None
+pytestmark = pytest.mark.usefixtures("seeded_and_poisoned")
 
 
 @every_dtype
@@ -169,84 +156,6 @@ def test_sampling_rows_that_are_not_finite(temperature):
     logits[0, 7], logits[1], logits[2, [9, 30]] = math.nan, -math.inf, math.inf
     settings = sample_settings([(temperature, 0.9, 0, 5)] * 3, CPU)
     assert kernels.sample(logits, settings).tolist() == [-1, -1, 9]
-
-
-def matrix(outputs, inputs, format, dtype, bias=True):
-    weights = normal(outputs, inputs) * torch.rand(outputs, 1) * 3 * inputs**-0.5
-    vector = normal(outputs, dtype=dtype) if bias else None
-    if format == "dense":
-        return LinearWeight(weights.to(dtype), vector, outputs, inputs)
-    codes, scales = quantization.quantize(weights, format)
-    return LinearWeight(codes.contiguous(), vector, outputs, inputs, format, scales)
-
-
-@every_dtype
-@pytest.mark.parametrize("rows", [1, 70])
-def test_int8_products(dtype, rows):
-    weights = matrix(70, 300, "int8", dtype, bias=rows == 1)
-    assert_agrees("linear", normal(rows, 300, dtype=dtype), weights)
-
-
-def test_every_mxfp4_code_is_unpacked_exactly():
-    codes = torch.arange(256, dtype=torch.uint8).view(8, 32)
-    scales = torch.randint(100, 140, (8, 2), dtype=torch.uint8)
-    found = kernels.linear(torch.eye(64), LinearWeight(codes, None, 8, 64, "mxfp4", scales))
-    assert found.T.equal(quantization.dequantize(codes, scales, "mxfp4"))
-
-
-def experts(format, dtype, hidden, width, **options):
-    bias, strides = "limit" in options, [size + -size % 32 for size in (2 * width, hidden)]
-    gate_up = matrix(5 * strides[0], hidden, format, dtype, bias)
-    down = matrix(5 * strides[1], width, format, dtype, bias)
-    return Experts(5, 3, gate_up=gate_up, down=down, **options)
-
-
-@pytest.mark.parametrize(
-    ("format", "dtype", "rows", "hidden", "width", "options"),
-    [
-        ("dense", F32, 3, 40, 20, {"renormalize": False}),
-        ("dense", F16, 100, 40, 20, {"renormalize": True}),
-        ("int8", BF16, 26, 40, 20, {"renormalize": True}),
-        ("mxfp4", F32, 2, 64, 32, {"renormalize": True, "limit": 1.0, "alpha": 1.7}),
-        ("mxfp4", BF16, 1, 96, 64, {"renormalize": True, "limit": 1.0, "alpha": 1.7}),
-    ],
-)
-def test_experts(format, dtype, rows, hidden, width, options):
-    logits = torch.randint(4, (rows, 5)).to(dtype)  # With ties.
-    logits[:, 2] += 2  # More than a tile's worth of rows for one expert.
-    mixture = experts(format, dtype, hidden, width, **options)
-    assert_agrees("fused_moe", normal(rows, hidden, dtype=dtype), logits, mixture)
-
-
-def test_a_row_of_nan_spoils_no_other_row():
-    x, logits = normal(3, 40), normal(3, 5)
-    x[1] = logits[1] = math.nan
-    logits[2, :4] = -math.inf
-    assert_agrees("fused_moe", x, logits, experts("dense", F32, 40, 20, renormalize=True))
-
-
-def recurrent_inputs(*shape, dtype):
-    """The second sequence is new, in a slot that holds NaN."""
-    batch = random_batch([(5, 1), (0, 2), (1, 17)], 22, CPU)
-    state = normal(5, *shape, dtype=dtype)
-    state[batch.state_indices[1]] = math.nan
-    return state, batch
-
-
-@every_dtype
-@pytest.mark.parametrize("taps", [2, 4])
-def test_causal_conv(dtype, taps):
-    x, weight = normal(22, 140, dtype=dtype), normal(taps, 140, dtype=dtype)
-    assert_agrees("causal_conv", x, weight, *recurrent_inputs(taps - 1, 140, dtype=dtype))
-
-
-@pytest.mark.parametrize(("dtype", "key_heads", "value_dim"), [(F32, 2, 8), (BF16, 1, 20)])
-def test_delta_rule(dtype, key_heads, value_dim):
-    count = key_heads**2
-    heads = DeltaParams(key_heads, count, 12, value_dim, normal(count) - 1, normal(count))
-    qkv = normal(22, 24 * key_heads + count * value_dim, dtype=dtype)
-    state, batch = recurrent_inputs(count, 12, value_dim, dtype=F32)
-    assert_agrees("delta_rule", qkv, normal(22, 2 * count, dtype=dtype), heads, state, batch)
 
 
 def wrong(gate_up):

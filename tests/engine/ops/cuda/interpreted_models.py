@@ -5,7 +5,7 @@ import torch
 
 from inproc_llm import LLM
 from inproc_llm.engine.loader import load
-from inproc_llm.engine.ops.cuda import kernels, self_test
+from inproc_llm.engine.ops.cuda import kernels, packed_trials, self_test
 from inproc_llm.engine.ops.cuda.kernels import paged_attention
 from inproc_llm.engine.ops.cuda.ops import CudaOps
 from inproc_llm.engine.ops.host_io import AsyncHostIO
@@ -40,7 +40,7 @@ def on_kernels(monkeypatch):
     # The interpreter takes milliseconds for each program, so a step gets few.
     monkeypatch.setattr(paged_attention, "_PROGRAMS_WANTED", 4)
     monkeypatch.setattr(self_test, "MOST_DECODE_ROWS", 47)
-    monkeypatch.setattr(self_test, "MOST_FLAT_ROWS", 2)
+    monkeypatch.setattr(packed_trials, "MOST_FLAT_ROWS", 2)
 
 
 def test_the_public_calls_match_transformers_and_the_reference(tmp_path, caplog):

@@ -14,13 +14,23 @@ from torch import Tensor
 from ...memory import is_out_of_memory
 from ..reference.ops import Ops
 from ..replay import Replayer
-from ..types import AttentionParams, DeltaParams, Experts, ForwardBatch, LinearWeight, Norm
+from ..types import (
+    AttentionParams,
+    DeltaParams,
+    Experts,
+    ForwardBatch,
+    LinearWeight,
+    Norm,
+    QuantFormat,
+)
 from . import kernels
 from .graphs import GraphReplayer
 from .self_test import disagreement, trials
 from .stream import CudaCapturer
 
 logger = logging.getLogger(__name__)
+
+_MOST_SPLIT_TILES = 1024
 
 
 class CudaOps(Ops):
@@ -33,6 +43,7 @@ class CudaOps(Ops):
         self.fallbacks: dict[str, str] = {}
         """The operations that run in plain torch after all, and why."""
         self._trusted: dict[Hashable, bool] = {}
+        self._arrivals = torch.zeros(_MOST_SPLIT_TILES, dtype=torch.int32, device=device)
 
     def probe(self) -> None:
         """Raise if Triton cannot run here at all: with no C compiler, say."""
@@ -41,6 +52,16 @@ class CudaOps(Ops):
 
     def new_replayer(self) -> Replayer:
         return GraphReplayer(CudaCapturer(self.device))
+
+    def new_matrix(self, outputs: int, inputs: int, bias: bool) -> LinearWeight:
+        matrix = super().new_matrix(outputs, inputs, bias)
+        return dataclasses.replace(matrix, arrivals=self._arrivals)
+
+    def new_quantized_matrix(
+        self, outputs: int, inputs: int, bias: bool, format: QuantFormat
+    ) -> LinearWeight:
+        matrix = super().new_quantized_matrix(outputs, inputs, bias, format)
+        return dataclasses.replace(matrix, arrivals=self._arrivals)
 
     def linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:
         if matrix.format == "dense":

@@ -6,7 +6,6 @@ each of its tilings.
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,45 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...limits import PAGE_SIZE, pages_for
 from ..types import (
     AttentionParams,
-    Experts,
     ForwardBatch,
-    LinearWeight,
 )
 from .kernels.paged_attention import MOST_DECODE_ROWS
-from .kernels.quant_matmul import MOST_FLAT_ROWS
-from .step_trials import StepTrials, Trials
+from .packed_trials import PackedTrials
+from .recurrent_trials import RecurrentTrials
+from .step_trials import Trials, random_batch
 
 # Of the largest expected value. float32's allows for a user who has turned TF32 on.
 _TOLERANCES = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-
-
-def random_batch(spans: Sequence[tuple[int, int]], rows: int, device: torch.device) -> ForwardBatch:
-    """Sequences of (earlier tokens, rows), padded to `rows`, on pages from 1 in a mixed order."""
-    counts = [pages_for(past + new) for past, new in spans]
-    pages = (torch.randperm(sum(counts), generator=torch.Generator(), device="cpu") + 1).tolist()
-    kv_indptr = list(itertools.accumulate(counts, initial=0))
-    positions, slot_mapping = [], []
-    for (past, new), first in zip(spans, kv_indptr, strict=False):
-        for at in range(past, past + new):
-            positions.append(at)
-            slot_mapping.append(pages[first + at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE)
-    padding = [0] * (rows - len(positions))
-    fields = (
-        [0] * rows,
-        positions + padding,
-        slot_mapping + padding,
-        [*itertools.accumulate((new for _, new in spans), initial=0), len(positions)],
-        [*map(sum, spans), 0],
-        [*range(len(spans), 0, -1), 0],
-        kv_indptr,
-        pages,
-    )
-    return ForwardBatch(
-        *(torch.tensor(field, dtype=torch.int32, device=device) for field in fields)
-    )
 
 
 def trials(name: str, arguments: Sequence[Any]) -> Trials:
@@ -89,19 +60,11 @@ def _outcome(operation: Callable[..., Any], arguments: Sequence[Any]) -> list[Te
     return [x for x in (*results, *own) if isinstance(x, Tensor)]
 
 
-class _Maker(StepTrials):
+class _Maker(PackedTrials, RecurrentTrials):
     """A method for each operation that has more to it than rows of numbers."""
 
     def rowwise(self, *arguments: Any) -> Trials:
         yield tuple(self.like(argument, 3) for argument in arguments)
-
-    def linear(self, x: Tensor, matrix: LinearWeight) -> Trials:
-        for rows in (3, MOST_FLAT_ROWS + 1):
-            yield self.like(x, rows), matrix
-
-    def fused_moe(self, x: Tensor, logits: Tensor, experts: Experts) -> Trials:
-        for rows in (1, experts.count * MOST_FLAT_ROWS // 2 // experts.top_k + 1):
-            yield self.like(x, rows), self.like(logits, rows), experts
 
     def rotate_and_cache(
         self,
@@ -131,13 +94,3 @@ class _Maker(StepTrials):
             pages = self.like(cache, len(batch.kv_indices) + 1)
             pages[0] = math.nan
             yield self.like(queries, rows), heads, pages, batch
-
-    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: ForwardBatch) -> Trials:
-        batch = random_batch([(9, 1), (0, 2), (4, 18)], 22, x.device)
-        yield self.like(x, 22), weight, self.like(state, 4), batch
-
-    def delta_rule(
-        self, qkv: Tensor, gates: Tensor, heads: Any, state: Tensor, _: ForwardBatch
-    ) -> Trials:
-        batch = random_batch([(9, 1), (0, 3)], 5, qkv.device)
-        yield self.like(qkv, 5), self.like(gates, 5), heads, self.like(state, 3), batch

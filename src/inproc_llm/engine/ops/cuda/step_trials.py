@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...limits import PAGE_SIZE
+from ...limits import PAGE_SIZE, pages_for
 from .. import request_table as rt
 from ..request_table import SampleRow
+from ..types import ForwardBatch
 
 Trials = Iterator[tuple[Any, ...]]
 
@@ -44,6 +45,32 @@ def sample_settings(filters: Sequence[Sequence[Any]], device: torch.device) -> T
         for n, (row, (high, low)) in enumerate(zip(filters, seeds, strict=False))
     )
     return pack_settings(rows, device)
+
+
+def random_batch(spans: Sequence[tuple[int, int]], rows: int, device: torch.device) -> ForwardBatch:
+    """Sequences of (earlier tokens, rows), padded to `rows`, on pages from 1 in a mixed order."""
+    counts = [pages_for(past + new) for past, new in spans]
+    pages = (torch.randperm(sum(counts), generator=torch.Generator(), device="cpu") + 1).tolist()
+    kv_indptr = list(itertools.accumulate(counts, initial=0))
+    positions, slot_mapping = [], []
+    for (past, new), first in zip(spans, kv_indptr, strict=False):
+        for at in range(past, past + new):
+            positions.append(at)
+            slot_mapping.append(pages[first + at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE)
+    padding = [0] * (rows - len(positions))
+    fields = (
+        [0] * rows,
+        positions + padding,
+        slot_mapping + padding,
+        [*itertools.accumulate((new for _, new in spans), initial=0), len(positions)],
+        [*map(sum, spans), 0],
+        [*range(len(spans), 0, -1), 0],
+        kv_indptr,
+        pages,
+    )
+    return ForwardBatch(
+        *(torch.tensor(field, dtype=torch.int32, device=device) for field in fields)
+    )
 
 
 class StepTrials:

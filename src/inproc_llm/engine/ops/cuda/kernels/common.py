@@ -12,6 +12,8 @@ OPTIONS = {"enable_fp_fusion": True}
 """For every launch. Left unsaid, it makes Triton 3.9 warn, and later versions turn it off."""
 MOST_REGISTERS = 255
 """For `maxnreg`. Untold, the assembler may spill a few to fit more programs on a multiprocessor."""
+MULTIPROCESSORS = 132
+"""Of the H100, on which the tilings were measured. The best number of programs varies little."""
 # The interpreter's products of bfloat16 tiles are silently wrong.
 _WIDEN_PRODUCTS = tl.constexpr(triton.knobs.runtime.interpret)
 
