@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from inproc_llm.engine.core import EngineCore
 from inproc_llm.engine.loader.load import load_model
-from inproc_llm.engine.ops.cuda.graphs import Graph, GraphReplayer
+from inproc_llm.engine.ops.cuda.graphs import GraphReplayer
 from inproc_llm.engine.ops.host_io import AsyncHostIO
 from inproc_llm.engine.output_queue import OutputQueue
 from inproc_llm.engine.runner import kv_cache, model_runner
@@ -130,7 +130,7 @@ class PretendGpu(TorchDispatchMode):
         self.log.append("capture")
         tape = self.tape = []
         try:
-            results = run()
+            run()
         finally:
             self.tape = None
 
@@ -138,7 +138,7 @@ class PretendGpu(TorchDispatchMode):
             self.log.append("launch")
             self.give(lambda: [work() for work in tape])
 
-        return Graph(launch, results)
+        return launch
 
     def release(self):
         self.wait()

@@ -111,3 +111,40 @@ def test_the_draft_model_is_recorded_again_on_waking(make_llm, tiny_folder):
     llm.sync.wake()
     assert len(recordings) == 3
     assert llm.sync.generate(random_prompt(20), **LONG).usage.accepted_tokens == 32
+
+
+@pytest.mark.parametrize("draft_tokens", [None, 4])
+def test_a_draft_model_with_learned_positions_survives_its_context(
+    make_llm, tmp_path, draft_tokens
+):
+    save_tiny(tmp_path, "gpt2", max_position_embeddings=64, num_key_value_heads=6)
+    options = {"max_tokens": 20, "temperature": 1, "seed": 1, "ignore_eos": True}
+    prompts = [random_prompt(length) for length in (100, 55, 3)]
+    drafted = make_llm(speculate=DraftModel(tmp_path), draft_tokens=draft_tokens)
+    found, expected = (llm.sync.generate_batch(prompts, **options) for llm in (drafted, make_llm()))
+    assert [reply.token_ids for reply in found] == [reply.token_ids for reply in expected]
+
+
+def test_a_processor_with_state_sees_each_position_once_beside_a_budget(make_llm):
+    class Oracle:
+        known = ()
+
+        def propose(self, requests):
+            return [self.known[len(request.tokens) :] for request in requests]
+
+    def run(**drafting):
+        lengths = []
+
+        def by_calls(output_ids, logits):
+            lengths.append(len(output_ids))
+            logits[97 + len(lengths) % 20] += 9
+            return logits
+
+        llm = make_llm(chat_template="{{ messages[-1].content }}{# <think> </think> #}", **drafting)
+        options = {"max_tokens": 30, "max_thinking_tokens": 4, "logits_processors": [by_calls]}
+        reply = llm.sync.chat("hi<think>", **options)
+        assert lengths == list(range(30))
+        return reply.prompt_token_ids + reply.token_ids
+
+    Oracle.known = run(speculate=None)
+    assert run(speculate=Oracle(), draft_tokens=6) == Oracle.known

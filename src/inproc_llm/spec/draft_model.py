@@ -7,6 +7,7 @@ of their own. In return it has to run every token that the target runs.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from ..engine.loader.load import LoadedModel, load_model
 from ..engine.models.base import Model, is_hybrid
+from ..engine.models.decoder import Decoder
 from ..engine.ops.replay import Replayer, Stage
 from ..engine.runner.speculator import SpeculatorContext
 from ..errors import InvalidRequestError
@@ -47,7 +49,7 @@ class DraftModelSpeculator:
         self.max_draft_tokens = settings.draft_tokens or _MAX_DRAFT_TOKENS
 
     def build(self, context: SpeculatorContext) -> _Stages:
-        return _Stages(self.model, context)
+        return _Stages(self.model, self.max_context, context)
 
 
 class _Stages:
@@ -57,7 +59,7 @@ class _Stages:
     accepted, its last token has not yet been run.
     """
 
-    def __init__(self, model: Model, context: SpeculatorContext) -> None:
+    def __init__(self, model: Model, max_context: int, context: SpeculatorContext) -> None:
         ops, seqs = model.ops, context.limits.max_num_seqs
         hidden = torch.zeros(
             2 * seqs, model.hidden_size, dtype=ops.activation_dtype, device=ops.device
@@ -65,8 +67,8 @@ class _Stages:
         ids = torch.zeros(seqs, 1, dtype=torch.int32, device=ops.device)
         logprobs = torch.zeros_like(ids, dtype=torch.float32)
         most = context.limits.max_num_batched_tokens
-        self._follow = Stage(partial(_forward, model, context, None), most)
-        self._forward = Stage(partial(_forward, model, context, hidden), 2 * seqs)
+        self._follow = Stage(partial(_forward, model, max_context, context, None), most)
+        self._forward = Stage(partial(_forward, model, max_context, context, hidden), 2 * seqs)
         self._sample = Stage(partial(_sample, model, context, hidden, ids, logprobs), seqs)
         self.all = (self._follow, self._forward, self._sample)
 
@@ -81,14 +83,16 @@ class _Stages:
 
 
 def _forward(
-    model: Model, context: SpeculatorContext, hidden: Tensor | None, rows: int
-) -> tuple[Tensor, ...]:
+    model: Model, max_context: int, context: SpeculatorContext, hidden: Tensor | None, rows: int
+) -> None:
     """A drafting pass into `hidden`; or without that, the step's own tokens."""
     batch = context.inputs.prepare(model.ops, rows, model.vocab_size, drafting=hidden is not None)
+    if not isinstance(model, Decoder):
+        # It also runs tokens past its context, for which a table of learned positions has no row.
+        batch = replace(batch, positions=batch.positions.clamp(max=max_context - 1))
     states = model.forward(batch, context.cache[-len(model.cache_specs) :])
     if hidden is not None:
         model.ops.copy(hidden[:rows], states)
-    return ()
 
 
 def _sample(
@@ -98,7 +102,7 @@ def _sample(
     ids: Tensor,
     logprobs: Tensor,
     rows: int,
-) -> tuple[Tensor, ...]:
+) -> None:
     """The noise is the target's own, so a close distribution mostly draws the same token."""
     ops, inputs, outputs = model.ops, context.inputs, context.outputs
     settings = inputs.settings[:rows]
@@ -109,7 +113,6 @@ def _sample(
     ops.append_drafts(
         tokens, logprobs[:rows], settings, inputs.table, *drafts, context.target_vocab_size
     )
-    return ()
 
 
 def _check_vocabularies(small: LoadedModel, target: LoadedModel) -> None:

@@ -123,6 +123,7 @@ def test_a_constraint_that_needs_a_bad_word_is_an_error(llm):
         ({"allowed_token_ids": [VOCAB]}, "out of range"),
         ({"bad_words": [""]}, "Each of bad_words"),
         ({"bad_words": [[1, 2]]}, "Each of bad_words"),
+        ({"bad_words": ["\ud800"]}, "Each of bad_words is not valid Unicode"),
         ({"logprobs": 0, "logprobs_mode": "sampled"}, "'raw' or 'processed'"),
         ({"logprobs_mode": "processed"}, "no effect without logprobs"),
     ],

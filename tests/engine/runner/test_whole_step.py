@@ -1,6 +1,7 @@
 """On the stand-in GPU, no option and no kind of draft ends overlap, or changes a token."""
 
 import dataclasses
+import weakref
 
 import pytest
 import torch
@@ -158,3 +159,13 @@ def test_state_that_outgrows_one_upload_is_sent_in_several(loaded, monkeypatch, 
     gpu = put_on_gpu(loaded.model, monkeypatch) if overlap else None
     rig = Rig(loaded.model, gpu, max_running=2)
     assert [tokens_of(outputs) for outputs in rig.run(requests)] == expected
+
+
+def test_sleep_frees_the_token_state_that_graphs_have_used(loaded, monkeypatch):
+    rig = new_rig(loaded, monkeypatch)
+    rig.run([(random_prompt(9), {"max_tokens": 4, "repetition_penalty": 1.1})])
+    token_state = weakref.ref(rig.core.runner.sampler._token_state)
+    with rig.gpu:
+        rig.core.pool.shrink()
+        rig.core.runner.release_memory()
+    assert token_state() is None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from .. import limits
 from ..tokenizer.encoder import Encoder
 
 
@@ -14,6 +15,7 @@ class BadWords:
     def __init__(self, words: Iterable[str], encoder: Encoder) -> None:
         last_tokens: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
         for word in words:
+            limits.checked_text("Each of bad_words", word, len(word))
             for text in {word, word.lstrip(" "), " " + word.lstrip(" ")} - {"", " "} or {word}:
                 # The two differ for a special token, and where a tokenizer pads a text's start.
                 for ids in (encoder.encode(text), encoder.spell(text)):

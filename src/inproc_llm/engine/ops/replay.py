@@ -6,18 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from torch import Tensor
-
 
 @dataclass(frozen=True, eq=False)
 class Stage:
     """A part of a step in which every operation has the same number of rows.
 
     `run(rows)` may depend on nothing but that number and the contents of tensors that never move,
-    and may not read a tensor on the host.
+    and may not read a tensor on the host. It leaves its results in such tensors too.
     """
 
-    run: Callable[[int], tuple[Tensor, ...]]
+    run: Callable[[int], None]
     max_rows: int
 
 
@@ -31,11 +29,8 @@ class Replayer(Protocol):
     def prepare(self, stage: Stage) -> None:
         """Make now the recordings that `run` would make on first need. Padding is staged."""
 
-    def run(self, stages: Sequence[tuple[Stage, int]]) -> tuple[Tensor, ...]:
-        """Run stages in order, each on its padded rows, and return the last one's results.
-
-        They may have further rows, and are valid until the next call.
-        """
+    def run(self, stages: Sequence[tuple[Stage, int]]) -> None:
+        """Run stages in order, each on its padded rows."""
 
     def clear(self) -> None:
         """Forget the recordings, because tensors have moved."""
@@ -52,9 +47,9 @@ class Eager:
     def prepare(self, stage: Stage) -> None:
         pass
 
-    def run(self, stages: Sequence[tuple[Stage, int]]) -> tuple[Tensor, ...]:
-        results = [stage.run(rows) for stage, rows in stages]
-        return results[-1]
+    def run(self, stages: Sequence[tuple[Stage, int]]) -> None:
+        for stage, rows in stages:
+            stage.run(rows)
 
     def clear(self) -> None:
         pass

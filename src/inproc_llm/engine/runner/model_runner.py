@@ -106,6 +106,7 @@ class ModelRunner:
         """With `graphs="load"`, make every recording now. Nothing may be in flight."""
         if not self._records_ahead or all(isinstance(own, Eager) for own in self.replayers):
             return
+        self.sampler.reserve_token_state()
         self.cache.grow_fully()  # Or else the first request would move it, and void them.
         self._upload_padding()
         with torch.no_grad():
@@ -217,7 +218,7 @@ def _forward(
     aux_buffers: Mapping[int, Tensor],
     rows: int,
     hidden_states: dict[int, Tensor] | None = None,
-) -> tuple[Tensor, ...]:
+) -> None:
     """The first stage. Outside a recording, it also fills in the layers of `hidden_states`."""
     ops = model.ops
     layers = {} if hidden_states is None else hidden_states
@@ -226,7 +227,6 @@ def _forward(
     ops.copy(hidden[:rows], model.forward(batch, cache[: len(model.cache_specs)], layers))
     for layer, buffer in aux_buffers.items():
         ops.copy(buffer[:rows], layers[layer])
-    return ()
 
 
 def _clear_all(replayers: Sequence[Replayer]) -> None:

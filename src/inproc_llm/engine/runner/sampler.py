@@ -68,7 +68,7 @@ class _Tensors:
         rows: int,
         hook: ScoreHook | None = None,
         logprobs: tuple[Tensor, Tensor] | None = None,
-    ) -> tuple[Tensor, ...]:
+    ) -> None:
         ops, inputs, outputs = self.model.ops, self.inputs, self.outputs
         settings, floors = inputs.settings[:rows], self.floors[:rows]
         logits = self.model.logits(ops.gather_rows(self.hidden, inputs.logits_indices[:rows]))
@@ -87,7 +87,6 @@ class _Tensors:
             ids, values = logprobs or (outputs.logprob_ids[:rows], outputs.logprobs[:rows])
             ops.logprobs(logits, tokens, settings, ids, values, scores, floors)
         ops.verify(tokens, inputs.schedule, inputs.table, token_state, outputs.token_ids[:rows])
-        return ()
 
     def start_sequences(self, token_state: Tensor) -> None:
         self.model.ops.fill_rows(self.edits["fills"], token_state)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from array import array
+from bisect import bisect_left
 from collections import Counter
 
 from ...options import SamplingParams
@@ -34,12 +35,17 @@ def initial_state(seq: NewSequence, vocab_size: int) -> tuple[array[int], array[
     fills = array("i", [row, 0])
     cells = cell_updates(row, array("i", words), array("i", words.values()))
     if edit_flags(sampling) & rt.HAS_BIAS:
-        bias, elsewhere = sampling.logit_bias, 0.0
-        if sampling.allowed_token_ids:
-            bias = {token: bias.get(token, 0.0) for token in sampling.allowed_token_ids}
-            elsewhere = -math.inf
-        fills.extend((row + 1, *_bits([elsewhere])))
-        cells += cell_updates(row + 1, array("i", bias), _bits(list(bias.values())))
+        bias, allowed = sampling.logit_bias, sampling.allowed_token_ids
+        tokens, values = array("i", bias), _bits(list(bias.values()))
+        if allowed:  # They are sorted, and may be most of the vocabulary.
+            tokens, values = array("i", allowed), array("i", [0]) * len(allowed)
+            for token, value in bias.items():
+                if (place := bisect_left(allowed, token)) < len(allowed) and allowed[
+                    place
+                ] == token:
+                    values[place] = _bits([value])[0]
+        fills.extend((row + 1, *_bits([-math.inf if allowed else 0.0])))
+        cells += cell_updates(row + 1, tokens, values)
     return fills, cells
 
 

@@ -232,7 +232,7 @@ def test_logprobs(ops, width, top):
 )
 def test_a_torch_operation_in_a_recording_is_an_error(ops, operation):
     x = torch.ones(4, 8)
-    stage = Stage(lambda rows: (operation(ops.silu_and_mul(x[:rows])),), 4)
+    stage = Stage(lambda rows: operation(ops.silu_and_mul(x[:rows])), 4)
     with pytest.raises(RuntimeError, match="while a step was being recorded"):
         ops.new_replayer().run([(stage, 2)])
     assert ops.silu_and_mul(x).shape == (4, 4)
@@ -240,20 +240,21 @@ def test_a_torch_operation_in_a_recording_is_an_error(ops, operation):
 
 def test_a_recording_replays_any_number_of_rows_without_its_python(ops):
     matrix = filled_matrix(ops, torch.randn(24, 12))
-    x, runs = torch.zeros(30, 12), []
+    x, out, runs = torch.zeros(30, 12), torch.zeros(30, 12), []
 
     def layers(rows):
         runs.append(rows)
         hidden = x[:rows]
         for _ in range(4):
             hidden = ops.silu_and_mul(ops.linear(hidden, matrix))
-        return (hidden,)
+        ops.copy(out[:rows], hidden)
+        return hidden
 
     stage, replayer = Stage(layers, 30), ops.new_replayer()
     for rows in (1, 30, 13):
         x.normal_(std=0.1)
-        (replayed,) = replayer.run([(stage, rows)])
-        assert replayed[:rows].equal(layers(rows)[0])
+        replayer.run([(stage, rows)])
+        assert out[:rows].clone().equal(layers(rows))
     assert runs == [30, 1, 30, 13]  # One recording, and the three direct calls.
 
 

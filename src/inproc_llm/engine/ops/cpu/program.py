@@ -52,7 +52,6 @@ class Recording:
     rows: int
     pool: ActivationPool
     calls: bytes = b""
-    results: tuple[Tensor, ...] = ()
     held: list[Tensor] = field(default_factory=list)
     """Tensors from outside the pool whose addresses are in `calls`."""
 
@@ -124,7 +123,7 @@ class CpuRuntime:
         self._recording = recording = Recording(stage.max_rows, pool)
         try:
             with _OnlyViews():
-                recording.results = stage.run(stage.max_rows)
+                stage.run(stage.max_rows)
         finally:
             self._recording = None
         return recording
@@ -154,12 +153,10 @@ class ProgramReplayer:
             self.attempts += 1
             self._recordings[stage] = self._runtime.record(stage, ActivationPool())
 
-    def run(self, stages: Sequence[tuple[Stage, int]]) -> tuple[Tensor, ...]:
+    def run(self, stages: Sequence[tuple[Stage, int]]) -> None:
         for stage, _ in stages:
             self.prepare(stage)
-        recordings = [(self._recordings[stage], rows) for stage, rows in stages]
-        self._runtime.replay(recordings)
-        return recordings[-1][0].results
+        self._runtime.replay([(self._recordings[stage], rows) for stage, rows in stages])
 
     def clear(self) -> None:
         self._recordings.clear()

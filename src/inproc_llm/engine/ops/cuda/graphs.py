@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...memory import is_out_of_memory
@@ -23,13 +23,12 @@ _HOST_READS = frozenset(
 )
 
 
-class Graph(NamedTuple):
-    launch: Callable[[], None]
-    results: tuple[Tensor, ...]
+Graph = Callable[[], None]
+"""Launches what was captured."""
 
 
 class Capturer(Protocol):
-    def capture(self, run: Callable[[], tuple[Tensor, ...]]) -> Graph:
+    def capture(self, run: Callable[[], None]) -> Graph:
         """Record the device work of `run` without doing it. Graphs share their scratch memory."""
 
     def release(self) -> None:
@@ -51,8 +50,9 @@ class GraphReplayer:
     def __init__(self, capturer: Capturer) -> None:
         self._capturer = capturer
         self._graphs: dict[tuple[Stage, int], Graph | None] = {}
-        self._known_legal: set[tuple[Stage, int]] = set()
-        self._given_up: set[Stage] = set()
+        # These outlive the graphs. They are weak, because a stage holds the tensors that it uses.
+        self._known_legal: WeakKeyDictionary[Stage, set[int]] = WeakKeyDictionary()
+        self._given_up: WeakSet[Stage] = WeakSet()
         self._failures = 0
         self.attempts = 0
         """How many runs have been followed by a capture, which takes far longer than a step."""
@@ -67,34 +67,31 @@ class GraphReplayer:
             if (stage, rows) not in self._graphs and stage not in self._given_up:
                 self._run_and_capture(stage, rows)
 
-    def run(self, stages: Sequence[tuple[Stage, int]]) -> tuple[Tensor, ...]:
-        results: tuple[Tensor, ...] = ()
+    def run(self, stages: Sequence[tuple[Stage, int]]) -> None:
         for key in stages:
             stage, rows = key
             if graph := self._graphs.get(key):
-                graph.launch()
-                results = graph.results
+                graph()
             elif key in self._graphs or stage in self._given_up:
-                results = stage.run(rows)
+                stage.run(rows)
             else:
-                results = self._run_and_capture(stage, rows)
-        return results
+                self._run_and_capture(stage, rows)
 
     def clear(self) -> None:
         if self._graphs:
             self._capturer.release()
             self._graphs.clear()
 
-    def _run_and_capture(self, stage: Stage, rows: int) -> tuple[Tensor, ...]:
-        if (stage, rows) in self._known_legal:
-            results = stage.run(rows)
+    def _run_and_capture(self, stage: Stage, rows: int) -> None:
+        if rows in self._known_legal.get(stage, ()):
+            stage.run(rows)
         else:
             with _HostReads() as reads:
-                results = stage.run(rows)
+                stage.run(rows)
             if reads.first is not None:
                 self._give_up(stage, f"it reads a tensor on the host, with `{reads.first}`")
-                return results
-            self._known_legal.add((stage, rows))
+                return
+            self._known_legal.setdefault(stage, set()).add(rows)
         self.attempts += 1
         try:
             self._graphs[stage, rows] = self._capturer.capture(lambda: stage.run(rows))
@@ -103,12 +100,11 @@ class GraphReplayer:
             if is_out_of_memory(error):
                 logger.info("There is no memory for a graph of %d rows: it runs without.", rows)
                 self._graphs[stage, rows] = None
-                return results
+                return
             self._failures += 1
             logger.debug("A capture failed.", exc_info=error)
             if self._failures >= _FAILURES_IN_A_ROW:
                 self._give_up(stage, f"the capture failed with {error!r}. {_WAYS_OUT}")
-        return results
 
     def _give_up(self, stage: Stage, reason: str) -> None:
         if not self._given_up:

@@ -76,13 +76,13 @@ class CudaCapturer:
         self._stream = torch.cuda.Stream(device, priority=-1)
         self._pool_owner: torch.cuda.CUDAGraph | None = None
 
-    def capture(self, run: Callable[[], tuple[Tensor, ...]]) -> Graph:
+    def capture(self, run: Callable[[], None]) -> Graph:
         graph, driver = torch.cuda.CUDAGraph(), self._driver
         pool = self._pool_owner.pool() if self._pool_owner else torch.cuda.graph_pool_handle()
         with _ONE_CAPTURE, torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             try:
                 graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-                results = run()
+                run()
             finally:
                 try:
                     graph.capture_end()
@@ -96,7 +96,7 @@ class CudaCapturer:
             if not driver.launch(handle):
                 graph.replay()
 
-        return Graph(launch, results)
+        return launch
 
     def release(self) -> None:
         torch.cuda.current_stream(self._device).synchronize()
