@@ -82,7 +82,7 @@ def measure(context: Context) -> Checks:
         if context.scale.on_card:
             capturer = CudaCapturer(torch.device("cuda", torch.cuda.current_device()))
             graph = capturer.capture(partial(_repeat, launch))
-            seconds = best_seconds(graph.launch, repeats=3) / _LAUNCHES
+            seconds = best_seconds(graph, repeats=3) / _LAUNCHES
         return {f"{title} (microseconds)": seconds * 1e6}
 
     for title, name, arguments in _each_call(context):
@@ -90,7 +90,6 @@ def measure(context: Context) -> Checks:
         torch.cuda.empty_cache()
 
 
-def _repeat(launch: Callable[[], object]) -> tuple[()]:
+def _repeat(launch: Callable[[], object]) -> None:
     for _ in range(_LAUNCHES):
         launch()
-    return ()
