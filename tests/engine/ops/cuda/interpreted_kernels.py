@@ -4,6 +4,7 @@ The interpreter must be chosen before Triton is imported, so `test_interpreted.p
 a process of its own.
 """
 
+import dataclasses
 import math
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 
 from inproc_llm.engine.memory import reserve
 from inproc_llm.engine.ops.cuda import kernels
-from inproc_llm.engine.ops.cuda.kernels import paged_attention
+from inproc_llm.engine.ops.cuda.kernels import matmul, paged_attention
 from inproc_llm.engine.ops.cuda.ops import CudaOps
 from inproc_llm.engine.ops.cuda.self_test import disagreement
 from inproc_llm.engine.ops.cuda.step_trials import random_batch, sample_settings
@@ -89,11 +90,19 @@ def test_attention_on_prompt_decode_and_draft_rows(monkeypatch, dtype, heads, sp
     assert_agrees("attention", *attention_inputs(heads, spans, 15, dtype))
 
 
-def test_attention_with_tall_tiles(monkeypatch):
+@pytest.mark.parametrize(
+    "heads",
+    [
+        AttentionParams(3, 1, 16, 0.3, window=80),
+        AttentionParams(4, 2, 16, 0.3),
+        AttentionParams(3, 1, 24, 0.3, soft_cap=2.0, sinks=torch.tensor([0.0, 3.0, -2.0])),
+    ],
+)
+def test_attention_with_tall_tiles(monkeypatch, heads):
     monkeypatch.setattr(paged_attention, "MOST_DECODE_ROWS", 100)
     monkeypatch.setattr(paged_attention, "_PROGRAMS_WANTED", 100)
-    heads = AttentionParams(3, 1, 16, 0.3, window=80)
-    assert_agrees("attention", *attention_inputs(heads, [(3, 1), (70, 75), (0, 22)], 128, F16))
+    spans = [(3, 1), (70, 75), (0, 22), (127, 1), (63, 2)]
+    assert_agrees("attention", *attention_inputs(heads, spans, 128, F16))
 
 
 def test_attention_with_the_most_splits():
@@ -117,6 +126,24 @@ def test_cache_offsets_past_32_bits():
     queries = kernels.rotate_and_cache(qkv, None, None, heads, cache, batch.slot_mapping)
     assert cache[page, 1, 0, 0].equal(qkv[0, 32:])
     assert kernels.attention(queries, heads, cache, batch).equal(qkv[:, 32:])
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "rows", "outputs", "inputs", "bias"),
+    [(F16, 1, 128, 256, False), (BF16, 16, 70, 1100, True), (F16, 5, 2, 7, True)],
+)
+def test_the_product_for_few_rows(monkeypatch, dtype, rows, outputs, inputs, bias, gated):
+    monkeypatch.setattr(matmul, "can_chain", lambda: True)
+    monkeypatch.setattr(matmul, "F", None)  # So that cuBLAS cannot stand in.
+    matrix = CudaOps(CPU, dtype).new_matrix(outputs, inputs, bias)
+    matrix.data.copy_(normal(outputs, inputs) * inputs**-0.5)
+    if bias:
+        matrix.bias.normal_()
+    x = normal(rows * 3 if gated else rows, inputs, dtype=dtype)
+    for own in (matrix, matrix, dataclasses.replace(matrix, arrivals=None)):
+        assert_agrees("gated_linear" if gated else "linear", x, own)
+    assert not matrix.arrivals.any()
 
 
 FILTERS = [

@@ -18,5 +18,4 @@ class GatedMlp:
         self.down = weights.matrix(ops, {f"{name}.down_proj": hidden}, size, model_config.mlp_bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        ops = self.ops
-        return ops.linear(ops.silu_and_mul(ops.linear(x, self.gate_up)), self.down)
+        return self.ops.linear(self.ops.gated_linear(x, self.gate_up), self.down)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Callable, Hashable
-from functools import partial
 from typing import Any
 
 import torch
@@ -34,7 +33,7 @@ _MOST_SPLIT_TILES = 1024
 
 
 class CudaOps(Ops):
-    """A kernel is tried on the first call of each shape, which the runner makes at load."""
+    """A kernel is tried in all its tilings on the first call of each shape, which comes at load."""
 
     name = "cuda"
 
@@ -43,6 +42,7 @@ class CudaOps(Ops):
         self.fallbacks: dict[str, str] = {}
         """The operations that run in plain torch after all, and why."""
         self._trusted: dict[Hashable, bool] = {}
+        self._reference = Ops(device, dtype)
         self._arrivals = torch.zeros(_MOST_SPLIT_TILES, dtype=torch.int32, device=device)
 
     def probe(self) -> None:
@@ -64,9 +64,10 @@ class CudaOps(Ops):
         return dataclasses.replace(matrix, arrivals=self._arrivals)
 
     def linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:
-        if matrix.format == "dense":
-            return super().linear(x, matrix)
         return self._run("linear", x, matrix)[0]
+
+    def gated_linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:
+        return self._run("gated_linear", x, matrix)[0]
 
     def add_rms_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         normed, total = self._run("add_rms_norm", x, residual, norm)
@@ -178,7 +179,7 @@ class CudaOps(Ops):
     def _run(self, name: str, *arguments: Any) -> tuple[Tensor, ...]:
         # Caches and states, which are written in place, are contiguous already.
         arguments = tuple(x.contiguous() if isinstance(x, Tensor) else x for x in arguments)
-        kernel, reference = getattr(kernels, name), partial(getattr(Ops, name), self)
+        kernel, reference = getattr(kernels, name), getattr(self._reference, name)
         key = (name, *map(_signature, arguments))
         with self._on_device():
             if key not in self._trusted:
@@ -200,6 +201,8 @@ class CudaOps(Ops):
             if is_out_of_memory(error):
                 raise
             fault = f"it raised {error!r}"
+        if fault is not None:
+            self._arrivals.zero_()  # A faulty kernel may have left a count behind.
         if fault is not None and name not in self.fallbacks:
             self.fallbacks[name], self.name = fault, Ops.name
             logger.warning(

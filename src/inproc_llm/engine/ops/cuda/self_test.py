@@ -6,6 +6,7 @@ each of its tilings.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,8 +17,10 @@ from torch import Tensor
 from ..types import (
     AttentionParams,
     ForwardBatch,
+    LinearWeight,
 )
-from .kernels.paged_attention import MOST_DECODE_ROWS
+from .kernels.paged_attention import MOST_DECODE_ROWS, split_count
+from .kernels.skinny_matmul import MOST_GATED_ROWS, MOST_ROWS
 from .packed_trials import PackedTrials
 from .recurrent_trials import RecurrentTrials
 from .step_trials import Trials, random_batch
@@ -66,6 +69,17 @@ class _Maker(PackedTrials, RecurrentTrials):
     def rowwise(self, *arguments: Any) -> Trials:
         yield tuple(self.like(argument, 3) for argument in arguments)
 
+    def linear(self, x: Tensor, matrix: LinearWeight) -> Trials:
+        if matrix.format == "dense":
+            yield self.like(x, 3), matrix
+        else:
+            yield from super().linear(x, matrix)
+
+    def gated_linear(self, x: Tensor, matrix: LinearWeight) -> Trials:
+        yield from self.linear(x, matrix)
+        for rows in (MOST_ROWS, 2 * MOST_ROWS, MOST_GATED_ROWS) if matrix.format == "dense" else ():
+            yield self.like(x, rows + 1), matrix
+
     def rotate_and_cache(
         self,
         qkv: Tensor,
@@ -88,8 +102,9 @@ class _Maker(PackedTrials, RecurrentTrials):
     def attention(
         self, queries: Tensor, heads: AttentionParams, cache: Tensor, batch: ForwardBatch
     ) -> Trials:
-        for rows, prompt in ((5, 1), (MOST_DECODE_ROWS + 1, 40)):
-            spans = [(150, 1), (0, prompt), (63, 2)]
+        unsplit = next(n for n in itertools.count(4) if split_count(n, heads.kv_heads) == 1)
+        for rows in (1, 4, unsplit, MOST_DECODE_ROWS + 1):
+            spans = [(150, 1), (0, min(rows - 3, 40)), (63, 2)] if rows > 1 else [(150, 1)]
             batch = random_batch(spans, rows, queries.device)
             pages = self.like(cache, len(batch.kv_indices) + 1)
             pages[0] = math.nan

@@ -76,6 +76,10 @@ class Ops:
             return F.linear(x, matrix.data, matrix.bias)
         return quantization.linear(x, matrix, 0, matrix.out_features)
 
+    def gated_linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:
+        """The first half of a gated MLP, which a back end may fuse."""
+        return self.silu_and_mul(self.linear(x, matrix))
+
     def add_rms_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual`, and that sum."""
         total = x if residual is None else x + residual

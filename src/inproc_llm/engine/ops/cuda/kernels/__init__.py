@@ -2,16 +2,17 @@
 
 No function reads a tensor on the host, and a launch depends on shapes alone, so all can be
 captured. A model's sizes are compile-time constants and row counts are not, so a new batch size
-compiles nothing. Offsets that can pass 2**31 are 64-bit.
+compiles nothing but one of a few tilings, all of which are tried at load. Offsets that can pass
+2**31 are 64-bit.
 
 Triton compiles a kernel's annotations, so only its constants have them.
 """
 
 from .delta import causal_conv, delta_rule
 from .logits import edit_logits, logprobs
+from .matmul import gated_linear, linear
 from .moe import fused_moe
 from .paged_attention import attention
-from .quant_matmul import linear
 from .request_table import append_drafts, fill_rows, prepare_inputs, scatter, verify
 from .rotary import rotate_and_cache
 from .rowwise import add_rms_norm, gated_rms_norm, sigmoid_gate, silu_and_mul
@@ -26,6 +27,7 @@ __all__ = [
     "edit_logits",
     "fill_rows",
     "fused_moe",
+    "gated_linear",
     "gated_rms_norm",
     "linear",
     "logprobs",

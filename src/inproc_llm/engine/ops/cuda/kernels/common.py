@@ -3,6 +3,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from ....limits import PAGE_SIZE
 
@@ -16,6 +17,14 @@ MULTIPROCESSORS = 132
 """Of the H100, on which the tilings were measured. The best number of programs varies little."""
 # The interpreter's products of bfloat16 tiles are silently wrong.
 _WIDEN_PRODUCTS = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+def is_data_centre_card() -> bool:
+    """Hopper or the large Blackwell. They multiply tiles from shared memory, and have 227 kB of it.
+
+    The consumer cards of compute capability 12 have neither, like those before 9.
+    """
+    return bool(cuda_capability_geq(9) and not cuda_capability_geq(12))
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...types import AttentionParams, Norm
+from .chain import chaining, wait_for_inputs
 from .common import MOST_REGISTERS, OPTIONS, PAGE, load_wide
 
 _HEADS_AT_ONCE = 8
@@ -32,6 +33,7 @@ def rotate_and_cache(
         BLOCK_HEADS=_HEADS_AT_ONCE,
         BLOCK_DIM=triton.next_power_of_2(heads.head_dim),
         maxnreg=MOST_REGISTERS,
+        **chaining(),
         **OPTIONS,
     )
     return queries
@@ -43,8 +45,9 @@ def _rotate_kernel(
     query_weight, QUERY_EPS: tl.constexpr, QUERY_OFFSET: tl.constexpr,
     key_weight, KEY_EPS: tl.constexpr, KEY_OFFSET: tl.constexpr,
     QUERY_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     dim = tl.arange(0, BLOCK_DIM)[None, :]

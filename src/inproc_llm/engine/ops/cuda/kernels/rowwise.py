@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...types import Norm
+from .chain import chaining, wait_for_inputs
 from .common import OPTIONS, load_wide, silu
 
 _COLUMNS = 1024
@@ -34,6 +35,7 @@ def _norm(
         *(x, residual, gate, norm.weight, out, total),
         *(width, norm.eps, norm.offset, block),
         num_warps=min(max(block // 256, 1), 16),
+        **chaining(),
         **OPTIONS,
     )
 
@@ -42,7 +44,9 @@ def _norm(
 def _norm_kernel(
     x, residual, gate, weight, out, total,
     WIDTH: tl.constexpr, EPS: tl.constexpr, OFFSET: tl.constexpr, BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(CHAINED)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     places = tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -61,12 +65,17 @@ def _norm_kernel(
 def silu_and_mul(gate_up: Tensor) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _activation_kernel[rows, triton.cdiv(width, _COLUMNS)](gate_up, out, width, _COLUMNS, **OPTIONS)
+    _activation_kernel[rows, triton.cdiv(width, _COLUMNS)](
+        gate_up, out, width, _COLUMNS, **chaining(), **OPTIONS
+    )
     return out
 
 
 @triton.jit
-def _activation_kernel(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _activation_kernel(
+    gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+):
+    wait_for_inputs(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -79,15 +88,17 @@ def sigmoid_gate(x: Tensor, gate: Tensor, addend: Tensor | None = None) -> Tenso
     rows, width = x.shape
     out = torch.empty_like(x)
     _gate_kernel[rows, triton.cdiv(width, _COLUMNS)](
-        x, gate, addend, out, width, gate.shape[1] == 1, _COLUMNS, **OPTIONS
+        x, gate, addend, out, width, gate.shape[1] == 1, _COLUMNS, **chaining(), **OPTIONS
     )
     return out
 
 
 @triton.jit
 def _gate_kernel(
-    x, gate, addend, out, WIDTH: tl.constexpr, ONE_GATE: tl.constexpr, BLOCK: tl.constexpr
-):
+    x, gate, addend, out,
+    WIDTH: tl.constexpr, ONE_GATE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    wait_for_inputs(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH

@@ -41,6 +41,6 @@ def sum_parts(slots, live, arrivals, splits, MOST_SPLITS: tl.constexpr):
     tl.store(arrivals, 0)
     total = tl.zeros(slots.shape, tl.float32)
     for split in tl.static_range(MOST_SPLITS):
-        mask = live & (split < splits)
+        mask = tl.where(live, splits, 0) > split
         total += tl.load(slots + split * slots.numel, mask=mask, other=0.0, cache_modifier=".cg")
     return total
