@@ -1,10 +1,11 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+DEVICE ?= cuda
 BIN := .venv/bin
 NATIVE := $(wildcard src/inproc_llm/engine/ops/cpu/native/*)
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: demo test test-slow lint format sanitize bench dist
+.PHONY: demo test test-slow test-gpu lint format sanitize bench dist
 
 demo: .venv/.built
 	$(BIN)/python examples/chat.py $(MODEL)
@@ -14,6 +15,11 @@ test: .venv/.built
 
 test-slow: .venv/.built
 	$(BIN)/pytest -m slow $(ARGS)
+
+# With the Python that has your CUDA build of torch. It installs and builds nothing.
+test-gpu:
+	PYTHONPATH=src $(PYTHON) -m pytest -m any_device --device $(DEVICE) $(ARGS) \
+		$$(grep -rl --include="test_*.py" mark.any_device tests)
 
 lint: .venv/.built
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Checks and measures all that needs a real GPU, offline, in under eight minutes.
+"""Checks and measures all that needs a real GPU, offline, in under fifteen minutes.
 
 It runs from a source tree with nothing installed or built. `docs/gpu.md` explains the report.
 """

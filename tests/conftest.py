@@ -13,6 +13,30 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where `make_llm` and `smol_llm` run models")
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig):
+    """`make test-gpu` runs the tests that are marked `any_device` with "cuda" here."""
+    return pytestconfig.getoption("device")
+
+
+@pytest.fixture(scope="session")
+def real_weights(device):
+    """On the CPU a missing hub is a failure. A machine with a card is often offline."""
+    from huggingface_hub import snapshot_download
+
+    from tests.tiny import SMOL
+
+    if device != "cpu":
+        try:
+            snapshot_download(SMOL, allow_patterns=["*.json", "*.safetensors"])
+        except OSError as error:
+            pytest.skip(f"needs {SMOL}, from the hub or its cache: {error}")
+
+
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -48,14 +72,19 @@ def tiny_oracle():
 
 
 @pytest.fixture
-def make_llm(tiny_folder):
+def make_llm(tiny_folder, device):
     """Makes `LLM`s, by default of the tiny model, and checks afterwards that they hold nothing."""
     from inproc_llm import LLM
 
     made = []
 
     def make(model=tiny_folder, **settings):
+        if "device_map" not in settings:
+            settings.setdefault("device", device)
         made.append(LLM(model, **settings))
+        # A kernel that falls back gives right answers too, and would go unnoticed.
+        if settings.get("device") == "cuda" and "backend" not in settings:
+            assert made[-1].stats().backend == "cuda"
         return made[-1]
 
     yield make
@@ -83,10 +112,10 @@ def tiny_llm(make_llm):
 
 
 @pytest.fixture(scope="session")
-def smol_llm():
+def smol_llm(device, real_weights):
     """The real SmolLM2-135M-Instruct in fp32, shared by all tests."""
     from inproc_llm import LLM
     from tests.tiny import SMOL
 
-    with LLM(SMOL, dtype="float32") as llm:
+    with LLM(SMOL, device=device, dtype="float32") as llm:
         yield llm

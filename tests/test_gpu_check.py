@@ -9,6 +9,7 @@ import sys
 import time
 
 import pytest
+from transformers import AutoConfig
 
 from benchmarks.gpu import processes, rows
 from benchmarks.gpu.part import run_checks
@@ -24,6 +25,8 @@ from benchmarks.gpu.plan import (
 )
 from benchmarks.gpu.summary import summarize
 from benchmarks.workloads import DECODE_ROW
+from inproc_llm.engine.models.config import read_model_config
+from tests.chat.support import DATA
 
 NOT_NEEDED = ("openai_harmony", "llguidance", "asyncio_throttle", "pydantic", "grpc")
 
@@ -55,6 +58,8 @@ def test_the_dry_run_from_a_bare_source_tree(pytestconfig, tmp_path):
         assert all(int(cells[str(part)][0]) > 0 for part in phase)
     for row in (rows.START_ROW, DECODE_ROW, "prefill (tokens/s)"):
         assert all(float(cell.replace(",", "")) > 0 for cell in cells[row])
+    for row in (rows.SECOND_BATCH_ROW, rows.prefill_row(8192), rows.decode_row(64, 512)):
+        assert float(cells[row][0].replace(",", "")) > 0
     for count in rows.BATCH_SIZES:
         assert float(cells[rows.option_row("a penalty", count)][0].replace(",", "")) > 0
 
@@ -99,10 +104,10 @@ def test_a_part_that_crashes_or_hangs_hides_no_other(tmp_path, monkeypatch):
 def test_the_summary_computes_shares_and_judges_targets():
     ours = {
         DECODE_ROW: 250,
-        "single (tokens/s)": 240,
+        rows.SAMPLED_ROW: 240,
         rows.READ_ROW: 8,
         rows.BATCH_ROW: 9000,
-        rows.START_ROW: 12,
+        rows.START_ROW: 9,
     }
     report = summarize(
         [
@@ -110,11 +115,29 @@ def test_the_summary_computes_shares_and_judges_targets():
             CheckResult(Part(OURS, 1, "Qwen3-4B"), "all", None, ours),
             CheckResult(Part(CONTINUOUS, 1, "Qwen3-4B"), "batch", None, {rows.CUT_BATCH_ROW: 3000}),
             CheckResult(Part("parity", 1, "Qwen3-4B"), "generate", "It broke.", {}),
+            CheckResult(
+                Part("large", 1, "Qwen3.5-9B"), "prefill", None, {rows.prefill_row(4096): 31e3}
+            ),
         ]
     )
     assert "at one request (%) | 80 |" in report
-    assert "| single (tokens/s) | at least 260 | 240 | MISSED |" in report
+    assert f"| {rows.SAMPLED_ROW} | at least 300 | 240 | MISSED |" in report
     assert "continuous batching | at least 2 | 3 | met |" in report
-    assert f"| {rows.START_ROW} | at most 15 | 12 | met |" in report
+    assert f"| {rows.START_ROW} | at most 10 | 9 | met |" in report
     assert f"| {rows.COLD_START_ROW} | at most 15 |  | not measured |" in report
+    assert f"| {rows.prefill_row(4096)} | at least 30,000 | 31,000 | met |" in report
     assert "FAILED parity Qwen3-4B: generate" in report
+
+
+@pytest.mark.parametrize("name", FULL.large_models)
+def test_the_large_models_have_their_published_configs(name):
+    path = DATA / "configs" / name / "config.json"
+    if not path.exists():
+        pytest.skip("needs the real models' configs")
+    published = json.loads(path.read_text())
+    ours, theirs = (
+        read_model_config(AutoConfig.for_model(**config))
+        for config in (FULL.large_models[name], published.get("text_config", published))
+    )
+    sizes = ("layers", "hidden_size", "query_heads", "kv_heads", "head_dim", "vocab_size")
+    assert [getattr(ours, size) for size in sizes] == [getattr(theirs, size) for size in sizes]

@@ -30,10 +30,10 @@ def _write(folder: Path, config: Qwen3Config, device: str) -> None:
         else:
             parameter.data.normal_(mean=1.5 if "q_norm" in name else 1, std=0.1)
     model.save_pretrained(folder)
-    _tokenizer(config.vocab_size - 1).save_pretrained(folder)
+    new_tokenizer(config.vocab_size - 1).save_pretrained(folder)
 
 
-def _tokenizer(size: int) -> PreTrainedTokenizerFast:
+def new_tokenizer(size: int) -> PreTrainedTokenizerFast:
     """All bytes, then pairs and triples of ASCII characters, then an end token."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     letters = [letter for letter in alphabet if letter.isascii()]

@@ -13,10 +13,10 @@ from inproc_llm import LLM
 from ..inputs import random_request
 from ..report import Figures
 from .plan import Checks, Context
+from .rates import QWEN_SAMPLING
 from .rows import BATCH_SIZES, option_row
 
-# Qwen's own defaults.
-_SAMPLING: dict[str, Any] = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "ignore_eos": True}
+_SAMPLING = {**QWEN_SAMPLING, "ignore_eos": True}
 # A random model goes on writing this for as long as it is let, in and out of strings.
 _ITEM = {
     "type": "object",

@@ -24,6 +24,7 @@ _PARTS = {
     "features": "features.features",
     "parity": "parity.compare",
     OURS: "ours.measure",
+    "large": "large_models.measure",
     "options": "options.measure",
     GENERATE: "peers.measure_generate",
     CONTINUOUS: "peers.measure_continuous",

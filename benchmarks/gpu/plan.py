@@ -19,6 +19,7 @@ PART_NAMES = (
     "parity",
     OURS,
     "options",
+    "large",
     CONTINUOUS,
     GENERATE,
     "times",
@@ -32,11 +33,34 @@ def _qwen3(layers: int, hidden: int, mlp: int, heads: int, **others: int) -> dic
     return {**sizes, "num_attention_heads": heads, **shared, **others}
 
 
+_LARGE_MODELS: dict[str, dict[str, Any]] = {
+    "Qwen3-30B-A3B": {
+        "model_type": "qwen3_moe",
+        **_qwen3(48, 2048, 6144, 32, num_key_value_heads=4, moe_intermediate_size=768),
+        "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True,
+    },
+    "gpt-oss-20b": {
+        "model_type": "gpt_oss",
+        **_qwen3(24, 2880, 2880, 64, head_dim=64, vocab_size=201_088, sliding_window=128),
+        "num_local_experts": 32, "num_experts_per_tok": 4,
+        "quantization_config": {"quant_method": "mxfp4"},
+    },
+    "Qwen3.5-9B": {
+        "model_type": "qwen3_5_text",
+        **_qwen3(32, 4096, 12_288, 16, num_key_value_heads=4, head_dim=256, vocab_size=248_320),
+        "linear_num_key_heads": 16, "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+    },
+}
+_TINY = _qwen3(2, 32, 64, 2, num_key_value_heads=1, head_dim=16, vocab_size=30_080)
+
+
 @dataclass(frozen=True)
 class Scale:
     name: str
     device: str
     models: Mapping[str, Mapping[str, int]]
+    large_models: Mapping[str, Mapping[str, Any]]
     shrink: int
     """Divides the lengths and the numbers of requests, except in workloads of one request."""
     seconds: float
@@ -53,14 +77,16 @@ FULL = Scale(
     "full",
     "cuda",
     {TARGET_MODEL: _qwen3(36, 2560, 9728, 32), "Qwen3-0.6B": _qwen3(28, 1024, 3072, 16)},
+    _LARGE_MODELS,
     shrink=1,
-    seconds=465,
+    seconds=885,
     patience=1,
 )
 DRY_RUN = Scale(
     "dry",
     "cpu",
-    {"tiny": _qwen3(2, 32, 64, 2, num_key_value_heads=1, head_dim=16, vocab_size=30_080)},
+    {"tiny": _TINY},
+    {"tiny gpt-oss": {**_LARGE_MODELS["gpt-oss-20b"], **_TINY, "num_local_experts": 4}},
     shrink=32,
     seconds=3600,
     patience=10,
@@ -83,14 +109,15 @@ def phases(scale: Scale, wanted: Collection[str]) -> list[list[Part]]:
     If time runs out, it is the peers that go unmeasured.
     """
     together = [Part(name, 150) for name in ("kernels", "families", "features")]
-    alone = [Part(name, 90, model) for model in scale.models for name in ("parity", OURS)]
+    alone = [Part(name, 120, model) for model in scale.models for name in ("parity", OURS)]
     alone.append(Part("options", 120, next(iter(scale.models))))
-    alone += [Part(name, 90, model) for model in scale.models for name in (CONTINUOUS, GENERATE)]
+    alone += [Part("large", 120, model) for model in scale.large_models]
+    alone += [Part(name, 150, model) for model in scale.models for name in (CONTINUOUS, GENERATE)]
     together, alone = (
         [part for part in parts if part.name in wanted]
         for parts in (together, [*alone, Part("times", 60)])
     )
-    if any(part.model for part in alone):
+    if any(part.model in scale.models for part in alone):
         together.append(Part("checkpoints", 150))
     return [[Part("machine", 60)], together, *([part] for part in alone)]
 

@@ -5,6 +5,9 @@ READ_ROW = "weights read for a token (GB)"
 START_ROW = "first token after process start (s)"
 COLD_START_ROW = "first token with no kernel compiled yet (s)"
 BATCH_ROW = "batch (tokens/s)"
+SECOND_BATCH_ROW = "batch, the second time (tokens/s)"
+SAMPLED_ROW = "single, with Qwen's default sampling (tokens/s)"
+PEAK_ROW = "peak device memory, with the CUDA context (GB)"
 CUT_BATCH_ROW = "batch, cut off (tokens/s)"
 
 
@@ -13,3 +16,11 @@ BATCH_SIZES = (1, 256)
 
 def option_row(option: str, count: int) -> str:
     return f"{option}, {count} at once (% of the plain speed)"
+
+
+def prefill_row(tokens: int) -> str:
+    return f"prefill of {tokens:,} (tokens/s)"
+
+
+def decode_row(count: int, prompt_tokens: int) -> str:
+    return f"{count} at once, after {prompt_tokens:,} tokens (tokens/s)"

@@ -56,6 +56,11 @@ def _best_of_three(workload: Callable[[], Figures]) -> Figures:
 
 
 def _batch(engine: Any, requests: Sequence[Prompted]) -> Figures:
+    rate, finished = batch_rate(engine, requests)
+    return {BATCH_ROW if finished else CUT_BATCH_ROW: rate}
+
+
+def batch_rate(engine: Any, requests: Sequence[Prompted]) -> tuple[float, bool]:
     started = time.perf_counter()
     tokens, finished = engine.work_off(requests)
-    return {BATCH_ROW if finished else CUT_BATCH_ROW: tokens / (time.perf_counter() - started)}
+    return tokens / (time.perf_counter() - started), finished

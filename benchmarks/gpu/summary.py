@@ -14,9 +14,14 @@ from .rows import (
     BATCH_SIZES,
     COLD_START_ROW,
     CUT_BATCH_ROW,
+    PEAK_ROW,
     READ_ROW,
+    SAMPLED_ROW,
+    SECOND_BATCH_ROW,
     START_ROW,
+    decode_row,
     option_row,
+    prefill_row,
 )
 
 Table = dict[str, dict[str, float]]
@@ -37,8 +42,8 @@ def summarize(outcomes: Sequence[CheckResult]) -> str:
         if {DECODE_ROW, READ_ROW, BANDWIDTH_ROW} <= ours.keys():
             table[_SHARE_ROW][OURS] = 100 * ours[DECODE_ROW] * ours[READ_ROW] / ours[BANDWIDTH_ROW]
         sections += [f"## {model}", _table(table, _ENGINES)]
-    if TARGET_MODEL in tables:
-        sections += [f"## Targets for {TARGET_MODEL} on an H100", _targets(tables[TARGET_MODEL])]
+    for model in filter(tables.__contains__, _TARGETS):
+        sections += [f"## Targets for {model} on an H100", _targets(model, tables[model])]
     if general:
         sections += ["## The device and the kernels", _table(general, [OURS])]
     return "\n\n".join(sections)
@@ -67,32 +72,43 @@ def _verdicts(outcomes: Sequence[CheckResult]) -> Iterator[str]:
             yield f"FAILED {part}: {check}\n\n```text\n{error}\n```"
 
 
-def _targets(table: Table) -> str:
+def _targets(model: str, table: Table) -> str:
     ours, peer = _column(table, OURS), _column(table, CONTINUOUS)
     # A peer that was cut off is slower than its figure, so the ratio is then a lower bound.
     if BATCH_ROW in ours and (rate := peer.get(BATCH_ROW, peer.get(CUT_BATCH_ROW))):
         ours[_RATIO_ROW] = ours[BATCH_ROW] / rate
-    return markdown_table(["", "Target", "Measured", ""], _judge(ours))
+    return markdown_table(["", "Target", "Measured", ""], _judge(_TARGETS[model], ours))
 
 
 _RATIO_ROW = "batch, as a multiple of continuous batching"
-_TARGETS = {
-    "single (tokens/s)": ("at least", 260),
-    _RATIO_ROW: ("at least", 2),
-    START_ROW: ("at most", 15),
-    COLD_START_ROW: ("at most", 15),
-    **{
-        option_row(option, count): ("at least", share)
-        for option, share in (("logprobs", 95), ("a penalty", 95), ("a JSON schema", 85))
-        for count in BATCH_SIZES
+_TARGETS: dict[str, dict[str, tuple[str, int]]] = {
+    TARGET_MODEL: {
+        SAMPLED_ROW: ("at least", 300),
+        BATCH_ROW: ("at least", 10_700),
+        SECOND_BATCH_ROW: ("at least", 10_700),
+        PEAK_ROW: ("at most", 40),
+        _RATIO_ROW: ("at least", 2),
+        prefill_row(8192): ("at least", 53_000),
+        START_ROW: ("at most", 10),
+        COLD_START_ROW: ("at most", 15),
+        **{
+            option_row(option, count): ("at least", share)
+            for option, share in (("logprobs", 95), ("a penalty", 95), ("a JSON schema", 85))
+            for count in BATCH_SIZES
+        },
     },
+    "Qwen3-30B-A3B": {prefill_row(4096): ("at least", 48_000)},
+    "gpt-oss-20b": {decode_row(1, 32): ("at least", 320)},
+    "Qwen3.5-9B": {prefill_row(4096): ("at least", 30_000)},
 }
 
 
-def _judge(ours: Mapping[str, float]) -> Iterator[list[str]]:
-    for row, (side, bound) in _TARGETS.items():
+def _judge(
+    targets: Mapping[str, tuple[str, int]], ours: Mapping[str, float]
+) -> Iterator[list[str]]:
+    for row, (side, bound) in targets.items():
         if (value := ours.get(row)) is None:
-            yield [row, f"{side} {bound}", "", "not measured"]
+            yield [row, f"{side} {bound:,}", "", "not measured"]
         else:
             met = value >= bound if side == "at least" else value <= bound
-            yield [row, f"{side} {bound}", number(value), "met" if met else "MISSED"]
+            yield [row, f"{side} {bound:,}", number(value), "met" if met else "MISSED"]
