@@ -17,6 +17,7 @@ def assert_scores_match(oracle, prompt, continuations, scores):
         assert score.is_greedy == (rows.argmax(-1).tolist() == ids)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("length", [1, 15, 16, 17, 33])
 def test_scores_equal_a_forward_pass_cold_and_cached(make_llm, tiny_oracle, length):
     llm, prompt = make_llm(max_batch_tokens=24), random_prompt(length)
@@ -98,6 +99,7 @@ def oracle_states(model, ids):
     ]
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("pooling", ["last", "mean"])
 def test_embeddings_match_transformers_cold_and_cached(make_llm, tiny_oracle, pooling):
     llm, texts = make_llm(max_batch_tokens=24), ["a", "b" * 16, "b" * 50, "some text"]
@@ -120,6 +122,7 @@ def test_embeddings_are_float32_rows_whatever_the_input(make_llm):
         llm.sync.embed(["a", ""])
 
 
+@pytest.mark.any_device
 def test_hidden_states_match_transformers(tiny_llm, tiny_oracle):
     for _ in range(2):
         reply = tiny_llm.sync.generate(random_prompt(40), max_tokens=5, hidden_states=[0, 1, -1])
@@ -129,6 +132,7 @@ def test_hidden_states_match_transformers(tiny_llm, tiny_oracle):
             torch.testing.assert_close(found, expected[layer], atol=1e-4, rtol=0)
 
 
+@pytest.mark.any_device
 @pytest.mark.slow
 def test_a_real_model_scores_and_embeds_as_transformers(smol_llm):
     prompt, answers = "The capital of France is", [" Paris.", " a large banana"]

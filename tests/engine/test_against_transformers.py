@@ -60,17 +60,19 @@ def error_ratio(llm, exact, rounded, token_ids):
     return (prompt_logprobs(llm, token_ids) - truth).abs().mean() / (theirs - truth).abs().mean()
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_fp32_is_transformers_alone_and_in_a_mixed_batch(checkpoint, backend, make_llm):
+def test_fp32_is_transformers_alone_and_in_a_mixed_batch(checkpoint, backend, make_llm, device):
     folder, oracle = checkpoint
     llm = make_llm(folder, backend=backend, **ALONE, **CHUNKED)
-    assert llm.stats().backend == {"auto": "cpu"}.get(backend, backend)
+    assert llm.stats().backend == {"auto": device}.get(backend, backend)
     alone = [llm.sync.generate(prompt, **GREEDY) for prompt in PROMPTS[:2]]
     for reply in alone + together(llm, [llm.generate(prompt, **GREEDY) for prompt in PROMPTS]):
         assert len(reply.token_ids) == GREEDY["max_tokens"]
         assert_greedy_matches(oracle, reply)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_half_precision_is_as_close_to_fp32_as_transformers(checkpoint, dtype, make_llm):
     folder, oracle = checkpoint
@@ -95,6 +97,7 @@ def test_the_cpu_ops_give_the_same_bits_alone_and_in_any_batch(checkpoint, dtype
         assert llm.stats().cached_tokens or llm.stats().preemptions
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("stored", HALVES, ids=str)
 def test_a_half_precision_checkpoint_keeps_its_type_unless_told(stored, tmp_path, make_llm):
     save_tiny(tmp_path, "qwen3", head_dim=16).to(stored).save_pretrained(tmp_path)
@@ -107,6 +110,7 @@ def test_a_half_precision_checkpoint_keeps_its_type_unless_told(stored, tmp_path
     assert by_default.logprobs == as_stored.logprobs != in_fp32.logprobs
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_real_smollm2_in_fp32_is_transformers(backend, smol_llm, make_llm):
     llm = smol_llm if backend == "auto" else make_llm(SMOL, dtype="float32", backend=backend)

@@ -67,6 +67,7 @@ def drafting(request, make_llm, backend):
     return output, run
 
 
+@pytest.mark.any_device
 def test_a_stop_token_inside_an_accepted_draft_ends_it_there(drafting):
     output, run = drafting
     for offset in range(1, 7):
@@ -75,6 +76,7 @@ def test_a_stop_token_inside_an_accepted_draft_ends_it_there(drafting):
         assert (reply.finish_reason, reply.matched_stop) == ("stop", output[offset])
 
 
+@pytest.mark.any_device
 def test_a_stop_and_max_tokens_in_one_draft_the_earlier_wins(drafting):
     output, run = drafting
     for stop_at, count, reason in [(3, 3, "stop"), (5, 5, "stop"), (6, 5, "length")]:
@@ -83,6 +85,7 @@ def test_a_stop_and_max_tokens_in_one_draft_the_earlier_wins(drafting):
         assert reply.finish_reason == reason
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("offset", range(1, 7))
 def test_the_end_token_inside_an_accepted_draft(make_llm, offset):
     script = [*b"abcdefg"[:offset], END, *b"never"]
@@ -144,6 +147,7 @@ def test_real_replacement_characters_do_not_hold_back_the_stream(wordy_folder, m
     assert {len(delta.text) for delta in deltas[1:]} == {10}
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("length", [pages * PAGE_SIZE + d for pages in (1, 2) for d in (-1, 0, 1)])
 def test_prompts_that_end_at_a_page_boundary(make_llm, tiny_oracle, backend, length):
     llm = make_llm(backend=backend)
@@ -157,6 +161,7 @@ def test_prompts_that_end_at_a_page_boundary(make_llm, tiny_oracle, backend, len
         assert (first.usage.cached_tokens, second.usage.cached_tokens) == (0, reusable)
 
 
+@pytest.mark.any_device
 def test_a_page_is_reused_only_after_the_same_prefix(make_llm, tiny_oracle, backend):
     llm = make_llm(backend=backend)
     a, b, c = (random_prompt(PAGE_SIZE, seed) for seed in range(3))
@@ -168,6 +173,7 @@ def test_a_page_is_reused_only_after_the_same_prefix(make_llm, tiny_oracle, back
         assert reply.usage.cached_tokens == pages * PAGE_SIZE
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("drafted", [False, True])
 def test_eight_requests_in_a_cache_for_three(make_llm, backend, drafted):
     prompts = [random_prompt(32) + random_prompt(5, seed=row + 1) for row in range(8)]
@@ -188,6 +194,7 @@ def test_eight_requests_in_a_cache_for_three(make_llm, backend, drafted):
     assert (stats.prompt_tokens, stats.generated_tokens) == (8 * 37, 8 * 40)
 
 
+@pytest.mark.any_device
 def test_a_prompt_that_can_never_fit_fails_at_once_and_alone(make_llm, tiny_oracle):
     llm = make_llm(kv_cache_tokens=64)
     calls = [llm.generate(random_prompt(n), logprobs=0, **ENDLESS) for n in (100, 10, 63)]
@@ -199,6 +206,7 @@ def test_a_prompt_that_can_never_fit_fails_at_once_and_alone(make_llm, tiny_orac
         assert_greedy_matches(tiny_oracle, reply)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("prefix_cache", [True, False])
 def test_four_streamed_samples_with_a_seed(make_llm, backend, prefix_cache, steps):
     llm = make_llm(backend=backend, prefix_cache=prefix_cache, speculate=None)
@@ -265,6 +273,7 @@ def steps(monkeypatch):
     return rows
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("budget", [1, 2, 9, 24])
 def test_drafts_count_against_the_step_and_its_pages(make_llm, budget, steps):
     prompts = [random_prompt(length, seed=length) for length in (3, 15, 40, 16, 9)]

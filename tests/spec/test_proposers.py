@@ -12,6 +12,7 @@ def runner_of(llm):
     return llm._runtime.engine._call(lambda core: core.runner).result()
 
 
+@pytest.mark.any_device
 def test_the_default_copies_from_the_prompt(make_llm):
     llm = make_llm(SMOL, dtype="float32")
     # It learns from real timings, on which a test must not depend.
@@ -29,6 +30,7 @@ def test_a_repeated_request_is_drafted_from_recent_outputs(make_llm):
     assert again.usage.accepted_tokens == 35 > first.usage.accepted_tokens
 
 
+@pytest.mark.any_device
 def test_text_that_a_grammar_forces_is_the_draft(make_llm):
     llm = make_llm(draft_tokens=8)
     reply = llm.sync.generate("x", regex="abcdefghijklmnopqrstuvwxyz[01]")
@@ -36,6 +38,7 @@ def test_text_that_a_grammar_forces_is_the_draft(make_llm):
     assert llm.stats().steps <= 6
 
 
+@pytest.mark.any_device
 def test_drafts_respect_a_thinking_budget(make_llm):
     template = "{{ messages[0].content }}<think>\n{# </think> #}"
     options = {
@@ -51,6 +54,7 @@ def test_drafts_respect_a_thinking_budget(make_llm):
     assert drafted.usage.accepted_tokens > 0
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("options", [{}, {"temperature": 1.0, "top_p": 0.9, "seed": 3}])
 def test_a_copy_of_the_model_is_always_accepted_even_when_sampling(make_llm, tiny_folder, options):
     llm = make_llm(speculate=DraftModel(tiny_folder), draft_tokens=4, max_batch_tokens=16)
@@ -58,6 +62,7 @@ def test_a_copy_of_the_model_is_always_accepted_even_when_sampling(make_llm, tin
     assert usage.accepted_tokens == usage.drafted_tokens == 32
 
 
+@pytest.mark.any_device
 def test_the_draft_model_shares_the_targets_prefix_hits(make_llm, tiny_folder):
     llm = make_llm(speculate=DraftModel(tiny_folder), draft_tokens=4)
     first = llm.sync.generate(random_prompt(100), max_tokens=30, ignore_eos=True)
@@ -66,6 +71,7 @@ def test_the_draft_model_shares_the_targets_prefix_hits(make_llm, tiny_folder):
     assert usage.accepted_tokens == usage.drafted_tokens == 32
 
 
+@pytest.mark.any_device
 def test_the_draft_model_keeps_up_through_other_drafts_and_preemption(make_llm, tiny_folder):
     """Only a draft model whose cache has no hole is always right."""
     tight = {"kv_cache_tokens": 160, "max_batch_tokens": 16}
@@ -113,6 +119,7 @@ def test_the_draft_model_is_recorded_again_on_waking(make_llm, tiny_folder):
     assert llm.sync.generate(random_prompt(20), **LONG).usage.accepted_tokens == 32
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("draft_tokens", [None, 4])
 def test_a_draft_model_with_learned_positions_survives_its_context(
     make_llm, tmp_path, draft_tokens

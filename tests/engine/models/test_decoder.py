@@ -98,6 +98,7 @@ def test_the_c_kernels_give_the_same_bits_alone_and_crowded(name, quantize, tmp_
         assert reply.logprobs == roomy.sync.generate(prompt, **GREEDY).logprobs
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 @pytest.mark.parametrize("model_type", ["qwen2", "qwen3_moe", "gpt_oss", "qwen3_5_moe_text"])
 def test_int8_matches_transformers_on_rounded_weights(model_type, backend, tmp_path, make_llm):
@@ -112,6 +113,7 @@ def test_int8_matches_transformers_on_rounded_weights(model_type, backend, tmp_p
         assert_greedy_matches(oracle, reply, tolerance)
 
 
+@pytest.mark.any_device
 def test_qwen3_5_as_transformers_saves_it_with_its_vision_tower(tmp_path, make_llm):
     text = random_family("qwen3_5_moe_text")
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
@@ -125,6 +127,7 @@ def test_qwen3_5_as_transformers_saves_it_with_its_vision_tower(tmp_path, make_l
     assert_greedy_matches(whole, llm.sync.generate(PROMPTS[0], **GREEDY))
 
 
+@pytest.mark.any_device
 def test_samples_of_one_prompt_keep_their_own_recurrent_state(tmp_path, make_llm):
     oracle = save_family(tmp_path, "qwen3_5_text")
     prompt = random_prompt(40)
@@ -136,6 +139,7 @@ def test_samples_of_one_prompt_keep_their_own_recurrent_state(tmp_path, make_llm
         assert found == pytest.approx(expected[range(14), choice.token_ids].tolist(), abs=1e-3)
 
 
+@pytest.mark.any_device
 def test_a_hybrids_hidden_states_are_numbered_as_in_transformers(tmp_path, make_llm):
     oracle = save_family(tmp_path, "qwen3_5_moe_text")
     prompt, layers = random_prompt(25), [0, 1, 2, 3]
@@ -147,6 +151,7 @@ def test_a_hybrids_hidden_states_are_numbered_as_in_transformers(tmp_path, make_
         torch.testing.assert_close(found, expected[layer][0], atol=2e-3, rtol=1e-3)
 
 
+@pytest.mark.any_device
 def test_an_mxfp4_gpt_oss_calls_a_tool_in_harmony(tmp_path, make_llm):
     tokenizer = real_assets.harmony_tokenizer()
     sizes = {"vocab_size": real_assets.HARMONY_LOGITS, "hidden_size": 32, "eos_token_id": 200_002}

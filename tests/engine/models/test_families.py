@@ -23,6 +23,7 @@ CHECKPOINTS = {
 }
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_a_mixed_chunked_preempted_batch_matches_transformers(name, tmp_path, make_llm, caplog):
     oracle = CHECKPOINTS[name](tmp_path)

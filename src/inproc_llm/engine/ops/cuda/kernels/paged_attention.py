@@ -49,8 +49,8 @@ def _tiling(rows: int, splits: int, heads: AttentionParams, is_16_bit: bool) -> 
     block_keys = 64 if tall or splits > 1 else 128
     block_keys = max(block_keys * 128 // max(block_dim, 128), 16) if is_16_bit else 16
     is_large = block_rows * block_dim > 64 * 128
-    if is_large and not is_data_centre_card():
-        block_keys = 16
+    if (tall or is_large) and not is_data_centre_card():  # Others multiply tiles from registers.
+        block_keys = min(block_keys, 16 if is_large else 32)
     tiling = {
         "BLOCK_ROWS": block_rows,
         "BLOCK_KEYS": block_keys,
