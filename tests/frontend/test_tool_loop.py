@@ -13,12 +13,14 @@ import types
 import weakref
 from typing import Annotated, Literal
 
+import numpy
 import pandas
 import pydantic
 import pytest
 
 from inproc_llm.chat import functions
 from inproc_llm.chat.functions import Function
+from inproc_llm.chat.tools import read_tools
 from inproc_llm.errors import InvalidRequestError, ToolLoopError
 from inproc_llm.frontend.blocking import run_blocking
 from inproc_llm.frontend.tool_loop import run_tools
@@ -321,6 +323,9 @@ ROWS = [{"item": "bolts", "count": 1742, "kg": 0.1 + 0.2}, {"item": "nuts", "cou
         (pandas.Series(pandas.to_datetime(["2020-01-02", None])), ["2020-01-02T00:00:00", None]),
         (pandas.DataFrame({"n": range(100)}), [{"n": n} for n in range(100)]),
         (STOCK, ROWS),
+        ([{"day": pandas.NaT, "n": pandas.NA}], [{"day": None, "n": None}]),
+        (numpy.array(["2020-01-02"], "datetime64[ns]"), ["2020-01-02T00:00:00"]),
+        ({"bolts": b"\xff"}.items(), [["bolts", "\\xff"]]),
         ({"stock": STOCK.set_index("item")}, {"stock": ROWS}),
         (STOCK.set_index(["item", "count"]), ROWS),
     ],
@@ -343,6 +348,30 @@ def test_a_tool_that_exits_ends_a_blocking_call_with_its_status():
         model = Model([(tool.__name__, {}), ("add", {"a": 1, "b": 2})])
         with pytest.raises(SystemExit, match="3"):
             run_blocking(run_tools(model.chat, [], [tool, add]))
+
+
+def test_a_function_whose_annotations_are_text_is_declared_once():
+    def count(most: "list[Annotated[int, pydantic.Field(gt=0)]]"):
+        """Count."""
+
+    declarations = functions.Declarations()
+    assert declarations.of(count) is declarations.of(count)
+    count.__annotations__["most"] = "list[Annotated[int, pydantic.Field(gt=7)]]"
+    assert "7" in json.dumps(declarations.of(count).tool)
+
+
+def test_allowed_tools_hold_for_every_round_but_force_only_the_first():
+    model, choices = Model([("add", {"a": 1, "b": 2})]), []
+    listed = [{"type": "function", "function": {"name": "add"}}]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": listed}}
+
+    async def chat(messages, **options):
+        offer = read_tools(options, functions.Declarations())
+        choices.append((list(offer.callable), offer.forced))
+        return await model.chat(messages, **options)
+
+    asyncio.run(run_tools(chat, [], [add, google], tool_choice=choice))
+    assert choices == [(["add"], True), (["add"], False)]
 
 
 def test_a_function_is_declared_once_until_it_is_edited_or_dropped(monkeypatch):

@@ -300,6 +300,14 @@ def test_a_prompt_that_opens_the_reasoning_where_the_router_has_no_parser(qwen, 
     assert json.loads(reply.choices[0].message.content)["city"] in ("Paris", "Rome")
 
 
+@pytest.mark.parametrize("parser", [None, False])
+def test_a_prompt_that_opens_the_reasoning_needs_word_of_the_parser(qwen, make_llm, parser, caplog):
+    template = real_assets.template("qwen3_thinking_2507")
+    llm = make_llm(qwen._runtime.info.name, chat_template=template)
+    with llm.serve_grpc(0, served_name=MODEL, reasoning_parser=parser):
+        assert ("--no-reasoning-parser" in caplog.text) == (parser is None)
+
+
 def test_harmony_round_trips(make_llm, harmony_folder, protocol, monkeypatch):
     llm = make_llm(harmony_folder, backend="reference")
     tap = Tap(llm, monkeypatch)

@@ -8,7 +8,7 @@ import json
 import re
 import threading
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, get_args, get_origin
 from weakref import WeakKeyDictionary
 
 from ..errors import InvalidRequestError
@@ -128,8 +128,18 @@ def _outline(target: Callable[..., Any]) -> list[Any]:
     """What tells that a function was edited in place, or that a class it names was redefined."""
     described = target.func if isinstance(target, functools.partial) else target
     parameters = inspect.signature(target, eval_str=True).parameters.values()
-    signature = [(each.name, each.annotation, id(each.default)) for each in parameters]
+    signature = [(each.name, _comparable(each.annotation), id(each.default)) for each in parameters]
     return [getattr(described, "__name__", None), described.__doc__, signature]
+
+
+def _comparable(annotation: Any) -> Any:
+    """An annotation that is kept as text makes a new `Field` each time, and no two are equal."""
+    from pydantic.fields import FieldInfo
+
+    if isinstance(annotation, FieldInfo):
+        return repr(annotation)
+    inside = get_args(annotation)
+    return (get_origin(annotation), *map(_comparable, inside)) if inside else annotation
 
 
 def _arguments_model(name: str, parameters: list[inspect.Parameter], *, takes_more: bool) -> Any:

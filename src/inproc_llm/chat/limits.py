@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import ContextLengthError, InvalidRequestError
@@ -53,8 +53,11 @@ def checked_text(name: str, value: Any, most: int) -> str:
     return str.__str__(value)
 
 
-def plain_copy(name: str, value: Any, most: int) -> Any:
-    """`value` rebuilt from JSON's types. Pydantic objects and dataclasses become dicts."""
+def plain_copy(name: str, value: Any, most: int, first: Callable[[Any], Any] | None = None) -> Any:
+    """`value` rebuilt from JSON's types. Pydantic objects and dataclasses become dicts.
+
+    `first` may replace a value of any other type before that.
+    """
     room = most
 
     def copy(item: Any, depth: int) -> Any:
@@ -76,7 +79,8 @@ def plain_copy(name: str, value: Any, most: int) -> Any:
             return {copy(key, depth): copy(member, depth + 1) for key, member in item.items()}
         if isinstance(item, list | tuple):
             return [copy(member, depth + 1) for member in item]
-        return copy(_simpler(name, item), depth + 1)
+        replaced = first(item) if first else item
+        return copy(_simpler(name, item) if replaced is item else replaced, depth + 1)
 
     try:
         return copy(value, 0)

@@ -14,6 +14,7 @@ from ..results import Message
 from ..utils import checks
 from . import limits
 from .formats.base import Thinking
+from .formats.tool_results import with_labels
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -27,7 +28,8 @@ def copy_messages(messages: Any) -> list[Message]:
     if isinstance(messages, Mapping | bytes) or not hasattr(messages, "__iter__"):
         raise checks.invalid("messages", "a string or a list of messages", messages)
     listed = list(map(without_missing, checks.items("messages", messages, limits.MAX_MESSAGES)))
-    copied: list[Message] = limits.plain_copy("messages", listed, limits.MAX_PROMPT_CHARACTERS)
+    most = limits.MAX_PROMPT_CHARACTERS
+    copied: list[Message] = limits.plain_copy("messages", listed, most, with_labels)
     if not copied:
         raise InvalidRequestError("messages is empty: give at least one message.")
     for place, message in enumerate(copied):
@@ -38,7 +40,7 @@ def copy_messages(messages: Any) -> list[Message]:
 
 def without_missing(row: Any) -> Any:
     """A message or a document with None for each empty cell of the table that it came from."""
-    if not isinstance(row, Mapping):
+    if not isinstance(row, Mapping) and not (hasattr(row, "iloc") and row.ndim == 1):
         return row
     cleaned = {key: None if _is_missing(value) else value for key, value in row.items()}
     role = cleaned.get("role")

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ..errors import InvalidRequestError, unknown_name
 from ..options import SamplingParams
@@ -205,12 +205,17 @@ class ChatProcessor:
         except UnenforceableError as error:
             raise InvalidRequestError(f"structural_tag cannot be enforced: {error}") from None
 
-    def may_open_reasoning(self) -> bool:
-        """Whether a plain chat's prompt leaves it to the model to begin its reasoning."""
+    def reasoning_opened_by(self) -> Literal["model", "prompt"] | None:
+        """Who begins the reasoning in a plain chat. None if nobody does, or Harmony's channels."""
         if self._format.channels or self._format.thinking is None or not self.chat_template:
-            return False
-        ids = self.encode_chat("Hi", {}, SamplingParams()).token_ids
-        return starting_phase(ids, self._format, self._vocabulary) is Phase.OPENING
+            return None
+        try:
+            ids = self.encode_chat("Hi", {}, SamplingParams()).token_ids
+        except InvalidRequestError:
+            # The template needs variables, which a router's clients can send.
+            return None
+        start = starting_phase(ids, self._format, self._vocabulary)
+        return "model" if start is Phase.OPENING else "prompt" if start is Phase.REASONING else None
 
     def encode_plain(self, text: str) -> list[int]:
         """Text that follows other text, so with no start token."""

@@ -30,6 +30,7 @@ _TYPE_NAMES = {
     for name in (type_, *others)
 }
 _MOST_INLINED = 2000
+_NUMERALS = {"int": "^-?[0-9]+$", "float": r"^[+-]?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?$"}
 
 
 def children(schema: Schema) -> list[Any]:
@@ -66,7 +67,7 @@ def with_json_types_throughout(schema: Any) -> Any:
 
 
 def typed_schema(adapter: Any) -> Schema:
-    """The schema of a Pydantic `TypeAdapter`, telling also whether a time needs an offset."""
+    """The schema of a Pydantic `TypeAdapter`, with rules that Pydantic checks but does not tell."""
     from pydantic.json_schema import GenerateJsonSchema
 
     class Generator(GenerateJsonSchema):
@@ -74,6 +75,19 @@ def typed_schema(adapter: Any) -> Schema:
             kind = schema.get("tz_constraint")
             prefix = f"{kind}-" if kind in ("naive", "aware") else ""
             return {**super().datetime_schema(schema), "format": f"{prefix}date-time"}
+
+        def decimal_schema(self, schema: Any) -> Schema:
+            found = super().decimal_schema(schema)
+            for choice in found.get("anyOf", ()):
+                if choice.get("type") == "string":
+                    choice.setdefault("pattern", _NUMERALS["float"])
+            return found
+
+        def dict_schema(self, schema: Any) -> Schema:
+            found = super().dict_schema(schema)
+            if pattern := _NUMERALS.get(schema.get("keys_schema", {}).get("type")):
+                found.setdefault("propertyNames", {"pattern": pattern})
+            return found
 
     found: Schema = adapter.json_schema(schema_generator=Generator)
     return found

@@ -67,6 +67,18 @@ def read_tools(given: Mapping[str, Any], declarations: Declarations) -> ToolOffe
     return ToolOffer(shown, {name: schemas[name]}, forced=True, parallel=False)
 
 
+def later_choice(choice: Any) -> dict[str, Any] | None:
+    """The `tool_choice` for a tool loop's later replies: the same tools are allowed, none forced."""
+    choice = (
+        None
+        if callable(choice)
+        else limits.plain_copy("tool_choice", choice, limits.MAX_CONSTRAINT_CHARACTERS)
+    )
+    if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
+        return None
+    return {**choice.get("allowed_tools", choice), "type": "allowed_tools", "mode": "auto"}
+
+
 def _allowed(choice: dict[str, Any], schemas: Mapping[str, Schema]) -> tuple[list[str], bool]:
     """The functions that may be called, and whether one must be. All stay in the prompt."""
     # OpenAI's Chat Completions nest these two keys, and its Responses do not.

@@ -11,7 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ..chat import limits
+from ..chat.formats.tool_results import result_text
 from ..chat.functions import Function
+from ..chat.tools import later_choice
 from ..errors import InvalidRequestError, ToolLoopError
 from ..results import Message, Reply, ToolCall
 from ..utils import checks
@@ -45,7 +47,9 @@ async def run_tools(
     functions = {function.name: function for function in map(Function, tools)}
 
     reply = await chat(messages, tools=tools, **options)
+    allowed = later_choice(options.get("tool_choice"))
     options = {name: value for name, value in options.items() if name not in _FIRST_ROUND_ONLY}
+    options |= {"tool_choice": allowed} if allowed else {}
     for _ in range(max_rounds):
         if not reply.tool_calls:
             break
@@ -98,8 +102,6 @@ class _Round:
         return {"role": "tool", "tool_call_id": call.id, "content": content}
 
     async def _content(self, call: ToolCall) -> str:
-        import pydantic_core
-
         if call.name not in self._functions:
             offered = ", ".join(self._functions)
             return f"Error: there is no function {call.name!r}. Choose from: {offered}."
@@ -112,9 +114,7 @@ class _Round:
         result = bound() if inspect.iscoroutinefunction(bound) else await self._in_thread(bound)
         if inspect.isawaitable(result):
             result = await result
-        if isinstance(result, str):
-            return result
-        return pydantic_core.to_json(result, fallback=_plain).decode()
+        return result_text(result)
 
     async def _in_thread(self, function: Callable[[], Any]) -> Any:
         context = contextvars.copy_context()
@@ -127,36 +127,3 @@ class _Round:
                 raise RuntimeError("the function raised StopIteration") from error
 
         return await asyncio.wrap_future(self._threads.submit(run))
-
-
-def _plain(value: Any) -> Any:
-    """A value that JSON lacks, in types that it has. A table keeps its labels and every row."""
-    if hasattr(value, "iloc"):
-        return _from_pandas(value)
-    # These are the names in Polars, Arrow, NumPy and torch.
-    for method in ("to_dicts", "to_pylist", "tolist", "to_list"):
-        if hasattr(value, method):
-            return getattr(value, method)()
-    return str(value)
-
-
-def _from_pandas(table: Any) -> Any:
-    cells = table.astype(object).where(table.notna(), None).to_numpy().tolist()
-    labels, names = table.index.tolist(), list(table.index.names)
-    numbered = names == [None] and labels == list(range(len(labels)))
-    if table.ndim == 1:
-        return cells if numbered else _labelled(labels, cells)
-    columns = table.columns.tolist()
-    if numbered:
-        return [_labelled(columns, row) for row in cells]
-    heads = ["index" if name is None else name for name in names]
-    keys = labels if len(names) > 1 else [(label,) for label in labels]
-    return [
-        _labelled([*heads, *columns], [*key, *row]) for key, row in zip(keys, cells, strict=True)
-    ]
-
-
-def _labelled(labels: list[Any], values: list[Any]) -> Any:
-    """A dict, or pairs where a label comes twice and a dict would lose a value."""
-    pairs = list(zip(map(str, labels), values, strict=True))
-    return found if len(found := dict(pairs)) == len(pairs) else pairs

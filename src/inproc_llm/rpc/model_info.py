@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import logging
 import shutil
 import tempfile
 import threading
@@ -14,6 +15,8 @@ from typing import Any
 from ..errors import InvalidRequestError
 from ..frontend.runtime import Runtime
 
+logger = logging.getLogger(__name__)
+
 _HARMONY_TYPE = "gpt_oss"
 _HARMONY_ARCHITECTURE = "GptOssForCausalLM"
 _HARMONY_NAME = "gpt-oss"
@@ -21,6 +24,11 @@ _HARMONY_NAME = "gpt-oss"
 # and a parser would then take a constrained answer for reasoning. These words in the template's
 # text tell it otherwise, and as a comment they leave the prompt as it is.
 _NOT_OPENED = "{# set enable_thinking = false #}"
+_UNSURE = (
+    "This model's prompt opens its reasoning, so a router with no reasoning parser will put that "
+    "into constrained answers and lose forced calls. Say whether it has one: "
+    "reasoning_parser=True or False (--reasoning-parser or --no-reasoning-parser)."
+)
 _ROUTER_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -122,8 +130,16 @@ class ModelInfoExporter:
             "generation_config.json": json.dumps(ends),
         }
         if (template := runtime.chat_processor.chat_template) is not None:
-            unsure = self._reasoning_parser is None and "enable_thinking" in template
-            if unsure and runtime.chat_processor.may_open_reasoning():
-                template = template.removesuffix("\n") + _NOT_OPENED
-            files["chat_template.jinja"] = template
+            files["chat_template.jinja"] = self._for_any_router(template)
         return files
+
+    def _for_any_router(self, template: str) -> str:
+        """The template, such that constraints hold whether or not the router has a parser."""
+        if self._reasoning_parser is not None:
+            return template
+        opener = self._runtime.chat_processor.reasoning_opened_by()
+        if opener == "prompt":
+            logger.warning(_UNSURE)
+        if opener == "model" and "enable_thinking" in template:
+            return template.removesuffix("\n") + _NOT_OPENED
+        return template

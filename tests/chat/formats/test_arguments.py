@@ -108,6 +108,9 @@ def random_schema(chance, words, depth):
             ({"type": "integer"}, one_of(0, -7, 10**20)),
             ({"type": "number"}, one_of(0.5, -3, 1e-07, 1e22)),
             ({"type": "number", "minimum": 0, "maximum": 1}, one_of(0, 1.0, 0.25, 3e-05)),
+            ({"type": "number", "minimum": 0.1, "maximum": 0.95}, one_of(0.1, 0.9, 0.95)),
+            ({"type": "integer", "minimum": 1, "maximum": 5}, one_of(1, 3, 5)),
+            ({"type": ["number", "string"]}, one_of(3.1, "3.10", "1e5")),
             ({"type": ["boolean", "null"]}, one_of(True, False, None)),
             ({"enum": ["1", "1é", 2, None]}, one_of("1", "1é", 2, None)),
         ]
@@ -159,6 +162,43 @@ def test_a_value_may_hold_the_marker_that_closes_it(name, markers, values):
     for value in values:
         assert_round_trip(chat, name, prompt, {"x": value, "y": [value]})
         assert_round_trip(chat, name, prompt, {"y": [value], "x": value})
+
+
+@one_of_each_syntax
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "integer", "minimum": 10, "maximum": 120}, 13),
+        ({"type": "number", "minimum": 2e-5, "maximum": 5e-5}, 3e-5),
+        ({"type": "string", "pattern": "^(ab)+$", "maxLength": 3}, "ab"),
+        ({"type": "string", "format": "time", "pattern": r"^\d\d:\d\d$"}, "09:30"),
+        ({"type": "string", "maxLength": 2**53 - 1}, "a"),
+        ({"type": "array", "maxItems": 2**53 - 1}, [1]),
+        ({"type": "object", "properties": []}, {}),
+        ({"type": ["number", "string"]}, "3.10"),
+    ],
+)
+def test_a_value_at_the_edge_of_its_schema(name, schema, value):
+    chat = small_chat(name)
+    prompt = prompt_for(chat, name, function("f", ["x"], x=schema))
+    assert_round_trip(chat, name, prompt, {"x": value})
+    guide = prompt.new_guide()
+    chat.write(guide, FAMILIES[name].thought)
+    for token in chat.ids(written(name, {"x": value})):
+        guide.forced()
+        guide.advance(token)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "own-ministral", "deepseekv3", "gptoss"])
+def test_arguments_may_be_indented(name):
+    chat, thought = small_chat(name), FAMILIES[name].thought
+    arguments = {"x": [{"a": 1}, {}], "y": []}
+    prompt = prompt_for(chat, name, function("f", x={"type": "array"}, y={"type": "array"}))
+    flat = written(name, arguments)
+    text = flat.replace(json.dumps(arguments), json.dumps(arguments, indent=4))
+    assert passes(chat, prompt, text, thought)
+    assert chat.read(prompt, thought + text).calls == [("f", arguments)]
+    assert not passes(chat, prompt, text.replace("[\n", "[\n\n"), thought)
 
 
 def test_a_model_that_would_end_too_early_or_go_on_too_long_is_led_out_of_its_string():

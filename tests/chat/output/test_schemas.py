@@ -6,13 +6,19 @@ import enum
 import ipaddress
 import json
 import pathlib
+import random
 from typing import Annotated, Literal
 
 import jsonschema
 import pydantic
 import pytest
 
-from tests.chat.formats.test_arguments import assert_round_trip, one_of_each_syntax, prompt_for
+from tests.chat.formats.test_arguments import (
+    assert_round_trip,
+    one_of_each_syntax,
+    passes,
+    prompt_for,
+)
 from tests.chat.support import Chat, function, small_chat, small_tokenizer
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
@@ -56,7 +62,8 @@ TYPES = [
     (pathlib.Path, ["/a b/c"], [1]),
     (pydantic.SecretStr, ["hush"], [1]),
     (pydantic.UUID4, ["9b1deb4d-3b7d-4bad-9bdd-2b0d7b3dcb6d"], ["9b1deb4d"]),
-    (decimal.Decimal, ["-1.50", 2.5], [None]),
+    (decimal.Decimal, ["-1.50", 2.5], [None, "much"]),
+    (dict[int, str], [{"-1": "a"}], [{"a": "b"}]),
     (Annotated[int, pydantic.Field(ge=-(2**63), lt=2**63)], [2**63 - 1, -(2**63)], [2**63]),
     (Annotated[Cat | Dog, pydantic.Field(discriminator="kind")], [{"kind": "dog"}], [{}]),
 ]
@@ -78,9 +85,6 @@ def test_pydantics_types_in_a_forced_call(name):
     fields = {f"x{n}": (type_, ...) for n, (type_, _, _) in enumerate(TYPES)}
     prompt = prompt_for(chat, name, pydantic.create_model("f", **fields))
     arguments = {f"x{n}": valid[0] for n, (_, valid, _) in reversed(list(enumerate(TYPES)))}
-    if name in ("qwen3_coder", "glm4_7"):
-        # Untyped text that spells a number is read as one.
-        arguments["x13"] = -1.5
     assert_round_trip(chat, name, prompt, arguments)
 
 
@@ -172,6 +176,24 @@ def test_what_no_grammar_enforces_is_validated_at_the_end(schema, valid, invalid
     assert prompt.parse(json.dumps(valid)) == valid and not caplog.records
     assert prompt.parse(json.dumps(invalid)) is None
     assert keyword in caplog.text and ".parsed is None" in caplog.text
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_range_admits_every_number_in_it_and_no_other(seed):
+    chance, chat = random.Random(seed), small_chat("qwen3")
+    for _ in range(12):
+        ends = sorted(round(chance.uniform(-30, 30), chance.randint(0, 3)) for _ in range(2))
+        step = chance.choice([None, None, 0.01, 0.25])
+        scale = "" if step else chance.choice(["", "", "e-7", "e20"])
+        keywords = (chance.choice([k, f"exclusive{k.title()}"]) for k in ("minimum", "maximum"))
+        bounds = {k: float(f"{end}{scale}") for k, end in zip(keywords, ends, strict=True)}
+        schema = {"type": "number", **bounds}
+        prompt = chat.text_prompt(response_format=schema | ({"multipleOf": step} if step else {}))
+        near = [round(end + d, n) for end in ends for d in (-0.01, 0, 0.01) for n in range(4)]
+        for value in {float(f"{number + 0}{scale}") for number in near}:
+            valid = jsonschema.Draft202012Validator(schema).is_valid(value)
+            valid &= not step or not decimal.Decimal(str(value)) % decimal.Decimal(str(step))
+            assert passes(chat, prompt, json.dumps(value)) == valid, (schema, step, value)
 
 
 def test_a_decimal_step_is_checked_in_decimal():

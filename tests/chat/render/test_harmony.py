@@ -180,6 +180,7 @@ def test_the_least_reasoning_efforts_are_low(chat):
 
 
 _PLACE = {"properties": {"street": {"type": "string"}, "floor": {"enum": [71, 72]}}}
+_EITHER = [{"required": ["street"]}, {"required": ["floor"]}]
 
 
 @pytest.mark.parametrize(
@@ -195,9 +196,25 @@ _PLACE = {"properties": {"street": {"type": "string"}, "floor": {"enum": [71, 72
         ({"type": "array", "prefixItems": [{"type": "boolean"}, _PLACE]}, ["boolean", "street"]),
         ({"type": "object", "additionalProperties": _PLACE}, ["street"]),
         ({"anyOf": [{"const": 71}, _PLACE, {"type": "null"}], "default": None}, ["71", "street"]),
+        ({**_PLACE, "type": "object", "oneOf": _EITHER}, ["street", "72"]),
+        ({"type": "object", "propertyNames": {"enum": ["red", "blue"]}}, ["red", "blue"]),
     ],
 )
 def test_the_model_is_shown_the_keys_and_values_that_it_is_held_to(chat, schema, words):
     for each in (chat, small_chat("gptoss"), small_chat("gemma4_v10")):
         text = each.rendered(tools=[function("ship", to=schema)]).split("ship", 1)[1]
         assert [word for word in words if word not in text] == []
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {**_PLACE, "type": ["object", "null"]},
+        {**_PLACE, "type": "object", "anyOf": _EITHER},
+        {"oneOf": [{"properties": {key: value}} for key, value in _PLACE["properties"].items()]},
+    ],
+)
+def test_the_model_is_shown_the_keys_of_parameters_that_are_no_plain_object(chat, parameters):
+    for each in (chat, small_chat("gptoss"), small_chat("gemma4_v10")):
+        text = each.rendered(tools=[{"name": "ship", "parameters": parameters}])
+        assert "street" in text and "71 | 72" in text

@@ -11,7 +11,8 @@ from tests.chat.outputs import FAMILIES
 from tests.chat.render.test_rendering import assistant, every_template, result, user
 from tests.chat.support import TOOLS, call, small_chat
 
-# s: system; u: user; a: assistant; e: an empty one; c: a call; C: two; t: a result.
+# s: system; u: user; a: assistant; e: an empty one; c: a call; C: two; x: a call with text;
+# t: a result.
 HISTORIES = [
     *("uu", "suu", "au", "sau", "aau", "uaau", "ua", "s", "sa", "ueu", "usu", "uasu"),
     *("tu", "st", "t", "sttau", "ct", "sctau", "sCtt", "uat", "uctu", "uctsu"),
@@ -24,11 +25,12 @@ def history(letters):
     words = (f"WORD_{n}_" for n in itertools.count())
     messages, shown, unanswered = [], [], []
     for letter in letters:
-        own = [next(words) for _ in range({"C": 2, "e": 0}.get(letter, 1))]
+        own = [next(words) for _ in range({"C": 2, "x": 2, "e": 0}.get(letter, 1))]
         shown += own
-        if letter in "cC":
+        if letter in "cCx":
+            text = own.pop() if letter == "x" else None
             unanswered += own
-            messages.append(assistant(None, *(call("dim", {"room": w}, w.lower()) for w in own)))
+            messages.append(assistant(text, *(call("dim", {"room": w}, w.lower()) for w in own)))
         elif letter == "t":
             messages.append(result(own[0], unanswered.pop(0).lower() if unanswered else "gone"))
         else:
@@ -53,6 +55,20 @@ def lost_words(chat, histories):
 @every_template
 def test_a_trimmed_or_disordered_history_renders_whole(name):
     assert lost_words(small_chat(name), HISTORIES) == []
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "deepseekv3", "gptoss", "qwen3", "mistral_v3"])
+def test_text_beside_calls_is_kept_in_every_round(name):
+    assert lost_words(small_chat(name), ["xt", "sxtu", "uxtxt", "uxtauxt", "uuxta"]) == []
+
+
+def test_a_table_as_a_result_keeps_its_labels():
+    def rendered(content):
+        turns = [user("a"), assistant("", call("dim", {})), result(content)]
+        return small_chat("qwen3").rendered(turns)
+
+    assert rendered(pandas.Series({"bolts": 1742})) == rendered({"bolts": 1742})
+    assert rendered(pandas.DataFrame({"n": [1, None]})) == rendered([{"n": 1.0}, {"n": None}])
 
 
 @every_template

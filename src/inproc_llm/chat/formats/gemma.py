@@ -139,6 +139,8 @@ class _GemmaRules(JsonRules):
         return self.lark.rule(either([*bare, self._quoted(quoted(key))]))
 
     def other_key(self, condition: str | None, listed: list[str]) -> str:
+        if condition is not None:
+            self.lark.intersection_before_token()
         body = f"({condition or ANY_TEXT})"
         body += f" & ~{either(map(quoted, listed))}" if listed else ""
         whole = f"{body} & ~({ANY_TEXT} {quoted(_QUOTE)} {ANY_TEXT})"

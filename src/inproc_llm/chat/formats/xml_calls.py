@@ -10,10 +10,11 @@ from typing import Any
 
 from ..grammar.lark import ANY_TEXT, GAP, Lark, UnenforceableError, either, quoted
 from ..grammar.members import Ending, Forms
+from ..grammar.numbers import is_restricted
 from ..grammar.raw_text import RawText
 from ..grammar.schema_rules import JsonRules
 from ..grammar.shapes import Shape, Shapes
-from ..grammar.standard import has_type
+from ..grammar.standard import TYPES, has_type
 from ..grammar.strings import StringRule
 from ..schemas import Schema, json_type
 from .base import NAME, Call, CallSink, InlineCallSyntax
@@ -145,6 +146,8 @@ class _ArgumentRules:
         return quoted(key)
 
     def other_key(self, condition: str | None, listed: list[str]) -> str:
+        if condition is not None:
+            self._lark.intersection_before_token()
         body = rf"({condition or ANY_TEXT}) & /[^<>\s]([^<>\n]*[^<>\s])?/"
         return self._lark.terminal(f"{body} & ~{either(map(quoted, listed))}" if listed else body)
 
@@ -173,6 +176,8 @@ class _ArgumentRules:
         forms = [(head, self._text(string)) for string in strings]
         values = [lark.terminal(either(map(quoted, words)))] if words else []
         values += filter(None, [self._json.one_of(others)])
+        if any(map(is_restricted, others)) and not syntax.padding:
+            lark.intersection_before_token()
         closer = f"{lark.exact(syntax.padding + syntax.after_value)} {GAP}"
         more, last = (lark.rule(f"{closer} {lark.exact(tag)}") for tag in (self._more, self._last))
         return forms + [(f"{head} {value}", Ending(more, last)) for value in values]
@@ -211,11 +216,14 @@ class _Parameters:
 
     def typed(self, key: str, text: str) -> Any:
         """The value that `text` spells. Where it may be a string, only if that value is valid."""
-        word = text.strip()
+        word, kinds = text.strip(), self.kinds(key)
         try:
             value = _PYTHON_WORDS[word] if word in _PYTHON_WORDS else load_json(text)
-            if "string" not in self.kinds(key):
+            if "string" not in kinds:
                 return value
+            # As a float, a version or a decimal such as 3.10 would lose digits.
+            if isinstance(value, float) and _json(value) != text and kinds != set(TYPES):
+                return text
             fits = any(self._admits(shape, value) for shape in self._of(key))
         except (MalformedError, UnenforceableError):
             return text

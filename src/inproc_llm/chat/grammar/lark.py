@@ -64,6 +64,7 @@ class Lark:
         self.loose: set[str] = set()
         """The keywords of schemas that the rules so far do not wholly enforce."""
         self._text_tokens = text_tokens
+        self._forces = True
         self._rules: dict[str, str] = {}
         self._names: dict[tuple[str, str, str], str] = {}
 
@@ -121,9 +122,18 @@ class Lark:
     def terminal(self, body: str) -> str:
         return self._named("T", body)
 
+    def intersection_before_token(self) -> None:
+        """Note that a marker token may come directly after a terminal with `&` in it.
+
+        llguidance cannot tell that such a terminal has ended, and panics if it then forces the
+        token. So this grammar forces none, which costs only jump-forward drafts.
+        """
+        self._forces = False
+
     def source(self, start: str) -> str:
         rules = {"start": start, **self._rules}
-        return "\n".join(f"{name}: {body}" for name, body in rules.items() if body)
+        options = [] if self._forces else ['%llguidance {"no_forcing": true}']
+        return "\n".join([*options, *(f"{name}: {body}" for name, body in rules.items() if body)])
 
     def _named(self, prefix: str, body: str, attribute: str = "") -> str:
         """Equal bodies share a name: each lexeme of its own makes every mask slower."""

@@ -1,31 +1,128 @@
-"""Rules for the numbers that a schema's bounds admit."""
+"""Rules for the numbers that a schema's bounds admit.
+
+llguidance's own ranges have holes: up to 0.95 they lack 0.9, and they end 1e-5 before its exponent.
+"""
 
 from __future__ import annotations
 
 import math
 import sys
-from typing import Any
+from dataclasses import dataclass
+from decimal import Context, Decimal
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 from .lark import Lark, either, fault_of, json_value
 from .shapes import Shape
 
-_INTEGER = "/-?(0|[1-9][0-9]*)/"
-_NUMBER = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/"
-_NATURAL = "/0|[1-9][0-9]*/"
+_NATURAL = "(0|[1-9][0-9]*)"
+_FRACTION = r"(\.[0-9]+)?"
+_EXPONENT = "([eE][+-]?[0-9]+)?"
 _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 # llguidance holds bounds as floats, which are exact only up to here.
 _MOST_EXACT = 2**53
-_POWERS = {n: float(f"1e{n}") for n in range(-308, 309)}
+_MOST_EXPONENT = 307
+_MOST_LISTED = 256
+# Enough for any float, whatever precision the caller has set for decimals.
+_DIGITS = 1000
+
+
+class _Bound(NamedTuple):
+    value: Decimal
+    strict: bool = False
+
+    def shifted(self, places: int) -> _Bound:
+        return _Bound(Context(_DIGITS).scaleb(self.value, places), self.strict)
+
+
+_NO_LOW, _NO_HIGH = _Bound(Decimal("-Infinity")), _Bound(Decimal("Infinity"))
+
+
+@dataclass(frozen=True)
+class _Range:
+    low: _Bound = _NO_LOW
+    high: _Bound = _NO_HIGH
+
+    def __and__(self, other: _Range) -> _Range:
+        high = min(self.high, other.high, key=lambda bound: (bound.value, not bound.strict))
+        return _Range(max(self.low, other.low), high)
+
+    def __neg__(self) -> _Range:
+        return _Range(*(_Bound(b.value.copy_negate(), b.strict) for b in (self.high, self.low)))
+
+    def __bool__(self) -> bool:
+        low, high = self.low, self.high
+        return low.value < high.value or (low == high and not low.strict)
+
+    @property
+    def width(self) -> float:
+        return float(self.high.value) - float(self.low.value)
+
+    def shifted(self, places: int) -> _Range:
+        return _Range(self.low.shifted(places), self.high.shifted(places))
+
+    def whole(self) -> _Range:
+        """The range from the first integer in this one to the last."""
+        low, high = self.low, self.high
+        if low.value.is_finite():
+            low = _Bound(Decimal(math.floor(low.value) + 1 if low.strict else math.ceil(low.value)))
+        if high.value.is_finite():
+            last = math.ceil(high.value) - 1 if high.strict else math.floor(high.value)
+            high = _Bound(Decimal(last))
+        return _Range(low, high)
+
+
+_UNSIGNED = _Range(low=_Bound(Decimal(0)))
+_MANTISSAS = _Range(_Bound(Decimal(1)), _Bound(Decimal(10), strict=True))
+
+
+def is_restricted(shape: Shape) -> bool:
+    return shape.kind in ("integer", "number") and any(map(shape.each, (*_BOUNDS, "multipleOf")))
 
 
 def number_rule(lark: Lark, shape: Shape) -> str | None:
     """None if no number fits."""
     bounds = [(k, v) for k in _BOUNDS for v in shape.each(k) if abs(v) < sys.float_info.max]
-    steps = [("multipleOf", step) for step in shape.each("multipleOf")]
+    steps = [Decimal(str(step)) for step in shape.each("multipleOf")]
+    integer = shape.kind == "integer"
     if not bounds and not steps:
-        return lark.terminal(_INTEGER if shape.kind == "integer" else _NUMBER)
-    if shape.kind == "integer" and not steps:
-        return _integers(lark, bounds)
+        return lark.terminal(f"/-?{_NATURAL}{'' if integer else _FRACTION + _EXPONENT}/")
+    span = _Range()
+    for keyword, value in bounds:
+        bound = _Bound(Decimal(str(value)), keyword.startswith("exclusive"))
+        span &= _Range(low=bound) if keyword.endswith("inimum") else _Range(high=bound)
+    # A step such as 0.01 only limits the number of decimals.
+    if any(step > 1 or step != Decimal(f"1e{step.adjusted()}") for step in steps):
+        if integer or len(steps) > 1 or span.width > _MOST_LISTED * float(steps[0]):
+            return _multiples(lark, shape, bounds)
+        return _listed_multiples(lark, span, steps[0])
+    fraction = "" if integer else _FRACTION
+    if integer or steps:
+        places = 0 if integer else -max(steps).adjusted()
+        span = span.shifted(places).whole().shifted(-places)
+        fraction = fraction and rf"(\.[0-9]{{0,{places}}}0?)?"
+    choices = []
+    for sign, side in (("", span & _UNSIGNED), ('"-" ', -span & _UNSIGNED)):
+        if side and (not sign or side.high.value):
+            forms = [_decimals(side, fraction)]
+            forms += [] if integer or steps else _scientific(side)
+            choices.append(sign + either(forms))
+    return lark.terminal(either(choices)) if choices else None
+
+
+def _listed_multiples(lark: Lark, span: _Range, step: Decimal) -> str | None:
+    first, last = (Fraction(bound.value) // Fraction(step) for bound in (span.low, span.high))
+    forms = []
+    for count in range(first, last + 1):
+        exact = _Bound(Context(_DIGITS).multiply(count, step))
+        if span & _Range(exact, exact):
+            whole, _, decimals = f"{exact.value:f}".partition(".")
+            forms.append(_exactly(whole, decimals))
+    return lark.terminal(f"/{'|'.join(forms)}/") if forms else None
+
+
+def _multiples(lark: Lark, shape: Shape, bounds: list[tuple[str, Any]]) -> str | None:
+    steps = [("multipleOf", step) for step in shape.each("multipleOf")]
     exact = [(keyword, bound) for keyword, bound in bounds if abs(bound) < _MOST_EXACT]
     for keywords in (exact + steps, exact, []):
         schema = {"type": shape.kind, "allOf": [dict([pair]) for pair in keywords] or [{}]}
@@ -35,54 +132,54 @@ def number_rule(lark: Lark, shape: Shape) -> str | None:
         if not fault:
             break
     lark.loose.update(keyword for keyword, _ in {*bounds, *steps} - {*keywords})
-    scientific = [] if steps else _scientific(bounds)
-    return either([lark.rule(json_value(schema)), *map(lark.terminal, scientific)])
+    return lark.rule(json_value(schema))
 
 
-def _integers(lark: Lark, bounds: list[tuple[str, Any]]) -> str | None:
-    low, high = -math.inf, math.inf
-    for keyword, bound in bounds:
-        strict = keyword.startswith("exclusive")
-        if keyword.endswith("inimum"):
-            low = max(low, math.floor(bound) + 1 if strict else math.ceil(bound))
-        else:
-            high = min(high, math.ceil(bound) - 1 if strict else math.floor(bound))
-    signed = [("", max(low, 0), high), ('"-" ', max(-high, 1), -low)]
-    choices = [sign + _naturals(least, most) for sign, least, most in signed if least <= most]
-    return lark.terminal(either(choices)) if choices else None
+def _decimals(span: _Range, fraction: str = _FRACTION) -> str:
+    """A terminal for the numbers in an unsigned range, written with no exponent."""
+    conditions = [f"/{_NATURAL}{fraction}/", r"~/.*\./"]
+    if span.high.value.is_finite():
+        conditions.append(_up_to(span.high))
+    if span.low.value or span.low.strict:
+        conditions.append("~" + _up_to(_Bound(span.low.value, not span.low.strict)))
+    return f"({' & '.join(conditions)})"
 
 
-def _naturals(least: float, most: float) -> str:
-    upper = _NATURAL if most == math.inf else _up_to(int(most))
-    return f"({upper} & ~{_up_to(int(least) - 1)})" if least else upper
-
-
-def _up_to(most: int) -> str:
-    digits = str(most)
-    forms = ["0", digits] + ([f"[1-9][0-9]{{0,{len(digits) - 2}}}"] if len(digits) > 1 else [])
-    for place, digit in enumerate(map(int, digits)):
+def _up_to(bound: _Bound) -> str:
+    whole, _, decimals = f"{bound.value.copy_abs():f}".partition(".")
+    forms = [] if whole == "0" else ["0"]
+    forms += [f"[1-9][0-9]{{0,{len(whole) - 2}}}"] if len(whole) > 1 else []
+    for place, digit in enumerate(map(int, whole)):
         if digit > (first := int(place == 0)):
-            rest = len(digits) - place - 1
-            forms.append(f"{digits[:place]}[{first}-{digit - 1}][0-9]{{{rest}}}")
+            forms.append(f"{whole[:place]}[{first}-{digit - 1}][0-9]{{{len(whole) - place - 1}}}")
+    forms = [f"({'|'.join(forms)}){_FRACTION}"] if forms else []
+    for place, digit in enumerate(map(int, decimals)):
+        if digit:
+            forms.append(rf"{whole}\.{decimals[:place]}[0-{digit - 1}][0-9]*")
+            forms.append(_exactly(whole, decimals[:place]))
+    forms += [] if bound.strict else [_exactly(whole, decimals)]
     return f"/{'|'.join(forms)}/"
 
 
-def _scientific(bounds: list[tuple[str, Any]]) -> list[str]:
-    """Bounded numbers with an exponent, which llguidance would end before it: 1e-5 would be 1."""
-    low, high = -math.inf, math.inf
-    for keyword, bound in bounds:
-        strict = keyword.startswith("exclusive")
-        if keyword.endswith("inimum"):
-            low = max(low, math.nextafter(bound, math.inf) if strict else bound)
-        else:
-            high = min(high, math.nextafter(bound, -math.inf) if strict else bound)
+def _exactly(whole: str, decimals: str) -> str:
+    kept = decimals.rstrip("0")
+    return rf"{whole}\.{kept}0*" if kept else rf"{whole}(\.0+)?"
+
+
+def _scientific(span: _Range) -> list[str]:
+    """Terminals for the numbers in an unsigned range, written as 1.5e-7 is."""
+    low, high = span.low.value, span.high.value
+    if not high:
+        return []
+    first = low.adjusted() if low else -_MOST_EXPONENT
+    last = high.adjusted() if high.is_finite() else _MOST_EXPONENT
+    # Only the first decade and the last can be partly outside.
+    decades = dict.fromkeys([(first, first), (first + 1, last - 1), (last, last)])
     forms = []
-    for sign, least, most in (("", low, high), ("-", -high, -low)):
-        for mark, step in (("[eE]-0*", -1), (r"[eE]\+?0*", 1)):
-            powers = [n for n in range(1, 308) if least <= _POWERS[step * n] <= most]
-            # All of a decade fits if both of its ends do.
-            decades = [n for n in powers if _POWERS[step * n + 1] <= most]
-            for mantissa, found in ((r"1(\.0+)?", powers), (r"[1-9](\.[0-9]+)?", decades)):
-                if found:
-                    forms.append(f"/{sign}{mantissa}{mark}/ {_naturals(found[0], found[-1])}")
-    return [either(forms)] if forms else []
+    for least, most in decades:
+        mantissas = span.shifted(-least) & _MANTISSAS
+        exponents = _Range(_Bound(Decimal(least)), _Bound(Decimal(most)))
+        for mark, side in ((r"/[eE]\+?0*/", exponents), ("/[eE]-0*/", -exponents)):
+            if mantissas and (side := side & _UNSIGNED):
+                forms.append(f"{_decimals(mantissas)} {mark} {_decimals(side, '')}")
+    return forms

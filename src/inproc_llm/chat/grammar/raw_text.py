@@ -74,6 +74,8 @@ class RawText:
     def _closed_by_token(self, string: StringRule) -> str:
         lark = self.lark
         if not string.free:
+            if string.intersects:
+                lark.intersection_before_token()
             return lark.terminal(f"({string.terminal}) {quoted(self.padding)}")
         token = lark.tokens_in_text(without=(self.closer,))
         piece = lark.rule(either([_SOME_TEXT, *([token] if token else [])]))

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..schemas import Schema
-from .lark import EMPTY, Lark, UnenforceableError, either, fault_of, json_value, quoted
+from .lark import Lark, UnenforceableError, either, fault_of, json_value, quoted
 from .limits import check_depth, check_schema
 from .members import Ending, Forms, Members, Spelling
 from .numbers import number_rule
@@ -29,6 +29,8 @@ _CHARACTER = (
 )
 _UNESCAPED = r'/[^"\\\x00-\x1F]*/'
 _QUOTE = quoted('"')
+# A model that means to indent its arguments would otherwise be left with `{}` or `[]`.
+_LAYOUT = r"( |\n[ \t]{0,32})?"
 _ONLY_VALIDATED = {
     "array": ("if", "contains", "unevaluatedItems"),
     "object": ("if", "dependentSchemas", "unevaluatedProperties"),
@@ -58,7 +60,9 @@ class JsonRules:
         self.shapes = Shapes(schema)
         check_schema(self.shapes.root)
         self._answer = answer
-        self.comma, self.colon = ('", "', '": "') if answer else ("/, ?/", "/: ?/")
+        self.comma, self.colon = ('", "', '": "') if answer else (f"/,{_LAYOUT}/", "/: ?/")
+        self._open = {b: quoted(b) if answer else rf"/\{b}{_LAYOUT}/" for b in "{["}
+        self._close = {b: quoted(b) if answer else rf"/{_LAYOUT}\{b}/" for b in "}]"}
         self._names: dict[tuple[Any, ...], str | None] = {}
         # Rules are known by the identities of their schemas, which must therefore stay alive.
         self._kept: list[Shape] = []
@@ -145,7 +149,8 @@ class JsonRules:
 
     def member(self, key: str, schemas: Sequence[Any]) -> Forms:
         value = self.value(schemas)
-        return [(f"{key} {self.colon} {value}", Ending(self.comma, '"}"'))] if value else []
+        ending = Ending(self.comma, self._close["}"])
+        return [(f"{key} {self.colon} {value}", ending)] if value else []
 
     # Arrays and objects.
 
@@ -210,13 +215,13 @@ class JsonRules:
         return max(least, len(needed)) <= most and all(map(self.shapes.of, needed))
 
     def _object(self, shape: Shape) -> str | None:
-        return self._enclosed('"{"', self.members(shape), '"}"', ordered=self._answer)
+        return self._enclosed("{", self.members(shape), "}", ordered=self._answer)
 
     def _enclosed(self, start: str, members: Members, end: str, *, ordered: bool) -> str | None:
         if not members.possible:
             return None
-        choices = [members.rule(self.lark, ordered=ordered), members.may_be_empty and end]
-        return " | ".join(f"{start} {choice}" for choice in choices if choice)
+        choices = [members.rule(self.lark, ordered=ordered), members.may_be_empty and quoted(end)]
+        return " | ".join(f"{self._open[start]} {choice}" for choice in choices if choice)
 
     def _array(self, shape: Shape) -> str | None:
         least, most = shape.span("Items")
@@ -224,10 +229,10 @@ class JsonRules:
         if any(shape.each("uniqueItems")):
             shapes = [] if fixed else self.shapes.of(shape.item(0))
             if 0 < len(shapes) <= _MOST_UNIQUE and all(map(_is_scalar_constant, shapes)):
-                ending = Ending(self.comma, '"]"')
+                ending = Ending(self.comma, self._close["]"])
                 rules = (self.constants([choice.value]) for choice in shapes)
                 members = Members({rule: [(rule, ending)] for rule in rules}, span=(least, most))
-                return self._enclosed('"["', members, '"]"', ordered=False)
+                return self._enclosed("[", members, "]", ordered=False)
             self.lark.loose.add("uniqueItems")
         items: list[str] = []
         while len(items) < min(fixed + 1, most) and (item := self.value(shape.item(len(items)))):
@@ -236,8 +241,10 @@ class JsonRules:
             most = len(items)
         if least > most:
             return None
+        start = self._open["["]
+        empty = f'{start} "]"'
         if not items:
-            return '"[" "]"'
+            return empty
         rest = ""
         if most > len(items):
             upper = "" if most == math.inf else most - len(items)
@@ -246,7 +253,8 @@ class JsonRules:
         lengths = range(max(least, 1), len(items))
         short = [f" {self.comma} ".join(items[:length]) for length in lengths]
         full = f"{f' {self.comma} '.join(items)} {rest}"
-        return f'"[" {either([full, *short, *([] if least else [EMPTY])])} "]"'
+        filled = f"{start} {either([full, *short])} {self._close[']']}"
+        return filled if least else f"{filled} | {empty}"
 
 
 def _is_scalar_constant(shape: Shape) -> bool:

@@ -18,6 +18,8 @@ from .validation import Validator, matches
 _COMBINING = {"$ref", "$defs", "allOf", "anyOf", "oneOf"}
 # With one of these an object may need keys that it does not list.
 _OPENING = {"additionalProperties", "patternProperties", "dependentSchemas", "if"}
+# Generators write the largest integer for "no limit". No reply is as long, and llguidance refuses.
+_UNREACHABLE = 2**31 - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +36,8 @@ class Shape:
     def span(self, noun: str) -> tuple[int, float]:
         """The least and the greatest "Length", or number of "Items" or "Properties"."""
         least = max(map(int, self.each(f"min{noun}")), default=0)
-        return least, min(map(int, self.each(f"max{noun}")), default=math.inf)
+        most = min(map(int, self.each(f"max{noun}")), default=math.inf)
+        return least, most if most < _UNREACHABLE else math.inf
 
     def item(self, place: int) -> list[Any]:
         """The schemas of an array's item."""

@@ -67,6 +67,9 @@ def _modern(given: Schema) -> Schema:
     part = {k: v for k, v in with_json_types(given).items() if v is not None or k == "const"}
     if isinstance(part.get("type"), str):
         part["type"] = [part["type"]]
+    if part.get("properties") == []:
+        # PHP and Lua write an empty object in this way.
+        part["properties"] = {}
     if isinstance(part.get("items"), list):
         part["prefixItems"], part["items"] = part["items"], part.get("additionalItems", True)
     for strict, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):

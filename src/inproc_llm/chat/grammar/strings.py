@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator
 
-from .lark import ANY_TEXT, either, fault_of, quoted
+from .lark import ANY_TEXT, either, fault_of, json_value, quoted
 from .shapes import Shape
 
 _YEAR = r"(000[1-9]|00[1-9]\d|0[1-9]\d\d|[1-9]\d{3})"
@@ -77,6 +77,9 @@ class StringRule:
         self.exact = True
         for pattern in shape.each("pattern"):
             self._add(pattern)
+        if self.formats and self.patterns and not self.possible:
+            # A pattern such as 09:30 beside the format "time" is what the author meant.
+            self.formats = []
 
     @property
     def only_length(self) -> bool:
@@ -92,11 +95,19 @@ class StringRule:
         return f"{{{self.least},{'' if self.most == math.inf else self.most}}}"
 
     @property
-    def terminal(self) -> str:
+    def _conditions(self) -> list[str]:
         conditions = [*map(_regex, self.formats), *map(search, self.patterns), *self.looks]
         if self.least or self.most < math.inf or not conditions:
             conditions.append(f"/(?s:.{self.count})/")
-        met = " & ".join(f"({condition})" for condition in conditions)
+        return conditions
+
+    @property
+    def intersects(self) -> bool:
+        return len(self._conditions) > 1
+
+    @property
+    def terminal(self) -> str:
+        met = " & ".join(f"({condition})" for condition in self._conditions)
         return f"({met} | {either(map(quoted, self.words))})" if self.words else met
 
     @property
@@ -106,7 +117,15 @@ class StringRule:
 
     @property
     def possible(self) -> bool:
-        return self.least <= self.most
+        if self.least > self.most:
+            return False
+        patterns = [*(f"^(?:{format_})$" for format_ in self.formats), *self.patterns]
+        lengths = {"minLength": self.least, "maxLength": self.most}
+        bounds = {keyword: length for keyword, length in lengths.items() if 0 < length < math.inf}
+        if not patterns or len(patterns) + len(bounds) < 2:
+            return True
+        schema = {"type": "string", "allOf": [{"pattern": each} for each in patterns], **bounds}
+        return "Unsatisfiable" not in fault_of(f"start: {json_value(schema)}")
 
     def _add(self, pattern: str) -> None:
         kept: list[str] = []

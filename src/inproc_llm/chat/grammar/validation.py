@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
@@ -17,10 +18,7 @@ class Validator:
     """Validates against a schema that `standard` has rewritten, or against parts of it."""
 
     def __init__(self, root: Schema) -> None:
-        from jsonschema import Draft202012Validator, validators
-
-        keywords = {"pattern": _pattern, "multipleOf": _multiple_of}
-        self._validator = validators.extend(Draft202012Validator, keywords)(root)
+        self._validator = _validator_class()(root)
 
     def check(self, value: Any) -> None:
         """Raise ValueError, with the place and the cause, unless `value` is valid."""
@@ -31,6 +29,15 @@ class Validator:
 
     def admits(self, part: Schema, value: Any) -> bool:
         return bool(self._validator.evolve(schema=part).is_valid(value))
+
+
+@functools.cache
+def _validator_class() -> Any:
+    """Making the class takes a millisecond, which each row of a batch would pay."""
+    from jsonschema import Draft202012Validator, validators
+
+    keywords = {"pattern": _pattern, "multipleOf": _multiple_of}
+    return validators.extend(Draft202012Validator, keywords)
 
 
 def matches(pattern: str, text: str) -> bool:

@@ -103,6 +103,6 @@ class Sources:
 def _arguments_schema(parameters: Schema) -> Schema:
     """A function that lists no parameters takes none."""
     schema = {**parameters, "type": "object"}
-    if schema.get("properties") == {} and not any(map(schema.get, _NAMING)):
+    if schema.get("properties") in ({}, []) and not any(map(schema.get, _NAMING)):
         schema.setdefault("additionalProperties", False)
     return schema

@@ -25,7 +25,7 @@ def for_harmony(parameters: Schema, *, template: bool) -> Schema:
             return _map_properties(part, declared)
         return {"type": [_typescript(part)], **{key: part[key] for key in _NOTES if key in part}}
 
-    return _map_properties(_simplified(parameters), declared)
+    return _map_properties(_arguments(parameters), declared)
 
 
 def for_gemma(parameters: Schema) -> Schema:
@@ -48,7 +48,36 @@ def for_gemma(parameters: Schema) -> Schema:
             part["items"] = _map_properties(part["items"], declared)
         return _map_properties(part, declared)
 
-    return _map_properties(_simplified(parameters), declared)
+    return _map_properties(_arguments(parameters), declared)
+
+
+def _arguments(parameters: Schema) -> Schema:
+    """The parameters as one plain object, since that is all that a declaration can show."""
+    root = _simplified(parameters)
+    if isinstance(root.get("oneOf"), list):
+        root = _one_object(root)
+    return {**root, "type": "object"} if isinstance(root.get("type"), list) else root
+
+
+def _one_object(union: Schema) -> Schema:
+    """An object with the keys of all alternatives. A key that they differ in has each type."""
+    types: dict[str, list[Any]] = {}
+    choices = [choice for choice in union["oneOf"] if isinstance(choice, dict)]
+    for listed in map(_listed, choices):
+        for key, member in listed.items():
+            types[key] = known = types.get(key, [])
+            known += [] if member in known else [member]
+    merged = {key: each[0] if len(each) == 1 else {"oneOf": each} for key, each in types.items()}
+    part = {key: value for key, value in union.items() if key != "oneOf"}
+    if not merged:
+        return part
+    own = _listed(union)
+    return {**part, "type": "object", "properties": {**own, **merged, **own}}
+
+
+def _listed(part: Schema) -> Schema:
+    listed = part.get("properties")
+    return listed if isinstance(listed, dict) else {}
 
 
 def _simplified(root: Schema) -> Schema:
@@ -69,7 +98,8 @@ def _simplified(root: Schema) -> Schema:
                 part["nullable"] = True
         for other in part.pop("allOf") if isinstance(part.get("allOf"), list) else ():
             part = _merged(part, other) if isinstance(other, dict) else part
-        return part
+        # The renderers would show the alternatives in place of the keys beside them.
+        return _one_object(part) if _listed(part) and isinstance(part.get("oneOf"), list) else part
 
     result: Schema = simplify(inlined(root))
     return result
@@ -96,7 +126,7 @@ def _hidden(part: Schema) -> bool:
     named, values = part.get("type"), part.get("enum")
     if isinstance(values, list):
         return named != "string" or not all(isinstance(value, str) for value in values)
-    if _tuple(part) or (_values(part) and not part.get("properties")):
+    if _tuple(part) or ((_values(part) or _names(part)) and not part.get("properties")):
         return True
     has_parts = part.get("properties") or part.get("items")
     return bool(has_parts) and not isinstance(named, str)
@@ -126,6 +156,12 @@ def _values(part: Schema) -> Any:
     return values if isinstance(values, dict) else None
 
 
+def _names(part: Schema) -> Any:
+    """The schema of an object's keys, if it lists them."""
+    names = part.get("propertyNames")
+    return names if isinstance(names, dict) and isinstance(names.get("enum"), list) else None
+
+
 def _typescript(part: Any) -> str:
     if not isinstance(part, dict):
         return "any"
@@ -152,6 +188,8 @@ def _of_type(part: Schema, name: str) -> str:
                 lines.append(f"/* {member['description']} */")
             lines.append(f"{key}{'' if key in required else '?'}: {_typescript(member)},")
         return "\n".join(["{", *lines, "}"])
+    if name == "object" and _names(part):
+        return f"{{ [key in {_typescript(_names(part))}]?: {_typescript(_values(part))} }}"
     if name == "object" and _values(part):
         return f"{{ [key: string]: {_typescript(_values(part))} }}"
     return "number" if name == "integer" else name

@@ -71,9 +71,14 @@ def _fit_calls(
     if native:
         _rename_ids(messages, format_.name)
     fitted: list[Message] = []
+    called = called_since_user = False
     for message, results in _turns(messages):
+        called_since_user &= message["role"] != "user"
         if "tool_calls" in message and native:
-            fitted += _native_turn(message, results, template, warn)
+            if message["content"] and not _shows_text(template, called, called_since_user):
+                fitted += _text_apart(message, template, warn)
+            fitted += _native_turn(message, results, template)
+            called = called_since_user = True
             continue
         if calls := message.pop("tool_calls", None):
             pairs = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
@@ -108,23 +113,33 @@ def _turns(messages: list[Message]) -> Iterator[tuple[Message, list[Message]]]:
         yield message, [results[n] for n in sorted(range(len(results)), key=ranks.__getitem__)]
 
 
-def _native_turn(
-    message: Message, results: list[Message], template: Template, warn: Callable[[str], None]
-) -> list[Message]:
+def _shows_text(template: Template, called: bool, called_since_user: bool) -> bool:
+    """Whether text beside a call is shown. R1's template shows it only beside the first."""
+    if not called or not template.shows_text_beside_calls:
+        return template.shows_text_beside_calls
+    if called_since_user:
+        return template.shows_text_in_later_rounds
+    return template.shows_text_for_later_questions
+
+
+def _text_apart(message: Message, template: Template, warn: Callable[[str], None]) -> list[Message]:
+    """Take the text out of a message with calls, and return it as a turn before that one."""
+    text, message["content"] = message["content"], ""
+    if template.shows_two_answers_in_a_row:
+        return [{"role": "assistant", "content": text}]
+    warn("This model's template has no place for an assistant's text beside its calls.")
+    return []
+
+
+def _native_turn(message: Message, results: list[Message], template: Template) -> list[Message]:
     calls = message["tool_calls"]
     if template.wants_argument_text:
         for call in calls:
             function = call["function"]
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-    turn = []
-    if message["content"] and not template.shows_text_beside_calls:
-        if template.shows_two_answers_in_a_row:
-            turn.append({"role": "assistant", "content": message["content"]})
-        else:
-            warn("This model's template has no place for an assistant's text beside its calls.")
-        message["content"] = ""
     if len(calls) == 1 or template.shows_parallel_calls:
-        return [*turn, message, *results]
+        return [message, *results]
+    turn = []
     for call in calls:
         turn.append({**message, "tool_calls": [call]})
         message = {"role": "assistant", "content": ""}
@@ -188,7 +203,7 @@ def loses_part_beside_tools(messages: list[Message], template: Template) -> bool
     return roles[:1] != ["user"] and template.swallows_opening_answer
 
 
-def in_turns(messages: list[Message]) -> list[Message]:
+def in_turns(messages: list[Message], template: Template) -> list[Message]:
     """The conversation in the strictest order that a template asks for, with nothing left out.
 
     The user speaks first, turns alternate, and the assistant speaks after its calls' results.
@@ -202,10 +217,13 @@ def in_turns(messages: list[Message]) -> list[Message]:
             role, message = "user", {"role": "user", "content": message["content"]}
         if role == "assistant" and not message["content"] and "tool_calls" not in message:
             continue
-        if role == last["role"] != "tool" and "tool_calls" not in last:
+        joins = role == last["role"] != "tool" and "tool_calls" not in last
+        if joins and ("tool_calls" not in message or template.shows_text_beside_calls):
             turns[-1] = last | message | {"content": _joined(last["content"], message["content"])}
             continue
-        if role == "assistant" and not turns:
+        if role == "assistant" and (
+            not turns or (joins and not template.shows_two_answers_in_a_row)
+        ):
             turns.append({"role": "user", "content": _FILLER})
         elif role == "user" and (last["role"] == "tool" or "tool_calls" in last):
             turns.append({"role": "assistant", "content": _FILLER})

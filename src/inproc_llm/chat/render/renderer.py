@@ -97,7 +97,7 @@ class TemplateRenderer:
     ) -> str:
         template = self._template
         fitted = history.fit(messages, template, self.format, self._warn)
-        reordered = history.in_turns(fitted)
+        reordered = history.in_turns(fitted, template)
         if "tools" in variables and history.loses_part_beside_tools(fitted, template):
             fitted = reordered
         try:

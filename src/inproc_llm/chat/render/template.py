@@ -163,8 +163,22 @@ class Template:
 
     @cached_property
     def shows_text_beside_calls(self) -> bool:
+        return self._shows_text_beside_call([])
+
+    @cached_property
+    def shows_text_in_later_rounds(self) -> bool:
+        """Whether it does so after an earlier call for the same question."""
+        return self._shows_text_beside_call(_tool_turn(as_text=self.wants_argument_text, count=1))
+
+    @cached_property
+    def shows_text_for_later_questions(self) -> bool:
+        """Whether it does so after a call for an earlier question."""
+        turn = _tool_turn(as_text=self.wants_argument_text, count=1)
+        return self._shows_text_beside_call([*turn, _ANSWER, _USER])
+
+    def _shows_text_beside_call(self, earlier: list[Message]) -> bool:
         turn = _tool_turn(as_text=self.wants_argument_text, count=1, text="probe_text")
-        return "probe_text" in self._try([_USER, *turn, _ANSWER, _USER])
+        return "probe_text" in self._try([_USER, *earlier, *turn, _ANSWER, _USER])
 
     @cached_property
     def shows_two_answers_in_a_row(self) -> bool:
