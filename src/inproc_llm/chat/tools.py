@@ -68,12 +68,9 @@ def read_tools(given: Mapping[str, Any], declarations: Declarations) -> ToolOffe
 
 
 def later_choice(choice: Any) -> dict[str, Any] | None:
-    """The `tool_choice` for a tool loop's later replies: the same tools are allowed, none forced."""
-    choice = (
-        None
-        if callable(choice)
-        else limits.plain_copy("tool_choice", choice, limits.MAX_CONSTRAINT_CHARACTERS)
-    )
+    """The `tool_choice` for a tool loop's later replies: the same tools, but none is forced."""
+    if not callable(choice):
+        choice = limits.plain_copy("tool_choice", choice, limits.MAX_CONSTRAINT_CHARACTERS)
     if not isinstance(choice, dict) or choice.get("type") != "allowed_tools":
         return None
     return {**choice.get("allowed_tools", choice), "type": "allowed_tools", "mode": "auto"}

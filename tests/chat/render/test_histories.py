@@ -69,6 +69,8 @@ def test_a_table_as_a_result_keeps_its_labels():
 
     assert rendered(pandas.Series({"bolts": 1742})) == rendered({"bolts": 1742})
     assert rendered(pandas.DataFrame({"n": [1, None]})) == rendered([{"n": 1.0}, {"n": None}])
+    rows = [row for _, row in pandas.DataFrame([user("a"), {"role": "assistant"}]).iterrows()]
+    assert small_chat("qwen3").rendered(rows) == small_chat("qwen3").rendered(map(dict, rows))
 
 
 @every_template

@@ -146,7 +146,7 @@ class _ArgumentRules:
         return quoted(key)
 
     def other_key(self, condition: str | None, listed: list[str]) -> str:
-        if condition is not None:
+        if condition is not None and self._lark.token(self._syntax.key[1]) is not None:
             self._lark.intersection_before_token()
         body = rf"({condition or ANY_TEXT}) & /[^<>\s]([^<>\n]*[^<>\s])?/"
         return self._lark.terminal(f"{body} & ~{either(map(quoted, listed))}" if listed else body)
@@ -176,7 +176,8 @@ class _ArgumentRules:
         forms = [(head, self._text(string)) for string in strings]
         values = [lark.terminal(either(map(quoted, words)))] if words else []
         values += filter(None, [self._json.one_of(others)])
-        if any(map(is_restricted, others)) and not syntax.padding:
+        closes_with_token = lark.token(syntax.padding + syntax.after_value) is not None
+        if closes_with_token and any(map(is_restricted, others)):
             lark.intersection_before_token()
         closer = f"{lark.exact(syntax.padding + syntax.after_value)} {GAP}"
         more, last = (lark.rule(f"{closer} {lark.exact(tag)}") for tag in (self._more, self._last))

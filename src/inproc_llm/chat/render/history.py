@@ -221,9 +221,8 @@ def in_turns(messages: list[Message], template: Template) -> list[Message]:
         if joins and ("tool_calls" not in message or template.shows_text_beside_calls):
             turns[-1] = last | message | {"content": _joined(last["content"], message["content"])}
             continue
-        if role == "assistant" and (
-            not turns or (joins and not template.shows_two_answers_in_a_row)
-        ):
+        needs_user = not turns or (joins and not template.shows_two_answers_in_a_row)
+        if role == "assistant" and needs_user:
             turns.append({"role": "user", "content": _FILLER})
         elif role == "user" and (last["role"] == "tool" or "tool_calls" in last):
             turns.append({"role": "assistant", "content": _FILLER})
