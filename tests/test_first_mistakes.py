@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from inproc_llm import LLM, InvalidRequestError, hints
+from inproc_llm import LLM, InvalidRequestError, Request, hints
 from inproc_llm.options import ChatOptions
 from inproc_llm.settings import LLMSettings
 from tests.chat import real_assets
@@ -30,6 +30,10 @@ from tests.tiny import END, byte_tokenizer, scripted
         ("include_stop_str_in_output", "Use include_stop"),
         ("spaces_between_special_tokens", "There is no equivalent"),
         ("dtype", "It is a setting"),
+        ("bad_words_ids", "Use bad_words"),
+        ("prefix_allowed_tokens_fn", "Use allowed_token_ids"),
+        ("output_scores", "Use logprobs=k with logprobs_mode='processed'"),
+        ("max_model_len", "Use the setting max_context"),
         ("top_n_tokens", "help(LLM.chat) lists"),
         ("stop_tokens_ids", "Did you mean 'stop_token_ids'"),
         ("topk", "Did you mean 'top_k'"),
@@ -49,6 +53,8 @@ def test_another_librarys_option_gets_its_true_equivalent(tiny_llm, name, hint):
         ("tensor_parallel_size", "There is no tensor"),
         ("kv_cache_dtype", "There is no equivalent"),
         ("torch_dtype", "Use dtype"),
+        ("random_seed", "Use seed"),
+        ("max_new_tokens", "Give max_tokens to each call"),
         ("max_tokens", "It is an option of each call"),
         ("max_contxt", "Did you mean 'max_context'"),
         ("max_input_tokens", "help(LLM) lists"),
@@ -67,6 +73,12 @@ def test_hints_are_for_names_that_we_lack_and_point_to_names_that_we_have(table,
     assert len(set(names)) == len(names) and ours.__optional_keys__.isdisjoint(names)
     advised = {name for hint in table.values() for name in re.findall(r"[Uu]se (\w+)", hint)}
     assert advised - ours.__optional_keys__ <= {"the", "progress", "prompt_logprobs", "served_name"}
+
+
+def test_every_setting_that_is_given_to_a_call_is_sent_to_the_constructor():
+    for name in LLMSettings.__optional_keys__ - ChatOptions.__optional_keys__:
+        with pytest.raises(InvalidRequestError, match="It is a setting"):
+            Request("Hi", **{name: 1})
 
 
 @pytest.mark.parametrize(

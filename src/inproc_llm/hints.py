@@ -25,17 +25,25 @@ _OPTIONS = {
     "do_sample": "Give a temperature: 0 is greedy.",
     "repeat_penalty": "Use repetition_penalty.",
     "random_seed sampling_seed generator": "Use seed.",
-    "stop_strings stop_sequences": "Use stop.",
+    "stop_strings stop_sequences stop_words": "Use stop.",
     "eos_token_id": "Use stop_token_ids, which adds to the model's own end tokens.",
     "stopping_criteria": "Use stop, stop_token_ids or timeout, or leave a stream's loop.",
     "include_stop_str_in_output no_stop_trim": "Use include_stop.",
     "max_time": "Use timeout, which raises TimeoutError when it runs out.",
-    "logits_processor": "Use logits_processors, a list of functions f(output_ids, logits).",
-    "prefix_allowed_tokens_fn": "Use regex, grammar or one_of, or else logits_processors.",
+    "logits_processor custom_logit_processor": (
+        "Use logits_processors, a list of functions f(output_ids, logits)."
+    ),
+    "prefix_allowed_tokens_fn": (
+        "Use allowed_token_ids, regex, grammar or one_of, or else logits_processors."
+    ),
     "suppress_tokens": "Use logit_bias={token_id: -math.inf}.",
-    "bad_words_ids": "To ban single tokens, use logit_bias={token_id: -math.inf}.",
-    "sequence_bias": "For single tokens, use logit_bias.",
-    "output_scores output_logits return_logprob top_logprobs_num": (
+    "bad_words_ids": "Use bad_words, which takes strings, not ids.",
+    "sequence_bias": "For single tokens, use logit_bias. To ban longer ones, use bad_words.",
+    "force_words_ids constraints structural_tag": f"{_NONE} regex and grammar bind the answer.",
+    "output_scores": "Use logprobs=k with logprobs_mode='processed'.",
+    "logprob_start_len": "Use prompt_logprobs, which covers the whole prompt.",
+    "logprob_token_ids token_ids_logprob": f"{_NONE} `score` gives the logprobs of given tokens.",
+    "output_logits return_logprob top_logprobs_num": (
         "Use logprobs=k, for each token's logprob and its k likeliest alternatives."
     ),
     "output_hidden_states return_hidden_states": "Use hidden_states=[layers].",
@@ -55,13 +63,17 @@ _OPTIONS = {
     "functions": "Use tools, in `chat`.",
     "function_call": "Use tool_choice, in `chat`.",
     "enable_thinking think": "Use thinking, in `chat`.",
+    "include_reasoning separate_reasoning": "reply.reasoning is always apart: leave it out.",
     "reasoning": "Use reasoning_effort or thinking, in `chat`.",
     "thinking_budget thinking_token_budget": "Use max_thinking_tokens, in `chat`.",
     "system system_prompt instructions": "Begin the messages with {'role': 'system', ...}.",
+    "prompt prompts input input_ids prompt_token_ids messages": (
+        "Give the input as the call's first argument."
+    ),
     "add_generation_prompt": (
         "`chat` always starts the assistant's turn, unless continue_final_message=True."
     ),
-    "sampling_params generation_config extra_body": (
+    "sampling_params generation_config extra_body options": (
         "Give each option as a keyword of the call, such as temperature=0.7."
     ),
     "stream streamer stream_options": "To stream, call `chat_stream` or `generate_stream`.",
@@ -71,7 +83,9 @@ _OPTIONS = {
         "It is an argument of `chat_batch` and `generate_batch`, for the whole batch."
     ),
     "batch_size": "A batch paces itself. The setting max_running limits it.",
-    "assistant_model prompt_lookup_num_tokens prediction": "Use the setting `speculate` of LLM.",
+    "assistant_model num_assistant_tokens prompt_lookup_num_tokens prediction": (
+        "Use the setting `speculate` of LLM."
+    ),
     "truncate_prompt_tokens truncation": f"{_NONE} Shorten the prompt, or its token ids.",
     "lora_request lora_path": "Merge the adapter, and give the result to LLM or update_weights.",
     "return_full_text": "reply.text never holds the prompt: leave it out.",
@@ -82,10 +96,12 @@ _OPTIONS = {
     ),
     "suffix priority verbosity modalities audio web_search_options output_attentions cache_salt "
     "spaces_between_special_tokens begin_suppress_tokens forced_eos_token_id "
-    "encoder_repetition_penalty": _NONE,
-    "device device_map dtype quantize max_context tokenizer chat_format speculate": (
-        "It is a setting: give it to LLM(...)."
-    ),
+    "encoder_repetition_penalty forced_bos_token_id exponential_decay_length_penalty "
+    "guidance_scale token_healing watermarking_config dola_layers stop_regex repeat_last_n": _NONE,
+    "device device_map dtype quantize backend max_context kv_cache_tokens max_running max_waiting "
+    "max_batch_tokens prefix_cache graphs speculate draft_tokens chat_format tokenizer revision "
+    "token trust_remote_code": "It is a setting: give it to LLM(...).",
+    "max_model_len num_ctx": "Use the setting max_context of LLM.",
 }
 _SETTINGS = {
     "max_model_len context_length n_ctx num_ctx max_seq_len max_seq_length": "Use max_context.",
@@ -101,6 +117,9 @@ _SETTINGS = {
     "disable_radix_cache": "Use prefix_cache=False.",
     "enforce_eager disable_cuda_graph": "graphs=None turns the recording of steps off.",
     "torch_dtype": "Use dtype.",
+    "random_seed": "Use seed.",
+    "max_queued_requests": "Use max_waiting.",
+    "model_path model_name": "Give the model as the first argument.",
     "quantization quantization_config load_in_8bit load_in_4bit": (
         "The one quantisation at load is quantize='int8'."
     ),
@@ -126,6 +145,9 @@ _SETTINGS = {
     "generation_config override_generation_config sampling_params": (
         "Give sampling options to each call. Their defaults come from generation_config.json."
     ),
+    "max_new_tokens max_length": "Give max_tokens to each call. max_context limits the context.",
+    "do_sample": "Give a temperature to each call: 0 is greedy.",
+    "enable_thinking": "Give thinking to each call of `chat`.",
     "served_model_name": "Use served_name, an argument of `serve_grpc`.",
     "tool_call_parser reasoning_parser": "The format is detected. chat_format overrides it.",
     "enable_lora max_lora_rank lora_paths": "Merge the adapter, and load the result.",

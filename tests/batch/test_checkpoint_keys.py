@@ -1,6 +1,7 @@
 """A stored row is reused only when all that decides its reply is the same."""
 
 import dataclasses
+import datetime
 import enum
 import subprocess
 from typing import Annotated, Literal
@@ -43,6 +44,12 @@ def test_an_edited_type_runs_again_and_a_redefined_one_does_not(tiny_llm, path, 
         [reply], ran = run(tiny_llm, path, ["a"], response_format=kind(value), max_tokens=12)
         assert ran == expected
         assert str(3 - value) not in reply.text
+
+
+def test_a_time_counts_by_whether_it_needs_an_offset(tiny_llm, path):
+    for kind in (pydantic.NaiveDatetime, pydantic.AwareDatetime):
+        [reply], ran = run(tiny_llm, path, ["a"], response_format=kind, max_tokens=60)
+        assert (type(reply.parsed), ran) == (datetime.datetime, 1)
 
 
 def test_a_tool_counts_by_its_schema_though_the_template_shows_only_its_name(make_llm, path):

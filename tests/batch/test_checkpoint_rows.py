@@ -95,6 +95,11 @@ def test_every_option_that_changes_a_reply_changes_its_row(tiny_llm, path):
         {"temperature": 0.5},
         {"temperature": 0.5, "seed": 0},
         {"logprobs": 0},
+        {"logprobs": 0, "logprobs_mode": "processed"},
+        {"allowed_token_ids": [97, 98]},
+        {"allowed_token_ids": [97]},
+        {"bad_words": ["a", "b"]},
+        {"bad_words": ["a"]},
         {"logit_bias": {5: -float("inf")}},
         {"stop": "a"},
         {"regex": "a+"},
@@ -107,6 +112,12 @@ def test_every_option_that_changes_a_reply_changes_its_row(tiny_llm, path):
         for options in variants:
             assert run(tiny_llm, path, ["a"], **options)[1] == expected, options
     for same in ({"timeout": 60}, {"max_tokens": None, "max_completion_tokens": 4}, {"n": 1}):
+        assert run(tiny_llm, path, ["a"], **same)[1] == 0
+    for same in (
+        {"allowed_token_ids": [98, 97]},
+        {"bad_words": ["b", "a"]},
+        {"add_special_tokens": False},
+    ):
         assert run(tiny_llm, path, ["a"], **same)[1] == 0
     assert run(tiny_llm, path, [Request("a", one_of=("a",))])[1] == 0
     assert run(tiny_llm, path, [Request("a", one_of=iter(["a"]))])[1] == 0

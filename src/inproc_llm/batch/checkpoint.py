@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import re
 
 from ..chat.prompt import Prompt
 from ..frontend.runtime import ParsedRequest, Runtime
@@ -27,6 +28,7 @@ class Checkpoint:
         self._runtime = runtime
         self._keys = RowKeys(runtime)
         self._file = CheckpointFile(path)
+        self._seed_field: dict[str, str] = {}
         self._warned = self._has_looked = False
         # One look-up at a time keeps the rows in their order, and leaves threads for encoding.
         self._turn = asyncio.Lock()
@@ -46,8 +48,20 @@ class Checkpoint:
             self._note_miss(row)
         return key, reply
 
+    def resume_seed(self, drawn: int) -> int:
+        """The seed that the stored rows drew from the setting `seed`, or else `drawn`.
+
+        A draw depends on how many calls came before it, so a cell that is run again draws another.
+        """
+        setting = f"{self._runtime.settings.seed:x}"
+        stored = (re.fullmatch(rf"{setting}/([0-9a-f]+)", text) for text in self._file.seeds)
+        seed = next((int(match[1], 16) for match in stored if match), drawn)
+        # It is text, since tools that read JSON as floats would round a number.
+        self._seed_field = {"seed": f"{setting}/{seed:x}"}
+        return seed
+
     def store(self, row: int, key: str, reply: Reply) -> None:
-        self._file.append(row, key, to_record(reply))
+        self._file.append(row, key, self._seed_field | to_record(reply))
 
     def close(self) -> None:
         self._file.close()
@@ -65,7 +79,7 @@ class Checkpoint:
         if row in self._file.rows and not self._warned:
             self._warned = True
             logger.warning(
-                "%s has a row %d, but it is damaged, or of another prompt, other options or "
+                "%s has a row %d, but it is damaged, or of other prompt tokens, other options or "
                 "another model. Such rows run again, and the old lines stay.",
                 self._file.path,
                 row,

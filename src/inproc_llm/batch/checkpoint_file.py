@@ -33,6 +33,7 @@ class _Contents:
 
     lines: dict[str, str] = field(default_factory=dict)
     rows: set[float] = field(default_factory=set)
+    seeds: set[str] = field(default_factory=set)
     versions: list[Any] = field(default_factory=list)
     """Those of its headers. Joined checkpoints have several, and sorting moves them."""
     first_line: str = ""
@@ -77,6 +78,8 @@ class CheckpointFile:
         self._lines = contents.lines
         self.rows = contents.rows
         """The positions that the file had lines for when it was opened."""
+        self.seeds = sorted(contents.seeds)
+        """The values of `seed` in those lines."""
 
     def take(self, key: str) -> dict[str, Any] | None:
         """Remove and return the record that was read from the file under `key`, if there is one."""
@@ -226,6 +229,8 @@ def _parse(text: Iterable[str]) -> _Contents:
         if isinstance(record.get("key"), str) and isinstance(record.get("row"), int | float):
             contents.lines[record["key"]] = line
             contents.rows.add(record["row"])  # pandas writes it back as a float.
+            if isinstance(record.get("seed"), str):
+                contents.seeds.add(record["seed"])
         elif record.get("format") == _FORMAT:
             contents.versions.append(record.get("version"))
         elif not record and _is_torn(raw):

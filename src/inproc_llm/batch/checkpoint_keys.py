@@ -12,6 +12,7 @@ from typing import Any
 from ..chat.functions import Function
 from ..chat.prompt import Prompt
 from ..chat.render.template import template_text
+from ..chat.schemas import typed_schema
 from ..engine.loader.identity import config_facts, vocabulary_digest
 from ..errors import InvalidRequestError
 from ..frontend.runtime import ParsedRequest, Runtime
@@ -24,15 +25,18 @@ _UNSTORABLE = ("hidden_states", "logits_processors")
 _SAMPLING = frozenset(field.name for field in dataclasses.fields(SamplingParams))
 _DEFAULTS = SamplingParams()
 # These may come from a set, whose order differs from one process to the next.
-_UNORDERED = {"stop", "stop_token_ids", "logit_bias", "allowed_token_ids", "bad_words"}
+_UNORDERED = {"stop", "stop_token_ids", "logit_bias"}
 # Other spellings of sampling options, and options that act through the prompt's ids alone.
-_KNOWN_ELSEWHERE = {"max_completion_tokens", "top_logprobs", "documents", "chat_template_kwargs"}
+_KNOWN_ELSEWHERE = {
+    *("max_completion_tokens", "top_logprobs"),
+    *("documents", "chat_template_kwargs", "add_special_tokens"),
+}
 # These change no reply, or show in another part of the key. Any other setting counts.
 _NEUTRAL_SETTINGS = {
     *("device", "device_map", "dtype", "quantize", "backend", "max_context", "kv_cache_tokens"),
     *("max_running", "max_waiting", "max_batch_tokens", "prefix_cache", "graphs", "speculate"),
     *("draft_tokens", "chat_template", "chat_format", "tokenizer", "revision", "token"),
-    "trust_remote_code",
+    *("trust_remote_code", "seed"),
 }
 _MOST_CACHED_SCHEMAS = 1024
 
@@ -105,9 +109,11 @@ def fits_format(reply: Reply, parsed: ParsedRequest, prompt: Prompt) -> bool:
     """Whether a reply that was found by its version 1 key can be one for the format now given.
 
     That key held the schema of a dict or a Pydantic class, but only the name of any other type.
+    It also missed whether a class's time needs an offset: such a row's text no longer parses.
     """
     given = parsed.given.get("response_format")
-    is_exact = isinstance(given, type) and hasattr(given, "model_json_schema")
+    parses = all(c.parsed is not None for c in reply.choices if c.finish_reason == "stop")
+    is_exact = isinstance(given, type) and hasattr(given, "model_json_schema") and parses
     if given is None or isinstance(given, Mapping) or is_exact or prompt.new_guide is None:
         return True
     # The grammar, unlike a parser, can also judge a reply that was cut off.
@@ -148,18 +154,20 @@ def _options(parsed: ParsedRequest, settings: Settings) -> dict[str, Any]:
         value = getattr(settings, field.name)
         if field.name not in _NEUTRAL_SETTINGS and value != field.default:
             options[f"settings.{field.name}"] = value
+    if settings.seed is not None and parsed.sampling.seed is None and parsed.sampling.temperature:
+        options["settings.seed"] = settings.seed
     return options
 
 
 def _type_schema(kind: Any) -> Any:
     import pydantic
 
-    return pydantic.TypeAdapter(kind).json_schema()
+    return typed_schema(pydantic.TypeAdapter(kind))
 
 
 def _function_schema(tool: Callable[..., Any]) -> Any:
     function = Function(tool)
-    return [function.name, function.schema]
+    return [function.name, function.exact_schema]
 
 
 def _comparable(value: Any) -> Any:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from ..errors import EngineAsleepError, EngineClosedError, LLMError
 from ..frontend.runtime import ParsedRequest, Runtime
 from ..inputs import Rows, split_row
+from ..options import SamplingParams
 from ..utils import checks
 from .checkpoint import Checkpoint
 from .checkpoint_keys import check_storable
@@ -74,16 +76,29 @@ class _BatchRun:
             self.results.append(None)
             try:
                 parsed = self._runtime.parse_request(
-                    *split_row(item, self._shared.given), chat=self._shared.chat
+                    *split_row(item, self._shared.given), chat=self._shared.chat, will_run=False
                 )
             except LLMError as error:
                 self._fail(row, error)
                 yield Work(_nothing)
             else:
+                if parsed.sampling.seed is None:
+                    parsed = dataclasses.replace(parsed, default_seed=self._seed)
                 # A row with a timeout counts double. That limits such rows to one engine batch at a
                 # time, so their timeouts do not run out in the queue.
                 size = parsed.sampling.n * (1 if parsed.sampling.timeout is None else 2)
                 yield Work(partial(self._run, row, parsed), size)
+
+    @cached_property
+    def _seed(self) -> int | None:
+        """What the setting `seed` gives the batch. The engine hashes each row's place into it.
+
+        A draw for each row would depend on timing, since rows are read as others finish.
+        """
+        drawn = self._runtime.next_seed(SamplingParams())
+        if drawn is None or self._checkpoint is None:
+            return drawn
+        return self._checkpoint.resume_seed(drawn)
 
     async def _run(self, row: int, parsed: ParsedRequest) -> None:
         runtime, checkpoint, key = self._runtime, self._checkpoint, None
