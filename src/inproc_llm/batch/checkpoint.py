@@ -12,8 +12,9 @@ from ..frontend.runtime import ParsedRequest, Runtime
 from ..options import SamplingParams
 from ..results import Reply
 from .checkpoint_file import CheckpointFile
-from .checkpoint_keys import RowKeys, fits_format
+from .checkpoint_keys import RowKeys
 from .checkpoint_rows import restore, to_record
+from .checkpoint_v1 import fits_format
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,6 @@ from ..engine.loader.identity import config_facts, vocabulary_digest
 from ..errors import InvalidRequestError
 from ..frontend.runtime import ParsedRequest, Runtime
 from ..options import SamplingParams
-from ..results import Reply
 from ..settings import Settings
 from ..utils.once import Once
 
@@ -103,29 +102,6 @@ class RowKeys:
             # Keeping the value reserves its id.
             known = self._schemas[build, id(value)] = value, build(value)
         return known[1]
-
-
-def fits_format(reply: Reply, parsed: ParsedRequest, prompt: Prompt) -> bool:
-    """Whether a reply that was found by its version 1 key can be one for the format now given.
-
-    That key held the schema of a dict or a Pydantic class, but only the name of any other type.
-    It also missed whether a class's time needs an offset: such a row's text no longer parses.
-    """
-    given = parsed.given.get("response_format")
-    parses = all(c.parsed is not None for c in reply.choices if c.finish_reason == "stop")
-    is_exact = isinstance(given, type) and hasattr(given, "model_json_schema") and parses
-    if given is None or isinstance(given, Mapping) or is_exact or prompt.new_guide is None:
-        return True
-    # The grammar, unlike a parser, can also judge a reply that was cut off.
-    for choice in reply.choices:
-        guide = prompt.new_guide()
-        for place, token in enumerate(choice.token_ids):
-            if place:
-                guide.advance(choice.token_ids[place - 1])
-            mask = guide.mask()
-            if mask is not None and not mask[token // 8] >> token % 8 & 1:
-                return False
-    return True
 
 
 def _model_digest(runtime: Runtime) -> str:
