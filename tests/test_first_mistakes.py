@@ -97,6 +97,13 @@ def test_another_calls_input_names_that_call(tiny_llm, call, content, hint):
         getattr(tiny_llm.sync, call)(content)
 
 
+def test_a_call_in_another_librarys_shape_is_told_ours(tiny_llm):
+    with pytest.raises(TypeError, match="Give `prompt` first, and each option as a keyword"):
+        tiny_llm.sync.generate("Hi", {"temperature": 0.7})
+    with pytest.raises(TypeError, match="Give `prompt` first"):
+        tiny_llm.generate(input_ids=[[1]], attention_mask=[[1]])
+
+
 def test_ipython_is_given_the_users_frames_and_the_message(tiny_llm):
     with pytest.raises(InvalidRequestError) as failure:
         tiny_llm.sync.chat("Hi", temperature=-1)

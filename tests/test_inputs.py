@@ -11,6 +11,7 @@ from collections import deque
 from unittest import mock
 
 import numpy as np
+import pandas
 import pydantic
 import pytest
 import torch
@@ -132,6 +133,22 @@ def test_a_buffer_of_ids_may_be_filled_again(tiny_llm, kind):
     reply, [row], [score], vectors = map(asyncio.run, calls)
     assert reply.prompt_token_ids == row.prompt_token_ids == score.token_ids == [1, 2]
     assert vectors.equal(tiny_llm.sync.embed([[1, 2]]))
+
+
+def test_rows_that_are_in_memory_are_copied_at_the_call(tiny_llm):
+    series, array, named = pandas.Series(["a"]), np.array([[97]]), {"first": "a"}
+    request, words = Request("a"), {"a"}
+    inputs = (series, array, named.values(), [request], words)
+    calls = [tiny_llm.generate_batch(rows, max_tokens=1) for rows in inputs]
+    series[0] = named["first"] = request.input = "z"
+    array[0] = 0
+    words.clear()
+    assert [[text_of(reply) for reply in asyncio.run(call)] for call in calls] == [["a"]] * 5
+
+
+@pytest.mark.parametrize("ids", [range(60_000), dict.fromkeys(range(60_000)).keys()])
+def test_a_collection_as_long_as_a_vocabulary_is_not_taken_for_an_endless_one(ids):
+    assert list(Request("a", allowed_token_ids=ids).options["allowed_token_ids"]) == list(ids)
 
 
 def test_what_cannot_be_copied_is_still_refused_when_it_is_awaited(tiny_llm):

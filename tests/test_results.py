@@ -102,6 +102,8 @@ CALLS = {"calls": [ToolCall("call_1", "f", {})]}
         (" Hi| you.\n", "Hi you", {"stop": "."}, [0, 1]),
         ("ab| |ab|c", "ab", {"stop": " abc"}, [0]),
         ("ab|.", "ab.", {"stop": "."}, [0, 1]),
+        ("a|<br>", "a<b", {"stop": "r"}, [0, 1]),
+        ("a|<br>|b", "a<br", {"stop": ">b"}, [0, 1]),
         ("a|<pad>|b| c|<end>", "ab c", {}, [0, 2, 3]),
         ("\xf0\x9f|\xa5\x96|\xff|\xc3|<end>", "🥖\ufffd\ufffd", {}, [0, 1, 2, 3]),
         ("<think>|Hm|</think>|t|\n|<call>|t|</call>|<end>", "t", {"reasoning": "Hm", **CALLS}, [3]),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, MappingView, Sized
 from dataclasses import dataclass
 from typing import Any, TypeVar, Unpack, cast
 
@@ -45,9 +45,13 @@ def captures_arguments(call: F) -> F:
 
 
 def _capture_argument(name: str, value: Any) -> Any:
-    if name == "inputs":  # Other iterables may be huge or endless, and are copied row by row.
-        return snapshot(value) if isinstance(value, list | tuple | deque) else value
-    return capture(value, None if name in ("texts", "continuations") else MAX_ITERATED)
+    if name != "inputs":
+        return capture(value, None if name in ("texts", "continuations") else MAX_ITERATED)
+    is_array = hasattr(value, "tolist") and getattr(value, "ndim", 1) and not is_table(value)
+    if not (is_array or isinstance(value, list | tuple | deque | set | MappingView)):
+        return value  # It may be huge or endless, so each row is copied as it is read.
+    rows = list(map(_capture_row, value))
+    return Rows(iter(rows), len(rows))
 
 
 @dataclass(frozen=True)

@@ -35,8 +35,12 @@ def parts_of_text(
     `is_last` says that no tool call follows, so that of several matches the last is the right one.
     """
     # A special token that was skipped may stand anywhere, even inside a character.
-    kept = (after + text).encode(errors="replace")
-    tokens = [b"" if _MARKER.fullmatch(token) and token not in kept else token for token in tokens]
+    kept = (after + text + before).encode(errors="replace")
+    stopped_in = tokens[-1:] if before else ()  # The token that ends a stop was not skipped.
+    tokens = [
+        b"" if _MARKER.fullmatch(token) and token not in kept and token not in stopped_in else token
+        for token in tokens
+    ]
     data = b"".join(tokens)
     decoded, starts = _decode(data)
     edges = list(itertools.accumulate(map(len, tokens), initial=0))

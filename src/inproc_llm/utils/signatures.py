@@ -46,7 +46,14 @@ def prepares_arguments(method: F, prepare: Callable[[str, Any], Any]) -> F:
     @functools.wraps(method)
     def wrapper(self: Any, /, *args: Any, **keywords: Any) -> Any:
         prepared = [*map(prepare, names, args), *args[len(names) :]]
-        return method(self, *prepared, **{key: prepare(key, keywords[key]) for key in keywords})
+        named = {key: prepare(key, value) for key, value in keywords.items()}
+        try:
+            return method(self, *prepared, **named)
+        except TypeError as error:
+            # With no deeper frame, the arguments did not fit, as with another library's call.
+            if error.__traceback__ and error.__traceback__.tb_next is None:
+                error.add_note(f"Give `{names[0]}` first, and each option as a keyword of its own.")
+            raise
 
     # Frameworks and mocks ask `iscoroutinefunction` whether they should await a call.
     if inspect.iscoroutinefunction(method):

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 from array import array
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, MappingView
 from typing import Any
 
 _IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None)})
@@ -27,7 +27,7 @@ def capture(value: Any, most: int | None) -> Any:
     """
     if (
         not isinstance(value, Iterable)
-        or isinstance(value, str | bytes | list | tuple | set | frozenset | Mapping)
+        or isinstance(value, str | bytes | range | list | tuple | set | frozenset | Mapping)
         or callable(value)  # An Enum class and `list[int]` are iterable too.
         or hasattr(value, "model_dump")
         or is_table(value)
@@ -35,6 +35,8 @@ def capture(value: Any, most: int | None) -> Any:
         return snapshot(value)
     if hasattr(value, "tolist"):
         return snapshot(value.tolist())
+    if isinstance(value, MappingView):
+        return snapshot(list(value))
     rest = iter(value)
     # Each item is copied before the next is made, since a generator may reuse one object.
     taken = list(map(snapshot, itertools.islice(rest, None if most is None else most + 1)))
