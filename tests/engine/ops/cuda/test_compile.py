@@ -21,6 +21,7 @@ from benchmarks.gpu.dense_shapes import dense_calls  # noqa: E402
 from benchmarks.gpu.shapes import SHAPES, calls  # noqa: E402
 from inproc_llm.engine.ops.cuda import kernels  # noqa: E402
 from inproc_llm.engine.ops.cuda.kernels.common import OPTIONS  # noqa: E402
+from inproc_llm.engine.ops.cuda.self_test import trials  # noqa: E402
 from tests.engine.ops.cuda import ptx  # noqa: E402
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*FP_FUSION")]
@@ -77,13 +78,14 @@ def stack_bytes(kernel, folder):
     return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
+def all_calls(shape, rows, dtype=torch.bfloat16):
+    own, meta = SHAPES[shape], torch.device("meta")
+    yield from calls(own, rows, dtype, meta)
+    yield from dense_calls(own.hidden, own.heads, own.mlp, own.vocab, rows, dtype, meta)
+
+
 def launch_all(shape, rows, dtype=torch.bfloat16):
-    for name, arguments in calls(SHAPES[shape], rows, dtype, torch.device("meta")):
-        getattr(kernels, name)(*arguments)
-    own = SHAPES[shape]
-    for name, arguments in dense_calls(
-        own.hidden, own.heads, own.mlp, own.vocab, rows, dtype, torch.device("meta")
-    ):
+    for name, arguments in all_calls(shape, rows, dtype):
         getattr(kernels, name)(*arguments)
 
 
@@ -118,6 +120,20 @@ def test_a_new_batch_size_compiles_nothing(compile_for):
     for rows in (2, 8, 16, 17, 48, 65, 257, 513, 1024):
         launch_all("Qwen3-4B", rows)
     assert set(compiled) == known
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_trials_of_a_first_row_reach_every_tiling(compile_for, shape, capability):
+    """A kernel that first appeared in a step would be compiled there, and never checked."""
+    compiled = compile_for(capability)
+    for name, arguments in all_calls(shape, 1):
+        for trial in trials(name, arguments):
+            getattr(kernels, name)(*trial)
+    tried = set(compiled)
+    for rows in (*ROWS, 2, 17, 300, 1024):
+        launch_all(shape, rows)
+    assert [kernel.name for key, kernel in compiled.items() if key not in tried] == []
 
 
 def test_attention_uses_tensor_cores_and_wide_asynchronous_loads(compile_for):
