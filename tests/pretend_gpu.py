@@ -17,11 +17,13 @@ from inproc_llm.engine.loader.load import load_model
 from inproc_llm.engine.ops.cuda.graphs import GraphReplayer
 from inproc_llm.engine.ops.host_io import AsyncHostIO
 from inproc_llm.engine.output_queue import OutputQueue
-from inproc_llm.engine.runner import kv_cache, model_runner
+from inproc_llm.engine.runner import kv_cache, mapped_cache, model_runner
+from inproc_llm.engine.runner.recordings import Recordings
 from inproc_llm.engine.sizing import choose_sizes
 from inproc_llm.engine.types import EngineRequest
 from inproc_llm.options import SamplingParams
 from inproc_llm.settings import Settings
+from tests.pretend_memory import PretendMemory
 
 _aten = torch.ops.aten
 _DEPEND_ON_DATA = {
@@ -53,6 +55,7 @@ class PretendGpu(TorchDispatchMode):
         self.tape = None
         self.eager_calls = 0
         """The torch calls outside graphs, any of which a real device could make wait."""
+        self.memory = PretendMemory(self.wait)
 
     def give(self, work):
         self.pending.append(work)
@@ -191,6 +194,8 @@ class Rig:
             self.step()
         assert self.core.pool.used == 0
         assert not self.core.groups
+        if isinstance(self.gpu, PretendGpu):
+            self.gpu.memory.check()
 
     def run(self, requests):
         """The updates of each `(prompt, sampling)`, all submitted at once."""
@@ -221,15 +226,22 @@ _KERNELS = {
 }
 
 
-def put_on_gpu(model, patch, fused=True, draft_model=None):
-    """Give `model` overlapped steps, graphs, and a cache that moves, with NaN in unused pages.
+def put_on_gpu(model, patch, fused=True, draft_model=None, maps=True, early=False):
+    """Give `model` overlapped steps, graphs, and a cache that grows, with NaN in unused pages.
 
     With `fused`, the reference operations that read the host count as kernels, which do not.
+    Without `maps`, the driver cannot map memory and the cache moves. Without `early`, the common
+    sizes are not recorded at load, which here takes long.
     """
     gpu = PretendGpu()
     patch.setattr(model_runner, "select_host_io", lambda device: AsyncHostIO(device, gpu))
-    patch.setattr(kv_cache, "grows_by_copying", lambda device: True)
+    patch.setattr(kv_cache, "is_accelerator", lambda device: True)
     patch.setattr(kv_cache, "_FIRST_SIZE", {"page": 4, "slot": 1})
+    patch.setattr(mapped_cache, "_STEP_BYTES", 0)
+    if maps:
+        patch.setattr(mapped_cache, "VirtualMemory", lambda device: gpu.memory)
+    if not early:
+        patch.setattr(Recordings, "record_common", lambda *arguments, **keywords: None)
     patch.setattr(torch.Tensor, "new_empty", _new_poisoned)
     for ops in [own.ops for own in (model, draft_model) if own is not None]:
         patch.setattr(ops, "new_replayer", lambda: GraphReplayer(gpu))

@@ -353,9 +353,18 @@ class Sync:
     run_tools = _blocking(LLM.run_tools)
     score = _blocking(LLM.score)
     embed = _blocking(LLM.embed)
-    update_weights = _blocking(LLM.update_weights)
     sleep = _blocking(LLM.sleep)
     wake = _blocking(LLM.wake)
+
+    def update_weights(
+        self, state_dict: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+    ) -> None:
+        engine = self._llm._runtime.engine
+        engine.check_may_wait()
+        # The engine must wait for this thread's CUDA stream, which no other thread can see.
+        run_blocking(self._llm._wait_for(engine.update_weights(state_dict)))
+
+    update_weights.__doc__ = LLM.update_weights.__doc__
 
     @captures_arguments
     @lists_keywords(GenerateOptions, ChatOptions)

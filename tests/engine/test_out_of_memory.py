@@ -131,8 +131,8 @@ class Card:
 
     def __init__(self, patch, reported, real):
         self.reported, self.real, self.moves = reported, real, 0
-        patch.setattr(kv_cache, "grows_by_copying", lambda device: True)
-        patch.setattr(kv_cache, "_SPARE_BYTES", 0)
+        patch.setattr(kv_cache, "is_accelerator", lambda device: True)
+        patch.setattr(kv_cache, "SPARE_BYTES", 0)
         patch.setattr(kv_cache, "available_bytes", lambda device: self.reported - self.used())
         patch.setattr(torch.Tensor, "new_empty", lambda x, shape: self.allocate(shape))
         parts = [CacheSpec((1,), torch.float32, torch.device("cpu"))] * 2

@@ -8,7 +8,7 @@ import logging
 import os
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ..errors import LLMError
@@ -19,6 +19,7 @@ from .memory import is_out_of_memory
 from .models.base import Model, is_hybrid
 from .output_queue import OutputQueue, wake
 from .outputs import Commit, finish_info_of, plan_inspections
+from .runner.mapped_cache import MappedKVCache
 from .runner.model_runner import InFlightStep, ModelRunner
 from .runner.step_output import SpeculatedDraft
 from .runner.token_state import edit_flags
@@ -58,7 +59,9 @@ class EngineCore:
         speculator = drafter.speculator if drafter else None
         self.runner = ModelRunner(model, sizes.step, sizes.max_pages, settings.graphs, speculator)
         cache = self.runner.cache
-        self.pool = PagePool(sizes.max_pages, sizes.idle_pages, cache.grow_pages)
+        self.pool = PagePool(
+            sizes.max_pages, sizes.idle_pages, cache.grow_pages, sizes.prefix_ceiling
+        )
         self.scheduler = Scheduler(self.pool, sizes.step, cache.grow_slots)
         self.groups: dict[OutputQueue, SequenceGroup] = {}
         self.totals: Counter[str] = Counter()
@@ -76,6 +79,27 @@ class EngineCore:
     @property
     def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
+
+    @property
+    def can_shrink(self) -> bool:
+        """Whether the cache can give memory back and keep its graphs."""
+        return isinstance(self.runner.cache, MappedKVCache)
+
+    def shrink_cache(self) -> None:
+        """While there is no work, give back the memory that holds no prefix worth keeping."""
+        cache = self.runner.cache
+        assert isinstance(cache, MappedKVCache)
+
+        def move(moves: Mapping[int, int]) -> None:
+            cache.copy_pages(moves)
+            self.transfers.follow_moves(moves)
+
+        self.runner.host_io.attach()
+        try:
+            self.pool.compact(move)
+            cache.shrink(self.pool.size)
+        except (MemoryError, RuntimeError) as error:
+            logger.warning("The idle KV cache could not give its memory back: %s", str(error))
 
     def accept(
         self, request: EngineRequest, output_queue: OutputQueue, private_salt: bytes | None = None
@@ -220,7 +244,7 @@ class EngineCore:
             self._fail_step(scheduled, error)
             return
         logger.warning("Out of memory in a step of %d tokens: going on with %d.", rows, rows // 2)
-        self.runner.forget_recordings()
+        self.runner.recordings.make_room(rows // 2)
         self._set_speculated({})
         # Writing a page twice is harmless, but recurrent state may have moved on.
         self.scheduler.undo(scheduled, keep_running=not self._is_hybrid)

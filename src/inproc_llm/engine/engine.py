@@ -40,6 +40,8 @@ T = TypeVar("T")
 
 # A user's function may block the engine thread for ever, so `close` waits only this long for it.
 _JOIN_SECONDS = 30
+# The cache shrinks only after so long without a step, so that consecutive calls find it as it was.
+_IDLE_SECONDS = 10.0
 
 
 class Engine:
@@ -303,6 +305,8 @@ class Engine:
             core.runner.host_io.wait()
             for output_queue in list(core.groups):
                 core.drop(output_queue)
+            if core.can_shrink:  # Only this thread can wait for its streams on other GPUs.
+                core.runner.cache.release()
         except Exception:
             logger.exception("The engine did not stop cleanly.")
         # The traceback of an error in a user's function holds this thread's frames, and through
@@ -311,16 +315,33 @@ class Engine:
 
     def _work(self, core: EngineCore) -> None:
         barrier, inbox = DrainBarrier(core), self._inbox
+        can_shrink, shrink_at = core.can_shrink, None
         while not self.closed:
             if not core.has_work:
                 self.busy_since = None
-                inbox.get()(barrier)
+                if can_shrink and shrink_at is None:
+                    shrink_at = time.monotonic() + _IDLE_SECONDS
+                if not self._take_message(barrier, shrink_at):
+                    core.shrink_cache()
+                    shrink_at = None
+                    self._take_message(barrier, None)
             self.busy_since = time.monotonic()
             # Take only what is in the inbox now, so that a flood of requests cannot delay the step.
             for _ in range(inbox.qsize()):
                 inbox.get()(barrier)
             barrier.open_if_drained()
             if core.has_work and not self.closed:
+                shrink_at = None
                 core.step()
                 barrier.open_if_drained()
             core.wake_callers()
+
+    def _take_message(self, barrier: DrainBarrier, deadline: float | None) -> bool:
+        """Wait for a message and act on it. False if none has come by the deadline."""
+        timeout = None if deadline is None else max(deadline - time.monotonic(), 0)
+        try:
+            message = self._inbox.get(timeout=timeout)
+        except queue.Empty:
+            return False
+        message(barrier)
+        return True

@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -63,6 +63,11 @@ class KVTransfers:
                 break
             pages.append(self._saver.reserved.setdefault(page_hash, ReservedPage(found[0])))
         return LocalPrefixHit(pages, self._saver.epoch)
+
+    def follow_moves(self, moves: Mapping[int, int]) -> None:
+        """Learn the new numbers of cached pages that were moved."""
+        for kept in self._saver.reserved.values():
+            kept.page = moves.get(kept.page, kept.page)
 
     def fall_back(self, reason: str) -> None:
         self._totals["transfer_fallbacks"] += 1

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import math
 import mmap
+import os
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -77,6 +79,16 @@ def reserve(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """For a tensor that fills from its start. While it holds little, it wastes no huge page."""
     block = map_zeros(math.prod(shape) * dtype.itemsize, huge_from=_HUGE_PAGE)
     return torch.frombuffer(block, dtype=dtype).view(shape)
+
+
+def when_dropped(owner: object, free: Callable[..., None], *arguments: object) -> None:
+    """Call `free` when `owner` is dropped, except in a forked child, where CUDA cannot be used."""
+    weakref.finalize(owner, _call_in_process, os.getpid(), free, *arguments).atexit = False
+
+
+def _call_in_process(pid: int, function: Callable[..., None], *arguments: object) -> None:
+    if os.getpid() == pid:
+        function(*arguments)
 
 
 def format_bytes(size: float) -> str:

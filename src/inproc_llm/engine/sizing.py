@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from ..settings import Settings
 from .limits import PAGE_SIZE, StepLimits, pages_for
 from .memory import available_bytes, format_bytes
 from .models.base import CacheSpec, Model
+from .runner.token_state import token_state_shape
 from .types import EngineRequest
 
 # A token's position in the KV cache must fit in an int32.
@@ -20,6 +22,8 @@ _MAX_PAGES = 2**31 // PAGE_SIZE - 2
 _DRAFT_OUTPUTS = 256
 _STATE_SHARE = 0.5
 """Of the cache's memory, the most that recurrent state may take."""
+_SAMPLING_SHARE = 0.5
+"""Of free memory, the most that is set aside for sampling. With less, steps shrink to fit."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +33,14 @@ class _DeviceDefaults:
     """Of free memory, the most that the cache may grow to. The rest is for activations."""
     idle_share: float
     """Of that ceiling, how much may be taken only to keep finished requests' prefixes."""
+    prefix_share: float
+    """Past this much of that ceiling, the cache grows only for live requests."""
 
 
-_CPU = _DeviceDefaults(batch_tokens=512, cache_share=0.5, idle_share=1 / 32)
-_ACCELERATOR = _DeviceDefaults(batch_tokens=4096, cache_share=0.8, idle_share=1 / 8)
+_CPU = _DeviceDefaults(batch_tokens=512, cache_share=0.5, idle_share=1 / 32, prefix_share=1)
+_ACCELERATOR = _DeviceDefaults(
+    batch_tokens=4096, cache_share=0.8, idle_share=1 / 8, prefix_share=1 / 2
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,8 @@ class Sizes:
     """The model's or the user's limit. `step.max_model_len` is lower if the cache is smaller."""
     max_pages: int
     idle_pages: int
+    prefix_ceiling: int
+    """The most pages to which the cache grows only to keep prefixes."""
 
 
 def choose_sizes(
@@ -52,6 +62,12 @@ def choose_sizes(
     context = settings.max_context or native_context
     tokens = settings.max_batch_tokens or defaults.batch_tokens
     room = {spec.device: available_bytes(spec.device) for spec in specs}
+    # On the host these buffers cost only what is touched, and half of the memory is left anyway.
+    set_aside = 0
+    if defaults is _ACCELERATOR and (device := model.ops.device) in room:
+        needed = _sampling_bytes(model, draft_model, min(settings.max_running, tokens), tokens)
+        set_aside = min(needed, int(room[device] * _SAMPLING_SHARE))
+        room[device] -= set_aside
     # Recurrent state is kept for each running sequence, so memory limits how many may run.
     slots = _entries_that_fit(specs, "slot", room, defaults.cache_share * _STATE_SHARE)
     sequences = min(settings.max_running, tokens, max(slots, 1))
@@ -61,8 +77,11 @@ def choose_sizes(
     if settings.kv_cache_tokens is None:
         max_pages = _entries_that_fit(specs, "page", room, defaults.cache_share)
         idle_pages = int(max_pages * defaults.idle_share)
+        prefix_ceiling = int(max_pages * defaults.prefix_share)
     else:
-        max_pages = idle_pages = pages_for(settings.kv_cache_tokens)
+        max_pages = idle_pages = prefix_ceiling = pages_for(settings.kv_cache_tokens)
+        if set_aside:  # The user's size is refused only if it cannot fit at all.
+            room[model.ops.device] += set_aside
     if max_pages > (most := _entries_that_fit(specs, "page", room, 1.0)) or max_pages == 0:
         raise ModelLoadError(
             f"There is no room for a KV cache of {max(max_pages, 1) * PAGE_SIZE:,} tokens: the "
@@ -71,7 +90,17 @@ def choose_sizes(
         )
     outputs = min(sequences + _DRAFT_OUTPUTS, tokens)
     step = StepLimits(tokens, sequences, outputs, min(context, max_pages * PAGE_SIZE))
-    return Sizes(step, context, max_pages, idle_pages)
+    return Sizes(step, context, max_pages, idle_pages, prefix_ceiling)
+
+
+def _sampling_bytes(model: Model, draft_model: Model | None, sequences: int, tokens: int) -> int:
+    """What grows with the vocabulary: logits, their edited float32 copy, and the token state."""
+    rows = min(sequences + _DRAFT_OUTPUTS, tokens)
+    size = rows * model.vocab_size * (model.ops.activation_dtype.itemsize + 4)
+    size += 4 * math.prod(token_state_shape(sequences, model.vocab_size))
+    if draft_model is not None:
+        size += sequences * draft_model.vocab_size * draft_model.ops.activation_dtype.itemsize
+    return size
 
 
 def _entries_that_fit(

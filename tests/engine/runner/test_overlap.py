@@ -185,8 +185,9 @@ ARRIVALS = st.tuples(st.integers(0, 4), st.integers(1, 40), st.integers(0, 20), 
     st.sampled_from([64, 96, 512]),
     st.sampled_from([8, 32]),
     st.sampled_from([None, 0.0, 0.3]),
+    st.booleans(),
 )
-def test_any_mix_equals_blocking_steps(model, arrivals, cache_tokens, batch_tokens, wrong):
+def test_any_mix_equals_blocking_steps(model, arrivals, cache_tokens, batch_tokens, wrong, maps):
     """With `wrong`, drafts that are spoilt so often are checked beside steps in flight."""
     prompts = [random_prompt(40, seed=length % 2)[:length] for _, length, _, _ in arrivals]
 
@@ -212,7 +213,7 @@ def test_any_mix_equals_blocking_steps(model, arrivals, cache_tokens, batch_toke
     ]
     drafter = None if wrong is None else Drafts(*texts, overlaps=True, wrong=wrong)
     with pytest.MonkeyPatch.context() as patch:
-        gpu = put_on_gpu(model, patch)
+        gpu = put_on_gpu(model, patch, maps=maps)
         sizes = {"kv_cache_tokens": cache_tokens, "max_batch_tokens": batch_tokens}
         found = play(Rig(model, gpu, drafter, **sizes))
     assert found[0] == expected[0]

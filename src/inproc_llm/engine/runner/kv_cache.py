@@ -13,19 +13,20 @@ from ..models.base import CacheSpec
 # Growing changes addresses and invalidates CUDA graphs, so the first growth is a large one.
 _FIRST_SIZE = {"page": 256, "slot": 4}
 # Growth leaves this much memory free for a step's activations.
-_SPARE_BYTES = 256 * 2**20
+SPARE_BYTES = 256 * 2**20
 
 
-def grows_by_copying(device: torch.device) -> bool:
-    """Host memory is reserved whole instead, since untouched pages cost nothing."""
+def is_accelerator(device: torch.device) -> bool:
+    """Only there does the cache grow. Host memory costs nothing until it is touched."""
     return device.type != "cpu"
 
 
 class KVCache:
     """A tensor for each part, with entry 0 set aside for padding.
 
-    On an accelerator a tensor is doubled and copied, one part at a time. `on_move` is told first
-    that addresses change, and `wait` returns once the device is done with an old tensor.
+    On the host a tensor is reserved whole. On an accelerator that cannot have a `MappedKVCache`, it
+    is doubled and copied, one part at a time. `on_move` is told first that addresses change, and
+    `wait` returns once the device is done with an old tensor.
     """
 
     def __init__(
@@ -56,8 +57,7 @@ class KVCache:
             self._grow(per, 1, aim=self._most[per])
 
     def release(self) -> None:
-        """Give the memory back. The contents are lost."""
-        self._on_move()
+        """Give the memory back. The contents are lost, and recordings must be gone already."""
         self._wait()
         self._refused.clear()
         self._known_sizes.clear()
@@ -65,7 +65,7 @@ class KVCache:
         self._return_memory()
 
     def _smallest(self, part: CacheSpec) -> Tensor:
-        if grows_by_copying(part.device):
+        if is_accelerator(part.device):
             return torch.zeros((1, *part.shape), dtype=part.dtype, device=part.device)
         return reserve((self._most[part.per] + 1, *part.shape), part.dtype)
 
@@ -98,18 +98,18 @@ class KVCache:
     def _size_that_fits(self, indices: list[int], size: int) -> int:
         by_device: dict[torch.device, list[int]] = {}
         for part in (self.parts[index] for index in indices):
-            if grows_by_copying(part.device):
+            if is_accelerator(part.device):
                 by_device.setdefault(part.device, []).append(part.entry_bytes)
         return size + min(
             # While the last part is copied, it is there twice.
-            (available_bytes(device) - _SPARE_BYTES - size * max(entries)) // sum(entries)
+            (available_bytes(device) - SPARE_BYTES - size * max(entries)) // sum(entries)
             for device, entries in by_device.items()
         )
 
     def _resize(self, indices: list[int], size: int) -> bool:
         for index in indices:
             old = self.tensors[index]
-            if len(old) == size + 1 or not grows_by_copying(old.device):
+            if len(old) == size + 1 or not is_accelerator(old.device):
                 continue
             self._on_move()
             try:

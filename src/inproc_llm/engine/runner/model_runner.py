@@ -8,7 +8,6 @@ The step is launched in two parts, so that the host can compute masks while the 
 from __future__ import annotations
 
 import time
-import weakref
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,14 +17,16 @@ import torch
 from torch import Tensor
 
 from ..limits import StepLimits
+from ..memory import when_dropped
 from ..models.base import Model
 from ..models.placement import without_callers_modes
 from ..ops import select_host_io
-from ..ops.replay import Eager, Replayer, Stage
+from ..ops.replay import Stage
 from ..scheduler.output import NewPages, ScheduledSeq, SchedulerOutput
 from .input_buffers import InputBuffers
 from .inspection import Inspected, Inspection, Inspector
-from .kv_cache import KVCache
+from .mapped_cache import MappedKVCache, new_kv_cache
+from .recordings import Recordings
 from .sampler import Sampler, Steering, all_variants
 from .speculator import Speculator, SpeculatorContext
 from .step_output import MAX_RECORDED_LOGPROBS, OutputBuffers, StepOutput, unpack_logprobs
@@ -67,15 +68,12 @@ class ModelRunner:
         self.model = model
         self.models = [model, *([speculator.model] if speculator else ())]
         self._limits = limits
-        self._records_ahead = graphs == "load"
-        self.replayers: list[Replayer] = [
-            own.ops.new_replayer() if graphs and own.recordable else Eager() for own in self.models
-        ]
         self.host_io = host_io = select_host_io(ops.device)
+        self.recordings = Recordings(self.models, graphs, captures=host_io.overlaps)
+        self.replayers = self.recordings.replayers
         specs = [spec for own in self.models for spec in own.cache_specs]
-        self.forget_recordings = partial(_clear_all, self.replayers)
-        self.cache = KVCache(
-            specs, max_pages, limits.max_num_seqs, self.forget_recordings, host_io.wait
+        self.cache = new_kv_cache(
+            specs, max_pages, limits.max_num_seqs, self.recordings.lose, host_io.wait
         )
         self._inputs = inputs = InputBuffers(limits, ops, host_io)
         self._outputs = OutputBuffers(
@@ -100,23 +98,33 @@ class ModelRunner:
         # The weights were written on this thread's stream, and will be read on another.
         host_io.wait()
         # Memory that is freed under a running step could be given to someone else.
-        weakref.finalize(self, host_io.wait).atexit = False
+        when_dropped(self, host_io.wait)
 
     def prepare(self) -> None:
-        """With `graphs="load"`, make every recording now. Nothing may be in flight."""
-        if not self._records_ahead or all(isinstance(own, Eager) for own in self.replayers):
+        """Make the recordings that do not wait for their first need. Nothing may be in flight."""
+        stays_in_place = isinstance(self.cache, MappedKVCache)
+        if self.recordings.all_ahead:
+            self.sampler.reserve_token_state()
+            if not stays_in_place:
+                self.cache.grow_fully()  # Or else the first request would move it, and void them.
+            record, variants = self.recordings.record_all, list(all_variants())
+        elif self.recordings.enabled and stays_in_place:
+            # Steps of decodes and drafts have at most this many rows. Penalties would need the
+            # token state, which is large.
+            record = partial(self.recordings.record_common, most_rows=self._limits.max_num_logits)
+            variants = [variant for variant in all_variants() if not variant.penalties]
+        else:
             return
-        self.sampler.reserve_token_state()
-        self.cache.grow_fully()  # Or else the first request would move it, and void them.
+        own = [self._forward, *map(self.sampler.stage, variants)]
         self._upload_padding()
         with torch.no_grad():
-            for stage in (self._forward, *map(self.sampler.stage, all_variants())):
-                self.replayers[0].prepare(stage)
-            for stage in self._speculator.all if self._speculator else ():
-                self.replayers[1].prepare(stage)
+            record([own, self._speculator.all] if self._speculator else [own])
+        if self.host_io.overlaps:
+            torch.cuda.empty_cache()  # Each capture followed an ordinary run, with its own memory.
 
     def release_memory(self) -> None:
         """Free the KV cache, the token state and the recordings. Nothing may be in flight."""
+        self.recordings.clear()
         self.sampler.release()
         self.cache.release()
 
@@ -227,8 +235,3 @@ def _forward(
     ops.copy(hidden[:rows], model.forward(batch, cache[: len(model.cache_specs)], layers))
     for layer, buffer in aux_buffers.items():
         ops.copy(buffer[:rows], layers[layer])
-
-
-def _clear_all(replayers: Sequence[Replayer]) -> None:
-    for replayer in replayers:
-        replayer.clear()

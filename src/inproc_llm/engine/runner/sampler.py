@@ -22,7 +22,7 @@ from ..scheduler.output import SchedulerOutput
 from .input_buffers import InputBuffers
 from .regions import Regions
 from .step_output import OutputBuffers
-from .token_state import edit_flags, initial_state
+from .token_state import edit_flags, initial_state, token_state_shape
 
 # The cells of the token state that fit in one upload. More take several.
 _CELLS_AT_ONCE = 8192
@@ -127,7 +127,7 @@ class Sampler:
     def reserve_token_state(self) -> None:
         """The counts and biases of all slots are large, so they wait for a request that has any."""
         if self._token_state is None:
-            shape = (2 * (self._limits.max_num_seqs + 1), self._vocab_size)
+            shape = token_state_shape(self._limits.max_num_seqs, self._vocab_size)
             if self._device.type == "cpu":
                 self._token_state = reserve(shape, torch.int32)
             else:

@@ -13,6 +13,11 @@ from ..scheduler.output import NewSequence
 from .regions import cell_updates
 
 
+def token_state_shape(max_num_seqs: int, vocab_size: int) -> tuple[int, int]:
+    """In 32-bit words: two rows for each slot, and for the slot of padding."""
+    return 2 * (max_num_seqs + 1), vocab_size
+
+
 def edit_flags(sampling: SamplingParams) -> int:
     """Which rows of the token state a request needs; 0 if it needs none."""
     if sampling.logit_bias or sampling.allowed_token_ids:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from array import array
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from ..limits import PAGE_SIZE
@@ -60,11 +60,19 @@ class PagePool:
     A page that nobody holds keeps its prefix until it is evicted, least recently used first.
 
     `grow(count)` asks for memory behind that many pages and returns how many have it. The pool
-    grows for live sequences, and to keep up to `idle_allowance` cached pages.
+    grows for live sequences. While it is smaller than `prefix_ceiling`, it also grows to keep up to
+    `idle_allowance` cached pages.
     """
 
-    def __init__(self, ceiling: int, idle_allowance: int, grow: Callable[[int], int]) -> None:
+    def __init__(
+        self,
+        ceiling: int,
+        idle_allowance: int,
+        grow: Callable[[int], int],
+        prefix_ceiling: int | None = None,
+    ) -> None:
         self.ceiling = ceiling
+        self._prefix_ceiling = ceiling if prefix_ceiling is None else prefix_ceiling
         self.size = 0
         self._directory = _Directory()
         self.listeners: list[CacheListener] = [self._directory]
@@ -86,12 +94,14 @@ class PagePool:
             return None
         spare_idle = max(len(self._evictable) - self._idle_allowance, 0)
         shortfall = count - len(self._free) - spare_idle
-        if shortfall > 0 and self.size < self.ceiling:
-            size = self._grow(min(self.size + shortfall, self.ceiling))
-            self._free += range(size, self.size, -1)
-            self.size = max(size, self.size)
-        if count > len(self._free) + len(self._evictable):
-            return None
+        if shortfall > 0:
+            needed = self.used + count
+            wanted = max(min(self.size + shortfall, self._prefix_ceiling), needed)
+            self._grow_to(wanted)
+            if needed < wanted:  # Where that was refused, less may do.
+                self._grow_to(needed)
+            if needed > self.size:
+                return None
         pages = [self._free.pop() if self._free else self._evict() for _ in range(count)]
         self._ref_counts.update(dict.fromkeys(pages, 1))
         return pages
@@ -156,6 +166,31 @@ class PagePool:
         self.forget_prefixes()
         self._free.clear()
         self.size = 0
+
+    def compact(self, move: Callable[[Mapping[int, int]], None]) -> None:
+        """Shrink to the most recently used prefixes, within the allowance. Nothing may be held.
+
+        `move` copies each key's page to its value's. If it raises, no page has a new number.
+        """
+        assert not self._ref_counts
+        while len(self._evictable) > self._idle_allowance:
+            self._free.append(self._evict())
+        size = len(self._evictable)
+        gaps = (page for page in self._free if page <= size)
+        moves = dict(zip((page for page in self._evictable if page > size), gaps, strict=True))
+        move(moves)
+        for old, new in moves.items():
+            self._hash_of[new] = page_hash = self._hash_of.pop(old)
+            self._page_of[page_hash] = new
+        self._evictable = OrderedDict.fromkeys(moves.get(page, page) for page in self._evictable)
+        self._free.clear()
+        self.size = size
+
+    def _grow_to(self, wanted: int) -> None:
+        if wanted > self.size:
+            size = self._grow(wanted)
+            self._free += range(size, self.size, -1)
+            self.size = max(size, self.size)
 
     def _evict(self) -> int:
         page, _ = self._evictable.popitem(last=False)

@@ -101,7 +101,24 @@ def test_captures_that_always_fail_are_given_up_with_one_warning(run_with_failur
     assert 'graphs="load"' in warning
 
 
-def test_a_size_with_no_memory_for_its_graph_runs_without(run_with_failures, caplog):
+def test_a_capture_without_memory_is_tried_again_once_torch_has_freed_its_cache(
+    run_with_failures, monkeypatch, caplog
+):
+    emptied = []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
+    run_with_failures(torch.OutOfMemoryError("CUDA out of memory"), 0)
+    at_load, emptied[:] = len(emptied), []
     log = run_with_failures(torch.OutOfMemoryError("CUDA out of memory"), 1)
-    assert (log.count("capture"), log.count("launch")) == (2, 9)
+    assert (log.count("capture"), log.count("launch")) == (3, 18)
+    assert len(emptied) == at_load + 1
     assert not caplog.messages
+
+
+@pytest.mark.parametrize(("failures", "captures", "launches"), [(2, 3, 9), (100, 4, 0)])
+def test_a_size_with_no_memory_for_its_graph_runs_without_and_warns_once(
+    run_with_failures, caplog, failures, captures, launches
+):
+    log = run_with_failures(torch.OutOfMemoryError("CUDA out of memory"), failures)
+    assert (log.count("capture"), log.count("launch")) == (captures, launches)
+    [warning] = caplog.messages
+    assert "no memory for a CUDA graph" in warning

@@ -32,7 +32,7 @@ class Capturer(Protocol):
         """Record the device work of `run` without doing it. Graphs share their scratch memory."""
 
     def release(self) -> None:
-        """Wait for the graphs that are running, and let go of that memory."""
+        """Wait for the graphs that are running, and let go of that memory if that is safe."""
 
 
 def bucket(rows: int) -> int:
@@ -54,6 +54,7 @@ class GraphReplayer:
         self._known_legal: WeakKeyDictionary[Stage, set[int]] = WeakKeyDictionary()
         self._given_up: WeakSet[Stage] = WeakSet()
         self._failures = 0
+        self._has_warned_of_memory = False
         self.attempts = 0
         """How many runs have been followed by a capture, which takes far longer than a step."""
 
@@ -64,8 +65,14 @@ class GraphReplayer:
         sizes = {self.padded(stage, rows) for rows in range(1, stage.max_rows + 1)}
         # Largest first, so that the others fit in its scratch memory.
         for rows in sorted(sizes, reverse=True):
-            if (stage, rows) not in self._graphs and stage not in self._given_up:
-                self._run_and_capture(stage, rows)
+            # A spoilt capture is repeated now, since none may be left for a step to make.
+            while (stage, rows) not in self._graphs and stage not in self._given_up:
+                try:
+                    self._run_and_capture(stage, rows)
+                except Exception as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    self._go_without(stage, rows)
 
     def run(self, stages: Sequence[tuple[Stage, int]]) -> None:
         for key in stages:
@@ -94,17 +101,37 @@ class GraphReplayer:
             self._known_legal.setdefault(stage, set()).add(rows)
         self.attempts += 1
         try:
-            self._graphs[stage, rows] = self._capturer.capture(lambda: stage.run(rows))
+            self._graphs[stage, rows] = self._capture(lambda: stage.run(rows))
             self._failures = 0
         except Exception as error:
             if is_out_of_memory(error):
-                logger.info("There is no memory for a graph of %d rows: it runs without.", rows)
-                self._graphs[stage, rows] = None
+                self._go_without(stage, rows)
                 return
             self._failures += 1
             logger.debug("A capture failed.", exc_info=error)
             if self._failures >= _FAILURES_IN_A_ROW:
                 self._give_up(stage, f"the capture failed with {error!r}. {_WAYS_OUT}")
+
+    def _capture(self, run: Callable[[], None]) -> Graph:
+        try:
+            return self._capturer.capture(run)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        # During a capture torch cannot free its cached blocks. This is outside the handler, whose
+        # traceback holds the failed attempt's tensors.
+        torch.cuda.empty_cache()
+        return self._capturer.capture(run)
+
+    def _go_without(self, stage: Stage, rows: int) -> None:
+        self._graphs[stage, rows] = None
+        logger.log(
+            logging.INFO if self._has_warned_of_memory else logging.WARNING,
+            "There is no memory for a CUDA graph of %d rows, so such steps run without, which is "
+            "slower. Free some memory, or lower kv_cache_tokens or max_batch_tokens.",
+            rows,
+        )
+        self._has_warned_of_memory = True
 
     def _give_up(self, stage: Stage, reason: str) -> None:
         if not self._given_up:
