@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from inproc_llm import LLM, DraftModel, Reply
+from inproc_llm.engine.core import EngineCore
 from tests.families import round_to_int8, save_family, save_mxfp4
 from tests.tiny import oracle_logprobs, random_model, random_prompt, save_tiny
 from tests.transformers_families import CHECKPOINTS
@@ -99,33 +100,64 @@ class _Subject:
             llm.sync.wake()
             trained.assert_greedy(self.run(llm, 4))
 
+    def in_place(self) -> None:
+        """The cache grows, shrinks and grows again under the graphs that were made at load."""
+        with self.load(max_batch_tokens=256) as llm:
+            on_engine = llm._runtime.engine._call
+
+            def state(core: EngineCore) -> tuple[int, int]:
+                return core.runner.cache.tensors[0].data_ptr(), core.runner.replayers[0].attempts
+
+            at_load = on_engine(state).result()
+            # This model's pages are so small that requests alone would fill few mappings.
+            on_engine(lambda core: core.runner.cache.grow_pages(core.pool.ceiling // 64)).result()
+            self.assert_greedy(self.run(llm))
+            if self.context.scale.on_card:
+                on_engine(EngineCore.shrink_cache).result()
+            replies = self.run(llm)
+            self.assert_greedy(replies)
+            assert any(reply.usage.cached_tokens for reply in replies), "No prefix was kept."
+            if self.context.scale.on_card:
+                assert on_engine(state).result() == at_load, "The cache moved, or a step captured."
+
     def short_of_memory(self) -> None:
-        """torch's allocator is given a limit, so the rest of the card stays free for others."""
+        """torch's allocator is given a limit, so the rest of the card stays free for others.
+
+        The prompt has a size that is not recorded at load, since a graph needs no new memory.
+        """
         scale = self.context.scale
         with self.load() as llm:
             self.run(llm, 2)
             with _allocator_limit(200 * 2**20) if scale.on_card else contextlib.nullcontext():
-                reply = llm.sync.generate(random_prompt(4000 // scale.shrink), max_tokens=8)
+                reply = llm.sync.generate(random_prompt(3500 // scale.shrink), max_tokens=8)
         self.assert_greedy([reply])
         self._excuse("Out of memory in a step", required=scale.on_card)
 
-    def shared_with_a_thread(self, graphs: str | None) -> Figures:
-        """Replies are always right. The other thread's calls may fail only during a capture."""
-        done = threading.Event()
+    def shared_with_a_thread(self, graphs: str | None) -> None:
+        """Replies are always right. At these sizes even "lazy" makes every graph at load."""
         sizes = {"kv_cache_tokens": 4096, "max_batch_tokens": 64, "max_running": 16}
-        with self.load(graphs=graphs, **sizes) as llm, ThreadPoolExecutor(1) as pool:
-            meddling = pool.submit(_meddle, self.context.scale.device, done)
-            try:
-                replies = self.run(llm, 16)
-            finally:
-                done.set()
+        with self.load(graphs=graphs, **sizes) as llm:
+            replies, failures = self._beside_a_thread(llm)
         self.assert_greedy(replies)
-        failures = meddling.result()
-        if graphs != "lazy":
-            assert not any(failures.values()), failures
-            return {}
+        assert not any(failures.values()), failures
+
+    def spoilt_captures(self) -> Figures:
+        """Penalties are recorded on first need, so the other thread's calls may fail meanwhile."""
+        with self.load(max_batch_tokens=64, max_running=16) as llm:
+            replies, failures = self._beside_a_thread(llm, presence_penalty=1e-6)
+        self.assert_greedy(replies)
         self._excuse("without CUDA graphs", required=False)
         return {f"calls that a capture broke: {name}": count for name, count in failures.items()}
+
+    def _beside_a_thread(self, llm: LLM, **options: Any) -> tuple[list[Reply], Counter[str]]:
+        done = threading.Event()
+        with ThreadPoolExecutor(1) as pool:
+            meddling = pool.submit(_meddle, self.context.scale.device, done)
+            try:
+                replies = self.run(llm, 16, **options)
+            finally:
+                done.set()
+        return replies, meddling.result()
 
     def _excuse(self, words: str, required: bool) -> None:
         warnings = self.context.warnings
@@ -172,12 +204,14 @@ def features(context: Context) -> Checks:
         "chunks and preemption",
         partial(subject.batches, kv_cache_tokens=640, max_batch_tokens=96),
     )
+    yield "a cache that stays in place", subject.in_place
     yield "seeded sampling", subject.sampling
     yield "drafts", subject.drafts
     yield "new weights, sleep and wake", subject.training_loop
     yield "out of memory", subject.short_of_memory
     for graphs in (None, "load", "lazy"):
         yield f"another thread, graphs={graphs!r}", partial(subject.shared_with_a_thread, graphs)
+    yield "another thread during captures", subject.spoilt_captures
 
 
 def families(context: Context) -> Checks:

@@ -46,7 +46,8 @@ class LLMSettings(TypedDict, total=False):
     max_waiting: Samples queued beyond those, before `QueueFullError`. Default: 10,000.
     max_batch_tokens: Tokens in one step, drafts included. Default: 512 on the CPU, else 4,096.
     prefix_cache: Reuse the computation of earlier prompts. Default: True.
-    graphs: Record steps on first need ("lazy"), up front ("load") or never (None).
+    graphs: Record steps on first need ("lazy"), up front ("load") or never (None). On a GPU, "lazy"
+        records the common sizes up front too.
     speculate: "auto" (n-gram drafts when they pay), None, a `DraftModel` or any `Proposer`.
     draft_tokens: None adapts the draft length; an integer fixes it.
     seed: Seeds the requests that give none, by the order in which they are made.

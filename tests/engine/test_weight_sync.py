@@ -1,12 +1,13 @@
 """`update_weights`, `sleep` and `wake`, through the public object."""
 
 import asyncio
+import threading
 
 import pytest
 import torch
 
 from inproc_llm import EngineAsleepError, EngineClosedError, InvalidRequestError, LLMError
-from inproc_llm.engine import sleep
+from inproc_llm.engine import sleep, weight_sync
 from inproc_llm.engine.loader.fingerprint import tensor_digest
 from tests.families import save_family
 from tests.tiny import assert_greedy_matches, random_model, random_prompt, save_tiny
@@ -205,6 +206,15 @@ def test_the_last_of_overlapping_sleeps_and_wakes_decides(tiny_llm, tiny_oracle)
     asyncio.run(overlap(tiny_llm.sleep, tiny_llm.wake, tiny_llm.sleep))
     with pytest.raises(EngineAsleepError):
         tiny_llm.sync.chat("Hi")
+
+
+def test_an_update_waits_for_the_stream_of_the_thread_that_asks(tiny_llm, tiny_oracle, monkeypatch):
+    threads, weights = [], tiny_oracle.state_dict()
+    monkeypatch.setattr(weight_sync, "_wait_for", lambda _: threads.append(threading.get_ident()))
+    for update in (tiny_llm.sync.update_weights, lambda w: asyncio.run(tiny_llm.update_weights(w))):
+        threads.clear()
+        update(weights)
+        assert threads[0] == threading.get_ident()
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ class _DeviceDefaults:
 
 _CPU = _DeviceDefaults(batch_tokens=512, cache_share=0.5, idle_share=1 / 32, prefix_share=1)
 _ACCELERATOR = _DeviceDefaults(
-    batch_tokens=4096, cache_share=0.8, idle_share=1 / 8, prefix_share=1 / 2
+    batch_tokens=4096, cache_share=0.8, idle_share=1 / 8, prefix_share=1 / 3
 )
 
 

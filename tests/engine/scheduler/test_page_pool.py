@@ -1,7 +1,9 @@
 """The page pool against a plain record of who holds what, and of what each page contains."""
 
 from collections import Counter
+from types import SimpleNamespace
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -83,6 +85,24 @@ class Pool(RuleBasedStateMachine):
         self.contents.clear()
         self.backed = self.most_held = 0
 
+    @precondition(lambda self: not self.holdings)
+    @rule()
+    def compact(self):
+        def move(moves):
+            assert not moves.keys() & set(moves.values())
+            self.contents.update({new: self.contents[old] for old, new in moves.items()})
+
+        cached = [self.contents[page] for page in self.pool._evictable]
+        kept = cached[max(len(cached) - self.allowance, 0) :]
+        removed = []
+        self.pool.listeners.append(SimpleNamespace(removed=removed.append))
+        self.pool.compact(move)
+        self.pool.listeners.pop()
+        assert removed + kept == cached
+        assert [self.contents[page] for page in self.pool._evictable] == kept
+        assert sorted(self.pool.lookup(kept)) == list(range(1, len(kept) + 1))
+        self.backed, self.most_held = len(kept), 0
+
     @invariant()
     def counts_agree(self):
         assert self.pool.used == len(self.held())
@@ -106,3 +126,33 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_tail():
     for left in [(2, 1), (2, 0), (1, 0), (0, 0)]:
         pool.take(1)
         assert tuple(len(pool.lookup(page_hashes_of(text))) for text in ("ab", "cd")) == left
+
+
+def cache_text(pool, text):
+    pages = pool.take(len(text))
+    for page, page_hash in zip(pages, page_hashes_of(text), strict=True):
+        pool.cache_full_page(page, page_hash)
+    pool.release(pages)
+
+
+@pytest.mark.parametrize(
+    ("prefix_ceiling", "memory", "size"), [(None, 20, 7), (5, 20, 5), (2, 20, 4), (None, 4, 4)]
+)
+def test_growth_for_prefixes_ends_at_its_ceiling_or_with_the_memory(prefix_ceiling, memory, size):
+    pool = PagePool(20, 9, lambda wanted: wanted if wanted <= memory else pool.size, prefix_ceiling)
+    cache_text(pool, "abc")
+    assert len(pool.take(4)) == 4
+    assert pool.size == size
+
+
+def test_a_compaction_whose_copy_fails_leaves_the_pages_where_they_were():
+    def fail(moves):
+        raise MemoryError
+
+    pool = PagePool(9, 2, lambda wanted: wanted)
+    cache_text(pool, "ab")
+    cache_text(pool, "cd")
+    with pytest.raises(MemoryError):
+        pool.compact(fail)
+    assert pool.lookup(page_hashes_of("cd")) == [3, 4]
+    assert sorted(pool.take(2)) == [1, 2]

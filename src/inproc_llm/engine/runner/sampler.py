@@ -81,7 +81,9 @@ class _Tensors:
                 logits, settings, inputs.table, token_state, self.masks, mask_rows
             )
             if hook is not None:
-                hook(scores, lambda n: int(ops.sample(scores[n : n + 1], settings[n : n + 1])))
+                # With floors, which are written again below, it is the kernel that was warmed up.
+                sample = partial(ops.sample, floors=floors[:1])
+                hook(scores, lambda n: int(sample(scores[n : n + 1], settings[n : n + 1])))
         tokens = ops.sample(logits if scores is None else scores, settings, floors)
         if variant.logprobs:
             ids, values = logprobs or (outputs.logprob_ids[:rows], outputs.logprobs[:rows])

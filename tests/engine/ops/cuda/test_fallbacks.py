@@ -30,6 +30,7 @@ def failing_probe(monkeypatch, error):
         raise error
 
     pytest.importorskip("triton")
+    monkeypatch.setattr(f"{OPS_MODULE}.CudaOps.__init__", Ops.__init__)  # It allocates on the card.
     monkeypatch.setattr(f"{OPS_MODULE}.CudaOps.probe", probe)
 
 
@@ -106,11 +107,9 @@ def test_a_capture_without_memory_is_tried_again_once_torch_has_freed_its_cache(
 ):
     emptied = []
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
-    run_with_failures(torch.OutOfMemoryError("CUDA out of memory"), 0)
-    at_load, emptied[:] = len(emptied), []
     log = run_with_failures(torch.OutOfMemoryError("CUDA out of memory"), 1)
     assert (log.count("capture"), log.count("launch")) == (3, 18)
-    assert len(emptied) == at_load + 1
+    assert len(emptied) == 2  # The first is at load.
     assert not caplog.messages
 
 
