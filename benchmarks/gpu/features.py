@@ -132,6 +132,7 @@ class _Subject:
                 reply = llm.sync.generate(random_prompt(3500 // scale.shrink), max_tokens=8)
         self.assert_greedy([reply])
         self._excuse("Out of memory in a step", required=scale.on_card)
+        self._excuse("no memory for a CUDA graph", required=False)
 
     def shared_with_a_thread(self, graphs: str | None) -> None:
         """Replies are always right. At these sizes even "lazy" makes every graph at load."""
