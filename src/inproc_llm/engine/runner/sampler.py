@@ -22,7 +22,7 @@ from ..scheduler.output import SchedulerOutput
 from .input_buffers import InputBuffers
 from .regions import Regions
 from .step_output import OutputBuffers
-from .token_state import edit_flags, initial_state
+from .token_state import edit_flags, initial_state, token_state_shape
 
 # The cells of the token state that fit in one upload. More take several.
 _CELLS_AT_ONCE = 8192
@@ -81,7 +81,9 @@ class _Tensors:
                 logits, settings, inputs.table, token_state, self.masks, mask_rows
             )
             if hook is not None:
-                hook(scores, lambda n: int(ops.sample(scores[n : n + 1], settings[n : n + 1])))
+                # With floors, which are written again below, it is the kernel that was warmed up.
+                sample = partial(ops.sample, floors=floors[:1])
+                hook(scores, lambda n: int(sample(scores[n : n + 1], settings[n : n + 1])))
         tokens = ops.sample(logits if scores is None else scores, settings, floors)
         if variant.logprobs:
             ids, values = logprobs or (outputs.logprob_ids[:rows], outputs.logprobs[:rows])
@@ -127,7 +129,7 @@ class Sampler:
     def reserve_token_state(self) -> None:
         """The counts and biases of all slots are large, so they wait for a request that has any."""
         if self._token_state is None:
-            shape = (2 * (self._limits.max_num_seqs + 1), self._vocab_size)
+            shape = token_state_shape(self._limits.max_num_seqs, self._vocab_size)
             if self._device.type == "cpu":
                 self._token_state = reserve(shape, torch.int32)
             else:
