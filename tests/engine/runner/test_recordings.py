@@ -152,7 +152,7 @@ def test_no_first_trial_falls_inside_a_stage(tiny_folder, monkeypatch):
     rig.run([(random_prompt(13), {"max_tokens": 4, **options}) for options in every_path])
     assert rig.core.totals["drafted_tokens"]
     assert not trials
-    # These two have a width of the request's choosing, so they are tried outside any stage.
+    # These two have a width of the request's choosing.
     unrecorded = [{"prompt_logprobs": 3}, {"logprobs": 40}]
     rig.run([(random_prompt(9), {"max_tokens": 2, **options}) for options in unrecorded])
-    assert set(trials) <= {("logprobs", False)}
+    assert not trials

@@ -214,6 +214,7 @@ class ModelRunner:
         self._upload_padding()
         self._run_forward(1)
         self.sampler.warm_up()
+        self._inspector.inspect([Inspection(range(1), (), [0], 1)], self._hidden, {})
         for stage in self._speculator.all if self._speculator else ():
             stage.run(1)
 

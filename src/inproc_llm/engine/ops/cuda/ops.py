@@ -180,7 +180,9 @@ class CudaOps(Ops):
         # Caches and states, which are written in place, are contiguous already.
         arguments = tuple(x.contiguous() if isinstance(x, Tensor) else x for x in arguments)
         kernel, reference = getattr(kernels, name), getattr(self._reference, name)
-        key = (name, *map(_signature, arguments))
+        # The logprobs kernel reads its number of alternatives as it runs.
+        compiled_for = arguments[:3] + arguments[5:] if name == "logprobs" else arguments
+        key = (name, *map(_signature, compiled_for))
         with self._on_device():
             if key not in self._trusted:
                 self._trusted[key] = self._try(name, kernel, reference, arguments)
