@@ -83,7 +83,7 @@ def make_llm(tiny_folder, device):
             settings.setdefault("device", device)
         made.append(LLM(model, **settings))
         # A kernel that falls back gives right answers too, and would go unnoticed.
-        if settings.get("device") == "cuda" and "backend" not in settings:
+        if str(settings.get("device")).startswith("cuda") and "backend" not in settings:
             assert made[-1].stats().backend == "cuda"
         return made[-1]
 

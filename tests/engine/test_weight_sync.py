@@ -31,6 +31,7 @@ def assert_answers_as(model, llm):
     assert_greedy_matches(model, llm.sync.generate(PROMPT, **SHORT))
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 def test_a_cached_prompt_runs_afresh_on_the_new_weights(make_llm, tiny_oracle, newer, backend):
     llm = make_llm(backend=backend)
@@ -62,6 +63,7 @@ def test_tied_weights_are_updated_under_either_name(make_llm, tmp_path):
         llm.sync.update_weights({**model.state_dict(), "lm_head.weight": -model.lm_head.weight})
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_text", "gpt2"])
 def test_other_families_take_their_state_dict(make_llm, tmp_path, family):
     save_family(tmp_path / "old", family)
@@ -100,6 +102,7 @@ def test_what_is_no_state_dict_is_refused(tiny_llm, newer):
             tiny_llm.sync.update_weights(wrong)
 
 
+@pytest.mark.any_device
 def test_no_reply_mixes_old_and_new_weights(make_llm, tiny_oracle, newer):
     llm = make_llm(max_running=2)
 
@@ -166,6 +169,7 @@ def test_an_update_that_fails_midway_closes_the_engine(tiny_llm, newer):
             call()
 
 
+@pytest.mark.any_device
 def test_sleep_finishes_accepted_requests_and_refuses_new_ones(make_llm, tiny_oracle):
     llm = make_llm(max_running=1)
 
@@ -267,6 +271,7 @@ def test_a_wake_without_room_stays_asleep_and_can_be_retried(parking_llm, tiny_o
     assert_answers_as(tiny_oracle, parking_llm)
 
 
+@pytest.mark.any_device
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_sleep_gives_a_real_gpu_its_memory_back(make_llm, tiny_oracle):
     llm = make_llm(device="cuda")

@@ -38,6 +38,7 @@ def assert_inspected(llm, oracle, reply, top, prompt_top):
         torch.testing.assert_close(choice.hidden_states, expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("how", ["plain", "chunked", "cached", "preempted", "drafted"])
 def test_inspection_is_transformers(make_llm, tiny_oracle, backend, how):
@@ -67,6 +68,7 @@ def test_inspection_is_transformers(make_llm, tiny_oracle, backend, how):
         assert 0 < first.usage.accepted_tokens < first.usage.drafted_tokens
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("length", [1, 2, 16, 17])
 @pytest.mark.parametrize("max_tokens", [0, 1])
 def test_the_shortest_requests(tiny_llm, tiny_oracle, length, max_tokens):
@@ -87,6 +89,7 @@ def test_openai_spellings_and_asking_for_nothing(tiny_llm):
     assert reply.logprobs is reply.prompt_logprobs is reply.hidden_states is None
 
 
+@pytest.mark.any_device
 def test_hidden_states_are_the_callers_own(tiny_llm):
     states = tiny_llm.sync.generate(PROMPT, max_tokens=1, hidden_states=[-1]).hidden_states[-1]
     before = states.clone()

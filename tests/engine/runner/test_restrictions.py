@@ -18,6 +18,7 @@ def llm(request, make_llm):
     return make_llm(backend=request.param)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize(
     "options",
     [
@@ -50,6 +51,7 @@ def test_processed_logprobs_are_those_of_the_distribution_sampled(llm, tiny_orac
         )
 
 
+@pytest.mark.any_device
 def test_processed_logprobs_follow_a_constraint(llm):
     reply = llm.sync.generate(PROMPT, regex="[ab]c", logprobs=3, logprobs_mode="processed")
     choice, forced, _ = reply.logprobs
@@ -81,6 +83,7 @@ def test_allowed_token_ids_are_a_ban_on_all_the_others(llm):
     assert set(reply.token_ids) == set(allowed)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("drafted", [False, True])
 def test_bad_words_are_those_of_transformers(make_llm, tiny_oracle, drafted):
     letters = dict.fromkeys(b"abc ", 9.0)
@@ -111,6 +114,7 @@ def test_bad_words_with_a_real_tokenizer_cover_the_leading_space(smol_llm):
     assert chosen.text == " Paris"
 
 
+@pytest.mark.any_device
 def test_a_constraint_that_needs_a_bad_word_is_an_error(llm):
     with pytest.raises(LLMError, match="bad_words"):
         llm.sync.generate(PROMPT, regex="xyz", bad_words=["yz"])

@@ -76,6 +76,7 @@ def assert_drawn_from(samples, probabilities):
     assert statistic < len(cells) + 5 * math.sqrt(2 * len(cells)) + 5
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize(
     "options",
     [
@@ -106,6 +107,7 @@ def test_greedy_with_penalties_and_bias_is_transformers(llm, tiny_oracle, option
         )
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize(
     "options",
     [
@@ -136,6 +138,7 @@ def test_successive_tokens_have_independent_noise(tiny_llm):
         assert_drawn_from((4 * first + second).flatten().tolist(), torch.full((16,), 1 / 16))
 
 
+@pytest.mark.any_device
 def test_each_request_of_a_batch_keeps_its_own_options(llm, tiny_oracle):
     mix = [
         {"temperature": 2.0, "top_k": 3},
@@ -151,6 +154,7 @@ def test_each_request_of_a_batch_keeps_its_own_options(llm, tiny_oracle):
         assert outcome(reply) == outcome(llm.sync.generate(PROMPT, **common, **options))
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize(
     "options",
     [
@@ -181,6 +185,7 @@ def test_a_seed_repeats_and_no_seed_does_not(llm):
     assert torch.equal(torch.random.get_rng_state(), state)
 
 
+@pytest.mark.any_device
 def test_a_seed_gives_the_same_sample_on_both_back_ends(make_llm):
     options = {"temperature": 0.9, "top_p": 0.9, "seed": 4, "n": 3, "max_tokens": 20}
     first, second = (make_llm(backend=name).sync.generate(PROMPT, **options) for name in BACKENDS)
@@ -242,6 +247,7 @@ def test_what_ends_a_reply(tiny_llm, options, text, count, matched):
     assert reply.finish_reason == ("length" if matched is None else "stop")
 
 
+@pytest.mark.any_device
 def test_processors_run_in_order_on_the_output_so_far(llm, tiny_oracle):
     seen = {}
 
@@ -265,6 +271,7 @@ def test_processors_run_in_order_on_the_output_so_far(llm, tiny_oracle):
     assert reported == pytest.approx(raw[range(9), output].tolist(), abs=1e-3)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_bad_processor_fails_its_own_request_only(llm, temperature):
     def raises(output_ids, logits):
@@ -295,6 +302,7 @@ def test_a_bad_processor_fails_its_own_request_only(llm, temperature):
     assert outcome(good) == outcome(llm.sync.generate(PROMPT, **options))
 
 
+@pytest.mark.any_device
 def test_an_infinite_logit_is_certain(llm):
     def force(output_ids, logits):
         return logits.index_fill(0, torch.tensor(65), math.inf)
