@@ -58,6 +58,7 @@ def calls(
     shape: Shape, rows: int, dtype: torch.dtype, device: torch.device, context: int = 2000
 ) -> Iterator[tuple[str, tuple[Any, ...]]]:
     """Names of operations with arguments. Up to 256 rows decode, and the rest are a prompt."""
+    arrivals = torch.zeros(1024, dtype=torch.int32, device=device)
 
     def normal(*size: int, dtype: torch.dtype = dtype) -> Tensor:
         return torch.randn(size, dtype=dtype, device=device)
@@ -66,12 +67,12 @@ def calls(
         vector = normal(outputs) if bias else None
         weights = normal(outputs, inputs).div_(math.sqrt(inputs))
         if format == "dense":
-            return LinearWeight(weights, vector, outputs, inputs)
+            return LinearWeight(weights, vector, outputs, inputs, arrivals=arrivals)
         codes, scales = quantization.empty(outputs, inputs, format, device)
         for first in range(0, outputs if device.type != "meta" else 0, 8192):
             part = slice(first, first + 8192)
             codes[part], scales[part] = quantization.quantize(weights[part], format)
-        return LinearWeight(codes, vector, outputs, inputs, format, scales)
+        return LinearWeight(codes, vector, outputs, inputs, format, scales, arrivals)
 
     decoding = rows if rows <= 256 else 64
     spans = [(context - 7 * index % context, 1) for index in range(decoding)]
@@ -91,6 +92,7 @@ def calls(
         norm = Norm(normal(hidden), 1e-6)
         yield "add_rms_norm", (normal(rows, hidden), normal(rows, hidden), norm)
         yield "silu_and_mul", (normal(rows, 2 * shape.mlp),)
+        yield "linear", (normal(rows, hidden), matrix(2 * shape.mlp, hidden, "int8"))
         yield "linear", (normal(rows, shape.mlp), matrix(hidden, shape.mlp, "int8"))
     if shape.vocab:
         filters = [(0.6, 0.95, 0, 20), (0, 1, 0, 0), (1, 0.9, 0, 0), (1, 1, 0.05, 0)] * decoding

@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..types import ForwardBatch
+from ..types import DeltaParams, ForwardBatch
+from .kernels import chunked_delta, conv
 from .step_trials import StepTrials, Trials, random_batch
 
 
 class RecurrentTrials(StepTrials):
-    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: ForwardBatch) -> Trials:
-        batch = random_batch([(9, 1), (0, 2), (4, 18)], 22, x.device)
-        yield self.like(x, 22), weight, self.like(state, 4), batch
+    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, _: ForwardBatch) -> Trials:
+        spans = [(9, 1), (0, 2), (4, conv.CHUNK_ROWS + 2)]
+        batch = _padded_batch(spans, x)
+        yield self.like(x, len(batch.positions)), weight, self.like(state, len(spans) + 1), batch
 
     def delta_rule(
-        self, qkv: Tensor, gates: Tensor, heads: Any, state: Tensor, _: ForwardBatch
+        self, qkv: Tensor, gates: Tensor, heads: DeltaParams, state: Tensor, _: ForwardBatch
     ) -> Trials:
-        batch = random_batch([(9, 1), (0, 3)], 5, qkv.device)
-        yield self.like(qkv, 5), self.like(gates, 5), heads, self.like(state, 3), batch
+        short = [(9, 1), (0, 3)]
+        # A new prompt and one that goes on. Where one program takes both, it does so in turn.
+        long = [(0, chunked_delta.MOST_SHORT_ROWS + 1), (4, chunked_delta.CHUNK_ROWS + 2)]
+        steps = [short, short + long] if chunked_delta.can_chunk(heads, qkv.dtype) else [short]
+        for spans in steps:
+            batch = _padded_batch(spans, qkv)
+            rows, own_state = len(batch.positions), self.like(state, len(spans) + 1)
+            yield self.like(qkv, rows), self.like(gates, rows), heads, own_state, batch
+
+
+def _padded_batch(spans: Sequence[tuple[int, int]], x: Tensor) -> ForwardBatch:
+    return random_batch(spans, sum(new for _, new in spans) + 1, x.device)

@@ -8,7 +8,8 @@ compiles nothing but one of a few tilings, all of which are tried at load. Offse
 Triton compiles a kernel's annotations, so only its constants have them.
 """
 
-from .delta import causal_conv, delta_rule
+from .conv import causal_conv
+from .delta import delta_rule
 from .logits import edit_logits, logprobs
 from .matmul import gated_linear, linear
 from .moe import fused_moe

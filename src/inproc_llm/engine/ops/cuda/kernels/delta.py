@@ -1,73 +1,20 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""Gated DeltaNet. A program owns a slice of one sequence's state, and walks along its rows."""
+"""The gated delta rule. A program owns a slice of one sequence's state, and walks along its rows.
 
-import torch
+A step that is large enough leaves its longer sequences to the chunked form.
+"""
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ...types import DeltaParams, ForwardBatch
-from .common import OPTIONS, load_wide, silu
+from .chunked_delta import CHUNK_ROWS, MOST_SHORT_ROWS, can_chunk, chunked_delta_rule
+from .common import OPTIONS, load_wide
+from .delta_inputs import inverse_length, load_gates
+from .sequences import LAYOUT, load_sequence
 
-_CONV_ROWS, _CONV_COLUMNS = 16, 128
 _STATE_COLUMNS = 16
-_LENGTH_EPS = 1e-6
-
-
-def causal_conv(x: Tensor, weight: Tensor, state: Tensor, batch: ForwardBatch) -> Tensor:
-    (rows, width), taps = x.shape, len(weight)
-    out = torch.zeros_like(x)
-    _conv_kernel[min(rows, len(batch.seq_lens)), triton.cdiv(width, _CONV_COLUMNS)](
-        *(x, weight, state, out, batch.query_start_loc, batch.seq_lens, batch.state_indices),
-        *(width, taps, triton.next_power_of_2(taps), _CONV_ROWS, _CONV_COLUMNS),
-        **OPTIONS,
-    )
-    return out
-
-
-@triton.jit
-def _sequence(query_start_loc, seq_lens, state_indices):
-    """This program's first row, number of rows, slot, and number of earlier tokens."""
-    sequence = tl.program_id(0)
-    start = tl.load(query_start_loc + sequence)
-    count = tl.load(query_start_loc + sequence + 1) - start
-    slot = tl.load(state_indices + sequence).to(tl.int64)
-    return start.to(tl.int64), count, slot, tl.load(seq_lens + sequence) - count
-
-
-@triton.jit
-def _conv_kernel(
-    x, weight, state, out, query_start_loc, seq_lens, state_indices,
-    WIDTH: tl.constexpr, TAPS: tl.constexpr,
-    BLOCK_TAPS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
-):  # fmt: skip
-    start, count, slot, past = _sequence(query_start_loc, seq_lens, state_indices)
-    if count == 0:
-        return
-    column = (tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS))[None, :]
-    real = column < WIDTH
-    inputs = x + start * WIDTH + column
-    past_end = state + (slot + 1) * (TAPS - 1) * WIDTH + column
-    for first in range(0, count, BLOCK_ROWS):
-        row = (first + tl.arange(0, BLOCK_ROWS))[:, None].to(tl.int64)
-        live = (row < count) & real
-        total = tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], tl.float32)
-        for tap in tl.static_range(TAPS):
-            values = _input(inputs, past_end, row + (tap + 1 - TAPS), live, past, WIDTH)
-            total += values * load_wide(weight + tap * WIDTH + column, real)
-        tl.store(out + (start + row) * WIDTH + column, silu(total), mask=live)
-    back = (tl.arange(0, BLOCK_TAPS) + 1 - TAPS)[:, None].to(tl.int64)
-    kept = (back < 0) & real
-    latest = _input(inputs, past_end, count + back, kept, past, WIDTH)
-    tl.debug_barrier()  # Other threads may still be reading the old state.
-    tl.store(past_end + back * WIDTH, latest, mask=kept)
-
-
-@triton.jit
-def _input(inputs, past_end, row, mask, past, WIDTH: tl.constexpr):
-    """The sequence's inputs at `row`, which is negative for those of earlier steps."""
-    earlier = load_wide(past_end + row * WIDTH, mask & (row < 0))
-    return tl.where(past > 0, earlier, 0.0) + load_wide(inputs + row * WIDTH, mask & (row >= 0))
 
 
 def delta_rule(
@@ -75,27 +22,33 @@ def delta_rule(
 ) -> Tensor:
     rows = len(qkv)
     out = qkv.new_zeros(rows, heads.value_heads * heads.value_dim)
+    # Small steps are mostly decodes, for which two more launches would be wasted.
+    chunked = rows > CHUNK_ROWS and can_chunk(heads, qkv.dtype)
     block_keys = triton.next_power_of_2(heads.key_dim)
     sequences = min(rows, len(batch.seq_lens))
     _delta_kernel[sequences, heads.value_heads, triton.cdiv(heads.value_dim, _STATE_COLUMNS)](
         *(qkv, gates, heads.A_log, heads.dt_bias, state, out),
         *(batch.query_start_loc, batch.seq_lens, batch.state_indices),
+        MOST_SHORT_ROWS if chunked else rows,
         *(heads.key_heads, heads.value_heads, heads.key_dim, heads.value_dim),
-        *(heads.key_dim**-0.5, _LENGTH_EPS, block_keys, _STATE_COLUMNS),
+        *(heads.key_dim**-0.5, block_keys, _STATE_COLUMNS),
         num_warps=triton.cdiv(block_keys, 128),  # Within a warp, the sums need no barrier.
         **OPTIONS,
     )
+    if chunked:
+        chunked_delta_rule(qkv, gates, heads, state, batch, out)
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["most_rows"], do_not_specialize_on_alignment=LAYOUT)
 def _delta_kernel(
-    qkv, gates, A_log, dt_bias, state, out, query_start_loc, seq_lens, state_indices,
+    qkv, gates, A_log, dt_bias, state, out, query_start_loc, seq_lens, state_indices, most_rows,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    SCALE: tl.constexpr, EPS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_VALUES: tl.constexpr,
+    SCALE: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_VALUES: tl.constexpr,
 ):  # fmt: skip
-    start, count, slot, past = _sequence(query_start_loc, seq_lens, state_indices)
-    if count == 0:
+    sequence = tl.program_id(0)
+    start, count, slot, past = load_sequence(query_start_loc, seq_lens, state_indices, sequence)
+    if (count == 0) | (count > most_rows):
         return
     KEY_WIDTH: tl.constexpr = KEY_HEADS * KEY_DIM
     head = tl.program_id(1)
@@ -114,12 +67,10 @@ def _delta_kernel(
         query = load_wide(own + key_columns, in_key)
         key = load_wide(own + KEY_WIDTH + key_columns, in_key)
         value = load_wide(own + 2 * KEY_WIDTH + value_columns, in_value)
-        beta = tl.sigmoid(tl.load(gates + row * 2 * HEADS + head).to(tl.float32))
-        step = tl.load(gates + (row * 2 + 1) * HEADS + head).to(tl.float32) + bias
-        softplus = tl.maximum(step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step)))
-        query *= tl.rsqrt(tl.sum(query * query, 0) + EPS) * SCALE
-        key *= tl.rsqrt(tl.sum(key * key, 0) + EPS)
-        recurrent_state *= tl.exp(-rate * softplus)
+        beta, log_decay = load_gates(gates, row, head, rate, bias, HEADS)
+        query *= inverse_length(query) * SCALE
+        key *= inverse_length(key)
+        recurrent_state *= tl.exp(log_decay)
         change = (value - tl.sum(recurrent_state * key[:, None], 0)) * beta
         recurrent_state += key[:, None] * change[None, :]
         result = tl.sum(recurrent_state * query[:, None], 0)

@@ -1,106 +1,144 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""Matrix products that unpack int8 or MXFP4 weights tile by tile. Plain ones are cuBLAS's."""
+"""Products with a quantised matrix, which is unpacked tile by tile, or for many rows beforehand."""
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ...types import GROUP_SIZES, LinearWeight
-from .common import OPTIONS, dot, load_wide
+from .chain import chaining
+from .common import MULTIPROCESSORS, OPTIONS
+from .split_k import hand_in, part_slots, split_inputs, sum_parts
+from .tile_product import MOST_FLAT_ROWS, Tiling, choose_tiling, product
+from .unpack import load_weights
 
-MOST_FLAT_ROWS = 32
-"""Up to this many rows, a product is bound by reading its weights, and gets flat, deep tiles."""
+FEWEST_UNPACKED_ROWS = 256
+"""From this many rows, cuBLAS's speed repays writing the weights out and reading them again."""
+_SCRATCH_BYTES = 2**27
+_UNPACK_OUTPUTS, _UNPACK_INPUTS = 16, 256
+_FEWEST_TILE_ROWS = 8
+_PROGRAMS_WANTED = 2 * MULTIPROCESSORS
 
 
-def tiling(matrix: LinearWeight, x: Tensor, flat: bool) -> dict[str, int | str]:
-    """The constants of `matmul`, and the options of the launch."""
-    rows, outputs, inputs = (16, 32, 256) if flat else (64, 64, 64)
-    if x.itemsize > 2:  # Without tensor cores, larger tiles do not fit in registers.
-        rows, outputs, inputs = 16, 32, 32
-    return {
-        "FORMAT": matrix.format,
-        "GROUP": GROUP_SIZES.get(matrix.format, 1),
-        "INPUTS": matrix.in_features,
-        "BLOCK_ROWS": rows,
-        "BLOCK_OUTPUTS": outputs,
-        "BLOCK_INPUTS": inputs,
-        "num_stages": 3,
-        **OPTIONS,
-    }
+class Plan(NamedTuple):
+    tiling: Tiling
+    output_tiles: int
+    row_tiles: int
+    splits: int
+    share: int
+    """The inputs of each split."""
+
+
+def plan_product(matrix: LinearWeight, dtype: torch.dtype, rows: int) -> Plan:
+    tiling = choose_tiling(matrix, dtype, rows <= MOST_FLAT_ROWS)
+    if tiling.loop == "grouped" and rows <= MOST_FLAT_ROWS:
+        height = _FEWEST_TILE_ROWS if rows <= _FEWEST_TILE_ROWS else MOST_FLAT_ROWS
+        tiling = tiling._replace(rows=height)
+    output_tiles = triton.cdiv(matrix.out_features, tiling.outputs)
+    row_tiles = triton.cdiv(rows, tiling.rows)
+    tiles = output_tiles * row_tiles
+    wanted = min(triton.cdiv(_PROGRAMS_WANTED, tiles), _most_splits(tiling))
+    splits, share = split_inputs(matrix, tiles, wanted, tiling.inputs)
+    return Plan(tiling, output_tiles, row_tiles, splits, share)
+
+
+def _most_splits(tiling: Tiling) -> int:
+    """The last program of a tile holds all their sums in registers."""
+    return 10 if tiling.rows <= MOST_FLAT_ROWS else 4
+
+
+def scratch_outputs(matrix: LinearWeight, dtype: torch.dtype) -> int:
+    """How many outputs are unpacked at a time. They fill whole tiles of cuBLAS's."""
+    return max(_SCRATCH_BYTES // (matrix.in_features * dtype.itemsize) // 256, 1) * 256
 
 
 def linear(x: Tensor, matrix: LinearWeight) -> Tensor:
     rows = len(x)
     out = x.new_empty(rows, matrix.out_features)
-    constants = tiling(matrix, x, rows <= MOST_FLAT_ROWS)
-    row_tiles = triton.cdiv(rows, int(constants["BLOCK_ROWS"]))
-    _linear_kernel[row_tiles, triton.cdiv(matrix.out_features, int(constants["BLOCK_OUTPUTS"]))](
-        x, matrix.data, matrix.scales, matrix.bias, out, rows, matrix.out_features, **constants
-    )
+    if rows >= FEWEST_UNPACKED_ROWS:
+        _unpack_and_multiply(x, matrix, out)
+    elif rows:
+        tiling, output_tiles, row_tiles, splits, share = plan_product(matrix, x.dtype, rows)
+        tiles = output_tiles * row_tiles
+        sums = tiles * splits * tiling.outputs * tiling.rows if splits > 1 else 1
+        parts = x.new_empty(sums, dtype=torch.float32)
+        _linear_kernel[tiles, splits](
+            *(x, matrix.data, matrix.scales, matrix.bias, out, parts, matrix.arrivals),
+            *(rows, matrix.out_features, share, _most_splits(tiling)),
+            **tiling.constants(matrix),
+            **chaining(),
+        )
     return out
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _linear_kernel(
-    x, data, scales, bias, out, rows, OUTPUTS: tl.constexpr,
-    FORMAT: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr,
+    x, data, scales, bias, out, parts, arrivals, rows, outputs, share, MOST_SPLITS: tl.constexpr,
+    LOOP: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr,
+    STAGES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    output = tl.program_id(1).to(tl.int64) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    live, real = row < rows, output < OUTPUTS
-    total = matmul(
-        x, row, live, data, scales, bias, output, real, FORMAT, GROUP, INPUTS, BLOCK_INPUTS
-    )
-    tl.store(out + row[:, None] * OUTPUTS + output, total, mask=live[:, None] & real)
-
-
-@triton.jit
-def matmul(
-    x, row, live, data, scales, bias, output, real,
-    FORMAT: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """One tile of `x @ W.T`. `live` and `real` are the masks of its rows and its columns."""
-    total = tl.zeros([row.shape[0], output.shape[0]], tl.float32)
-    for first in range(0, INPUTS, BLOCK):
-        column = first + tl.arange(0, BLOCK)
-        inputs = tl.load(
-            x + row[:, None] * INPUTS + column, mask=live[:, None] & (column < INPUTS), other=0.0
-        )
-        weights = _weights(
-            data, scales, output[:, None], real[:, None], first, FORMAT, GROUP, INPUTS, BLOCK
-        )
-        total = dot(inputs, tl.trans(weights.to(inputs.dtype)), total)
+    tile, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    # Programs that read the same weights are neighbours, so that all but one find them in L2.
+    row_tiles = tl.cdiv(rows, BLOCK_ROWS)
+    row = tile % row_tiles * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    column = tile // row_tiles * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
+    output = tl.minimum(column, outputs - 1)
+    begin = split * share
+    if CHAINED:
+        gdc_wait()
+    total = product(
+        x + row * INPUTS, row < rows, data, scales, output, begin,
+        tl.minimum(begin + share, INPUTS), LOOP, FORMAT, GROUP, INPUTS, BLOCK_INPUTS, STAGES,
+    )  # fmt: skip
+    if CHAINED:
+        gdc_launch_dependents()
+    live = row[None, :] < rows
+    if arrivals is not None:  # noqa: SIM102, because only this test is a constant.
+        if splits > 1:
+            slots = part_slots(parts, tile, splits, BLOCK_OUTPUTS, BLOCK_ROWS)
+            if not hand_in(total, slots, live, arrivals + tile, split, splits):
+                return
+            total = sum_parts(slots, live, arrivals + tile, splits, MOST_SPLITS)
     if bias is not None:
-        total += load_wide(bias + output, real)[None, :]
-    return total
+        total += tl.load(bias + output).to(tl.float32)[:, None]
+    places = out + row[None, :] * outputs + column[:, None]
+    tl.store(places, total, mask=live & (column < outputs)[:, None])
 
 
-@triton.jit
-def _weights(
-    data, scales, output, real, first,
-    FORMAT: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """A tile of `BLOCK` inputs from `first`, with zeros past the edges."""
-    if FORMAT == "mxfp4":
-        pair = tl.multiple_of(first // 2, BLOCK // 2) + tl.arange(0, BLOCK // 2)
-        packed = tl.load(
-            data + output * (INPUTS // 2) + pair, mask=real & (pair < INPUTS // 2), other=0
+def _unpack_and_multiply(x: Tensor, matrix: LinearWeight, out: Tensor) -> None:
+    outputs, inputs = matrix.out_features, matrix.in_features
+    scratch = x.new_empty(min(scratch_outputs(matrix, x.dtype), outputs), inputs)
+    for first in range(0, outputs, len(scratch)):
+        count = min(len(scratch), outputs - first)
+        tiles = triton.cdiv(count, _UNPACK_OUTPUTS) * triton.cdiv(inputs, _UNPACK_INPUTS)
+        _unpack_kernel[(tiles,)](
+            *(matrix.data, matrix.scales, scratch, first, count),
+            *(matrix.format, GROUP_SIZES[matrix.format], inputs, _UNPACK_OUTPUTS, _UNPACK_INPUTS),
+            **OPTIONS,
         )
-        codes = tl.interleave(packed & 15, packed >> 4).to(tl.uint16)
-        # In float16's sign, lowest exponent bits and highest fraction bit, E2M1 is 2**14 too small.
-        halves = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.float16, bitcast=True)
-        weights = halves.to(tl.float32) * 2.0**14
-    else:
-        column = first + tl.arange(0, BLOCK)
-        weights = tl.load(data + output * INPUTS + column, mask=real & (column < INPUTS), other=0.0)
-    if FORMAT != "dense":
-        GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-        IN_TILE: tl.constexpr = (BLOCK + GROUP - 1) // GROUP
-        group = first // GROUP + tl.arange(0, IN_TILE)
-        factors = tl.load(scales + output * GROUPS + group, mask=real & (group < GROUPS), other=0)
-        if FORMAT == "mxfp4":
-            factors = (factors.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
-        grouped = tl.reshape(weights.to(tl.float32), [output.shape[0], IN_TILE, BLOCK // IN_TILE])
-        weights = tl.reshape(grouped * factors[:, :, None], [output.shape[0], BLOCK])
-    return weights
+        weights, block = scratch[:count].T, slice(first, first + count)
+        if matrix.bias is None:
+            torch.mm(x, weights, out=out[:, block])
+        else:
+            torch.addmm(matrix.bias[block], x, weights, out=out[:, block])
+
+
+@triton.jit(do_not_specialize=["first_output", "count"])
+def _unpack_kernel(
+    data, scales, scratch, first_output, count,
+    FORMAT: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr,
+):  # fmt: skip
+    INPUT_TILES: tl.constexpr = (INPUTS + BLOCK_INPUTS - 1) // BLOCK_INPUTS
+    place = tl.program_id(0) // INPUT_TILES * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
+    first = tl.program_id(0) % INPUT_TILES * BLOCK_INPUTS
+    output = (first_output + tl.minimum(place, count - 1)).to(tl.int64)
+    weights = load_weights(data, scales, output, first, FORMAT, GROUP, INPUTS, BLOCK_INPUTS)
+    column = first + tl.arange(0, BLOCK_INPUTS)
+    inside = (place < count)[:, None] & (column < INPUTS)
+    tl.store(scratch + place[:, None] * INPUTS + column, weights, mask=inside)

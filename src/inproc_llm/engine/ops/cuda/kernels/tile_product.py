@@ -1,0 +1,124 @@
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+"""One tile of `W @ x.T` for weights in any format: the loop of quantised products and of experts.
+
+The tensor cores take their left operand from registers, so weights on the left are unpacked there
+and pass through shared memory only once.
+"""
+
+from typing import Literal, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ...types import GROUP_SIZES, LinearWeight
+from .common import OPTIONS, dot, is_data_centre_card
+from .unpack import load_group, load_items, load_mxfp4, load_weights
+
+MOST_FLAT_ROWS = 32
+"""Up to this many rows, a product is bound by reading its weights, and gets flat, deep tiles."""
+
+
+class Tiling(NamedTuple):
+    loop: Literal["dense", "grouped", "scaled", "unpacked"]
+    """The first three have the weights on the left: as they are, as codes whose sums are scaled
+    group by group, or through `tl.dot_scaled`. The last has them on the right, in any format."""
+    rows: int
+    outputs: int
+    inputs: int
+    stages: int
+    warps: int
+
+    def constants(self, matrix: LinearWeight) -> dict[str, int | str]:
+        """The constants of a kernel that calls `product`, and the options of its launch."""
+        return {
+            "LOOP": self.loop,
+            "FORMAT": matrix.format,
+            "GROUP": GROUP_SIZES.get(matrix.format, 1),
+            "INPUTS": matrix.in_features,
+            "BLOCK_ROWS": self.rows,
+            "BLOCK_OUTPUTS": self.outputs,
+            "BLOCK_INPUTS": self.inputs,
+            "STAGES": self.stages,
+            "num_warps": self.warps,
+            **OPTIONS,
+        }
+
+
+def choose_tiling(matrix: LinearWeight, dtype: torch.dtype, flat: bool) -> Tiling:
+    if dtype.itemsize > 2:  # Without tensor cores, larger tiles do not fit in registers.
+        return Tiling("unpacked", 16, 32, 32, 3, 4)
+    if matrix.format == "dense":
+        if flat:
+            return Tiling("dense", 16, 64, 128, 3, 4)
+        return Tiling("dense", 128, 128, 64, 3, 4 if is_data_centre_card() else 8)
+    if matrix.format == "int8":
+        if not flat:
+            return Tiling("grouped", 64, 64, 128, 3, 4)
+        # The loop reads whole blocks, so a block may not have a group past the last.
+        groups = triton.cdiv(matrix.in_features, GROUP_SIZES["int8"])
+        return Tiling("grouped", 16, 64, 128 if groups % 2 else 256, 3, 4)
+    if not flat:  # On tall tiles, `tl.dot_scaled` is the slower.
+        return Tiling("unpacked", 64, 64, 64, 3, 4)
+    # float16 cannot hold every scale.
+    if matrix.format == "mxfp4" and dtype == torch.bfloat16 and _has_dot_scaled():
+        return Tiling("scaled", 16, 32, 256, 4, 2)
+    return Tiling("unpacked", 16, 32, 256, 3, 4)
+
+
+def _has_dot_scaled() -> bool:
+    """Older interpreters lack it."""
+    if not triton.knobs.runtime.interpret:
+        return True
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    return hasattr(InterpreterBuilder, "create_dot_scaled")
+
+
+@triton.jit
+def product(
+    x_rows, live, data, scales, output, begin, end,
+    LOOP: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr,
+    BLOCK: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """`[outputs, rows]`, summed over the inputs from `begin` to `end`, in whole blocks.
+
+    `x_rows` points at the start of each row, and `live` is their mask. Every `output` must exist.
+    """
+    dtype: tl.constexpr = x_rows.dtype.element_ty
+    output = output.to(tl.int64)
+    total = tl.zeros([output.shape[0], x_rows.shape[0]], tl.float32)
+    if LOOP == "unpacked":
+        total = tl.trans(total)
+    for first in tl.range(begin, end, BLOCK, num_stages=STAGES):
+        first = tl.multiple_of(first, BLOCK)
+        if LOOP == "dense":
+            weights = load_items(data, output, first, INPUTS, BLOCK)
+            total = dot(weights, _load_inputs(x_rows, live, first, INPUTS, BLOCK), total)
+        elif LOOP == "grouped":
+            for group in tl.static_range(BLOCK // GROUP):
+                start = first + group * GROUP
+                codes, scale = load_group(data, scales, output, start, dtype, GROUP, INPUTS)
+                inputs = _load_inputs(x_rows, live, start, INPUTS, GROUP)
+                total += dot(codes, inputs, None) * scale[:, None]
+        elif LOOP == "scaled":
+            pairs, exponents = load_mxfp4(data, scales, output, first, GROUP, INPUTS, BLOCK)
+            inputs = _load_inputs(x_rows, live, first, INPUTS, BLOCK)
+            total = tl.dot_scaled(
+                pairs, exponents, "e2m1", inputs, None, "bf16", total, fast_math=True
+            )
+        else:
+            inputs = tl.trans(_load_inputs(x_rows, live, first, INPUTS, BLOCK))
+            weights = load_weights(data, scales, output, first, FORMAT, GROUP, INPUTS, BLOCK)
+            total = dot(inputs, tl.trans(weights.to(dtype)), total)
+    return tl.trans(total) if LOOP == "unpacked" else total
+
+
+@triton.jit
+def _load_inputs(x_rows, live, first, INPUTS: tl.constexpr, BLOCK: tl.constexpr):
+    """`[BLOCK, rows]`"""
+    column = (first + tl.arange(0, BLOCK))[:, None]
+    mask = live[None, :]
+    if INPUTS % BLOCK != 0:
+        mask &= column < INPUTS
+    return tl.load(x_rows[None, :] + column, mask=mask, other=0.0)
