@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...types import ForwardBatch
-from .common import OPTIONS, load_wide, silu
+from .common import MOST_REGISTERS, OPTIONS, load_wide, silu
 from .sequences import LAYOUT, find_chunk, load_sequence, most_chunks
 
 CHUNK_ROWS = 64
@@ -26,6 +26,7 @@ def causal_conv(x: Tensor, weight: Tensor, state: Tensor, batch: ForwardBatch) -
     _conv_kernel[programs, triton.cdiv(width, _BLOCK_COLUMNS)](
         *(x, weight, state, out, batch.query_start_loc, batch.seq_lens, batch.state_indices),
         *(sequences, width, taps, chunk, triton.next_power_of_2(taps), _BLOCK_ROWS, _BLOCK_COLUMNS),
+        maxnreg=MOST_REGISTERS if x.itemsize > 2 else None,
         **OPTIONS,
     )
     return out

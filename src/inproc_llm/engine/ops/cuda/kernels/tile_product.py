@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from ...types import GROUP_SIZES, LinearWeight
-from .common import OPTIONS, dot, is_data_centre_card
+from .common import MOST_REGISTERS, OPTIONS, dot, is_data_centre_card
 from .unpack import load_group, load_items, load_mxfp4, load_weights
 
 MOST_FLAT_ROWS = 32
@@ -28,8 +28,10 @@ class Tiling(NamedTuple):
     inputs: int
     stages: int
     warps: int
+    registers: int | None = None
+    """For `maxnreg`. Set, it leaves room for fewer programs, so only tilings that spill have it."""
 
-    def constants(self, matrix: LinearWeight) -> dict[str, int | str]:
+    def constants(self, matrix: LinearWeight) -> dict[str, int | str | None]:
         """The constants of a kernel that calls `product`, and the options of its launch."""
         return {
             "LOOP": self.loop,
@@ -41,6 +43,7 @@ class Tiling(NamedTuple):
             "BLOCK_INPUTS": self.inputs,
             "STAGES": self.stages,
             "num_warps": self.warps,
+            "maxnreg": self.registers,
             **OPTIONS,
         }
 
@@ -54,7 +57,7 @@ def choose_tiling(matrix: LinearWeight, dtype: torch.dtype, flat: bool) -> Tilin
         return Tiling("dense", 128, 128, 64, 3, 4 if is_data_centre_card() else 8)
     if matrix.format == "int8":
         if not flat:
-            return Tiling("grouped", 64, 64, 128, 3, 4)
+            return Tiling("grouped", 64, 64, 128, 3, 4, MOST_REGISTERS)
         # The loop reads whole blocks, so a block may not have a group past the last.
         groups = triton.cdiv(matrix.in_features, GROUP_SIZES["int8"])
         return Tiling("grouped", 16, 64, 128 if groups % 2 else 256, 3, 4)
