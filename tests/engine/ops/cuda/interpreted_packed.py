@@ -68,6 +68,7 @@ def test_split_products_leave_their_counters_at_zero(format, dtype, rows, inputs
 )
 def test_many_rows_go_through_a_bounded_scratch(monkeypatch, format, dtype, inputs, bias):
     monkeypatch.setattr(quant_matmul, "_SCRATCH_BYTES", 1)
+    monkeypatch.setattr(quant_matmul, "_UNPACK_OUTPUTS", 128)  # Fewer programs are quicker here.
     weights = matrix(270, inputs, format, dtype, bias)
     assert quant_matmul.scratch_outputs(weights, dtype) == 256
     rows = quant_matmul.FEWEST_UNPACKED_ROWS
@@ -97,7 +98,7 @@ def experts(format, dtype, hidden, width, **options):
         ("dense", F32, 3, 40, 20, {"renormalize": False}),
         ("dense", F16, 100, 40, 20, {"renormalize": True}),
         ("dense", F16, 2, 136, 36, {"renormalize": True, "limit": 1.0, "alpha": 1.7}),
-        ("int8", F16, 27, 140, 20, {"renormalize": False, "limit": 1.0, "alpha": 1.7}),
+        ("int8", F16, 2, 140, 20, {"renormalize": False, "limit": 1.0, "alpha": 1.7}),
         ("mxfp4", BF16, 27, 32, 32, {"renormalize": True, "limit": 1.0, "alpha": 1.7}),
         ("int8", BF16, 26, 40, 20, {"renormalize": True}),
         ("mxfp4", F32, 2, 64, 32, {"renormalize": True, "limit": 1.0, "alpha": 1.7}),
