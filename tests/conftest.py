@@ -83,7 +83,10 @@ def make_llm(tiny_folder, device):
             settings.setdefault("device", device)
         made.append(LLM(model, **settings))
         # A kernel that falls back gives right answers too, and would go unnoticed.
-        if str(settings.get("device")).startswith("cuda") and "backend" not in settings:
+        if (
+            str(settings.get("device")).startswith("cuda")
+            and settings.get("backend") != "reference"
+        ):
             assert made[-1].stats().backend == "cuda"
         return made[-1]
 

@@ -22,6 +22,7 @@ from inproc_llm.engine.ops.types import (
     QuantFormat,
 )
 
+from .dense_shapes import dense_calls
 from .step_shapes import step_calls
 
 
@@ -47,7 +48,9 @@ class Shape:
 
 SHAPES = {
     "Qwen3-4B": Shape(2560, (32, 8, 128), 128, mlp=9728, vocab=151_936),
-    "Qwen3-30B-A3B": Shape(2048, experts=(128, 8, 768), formats=("dense", "int8")),
+    "Qwen3-30B-A3B": Shape(
+        2048, (32, 4, 128), 128, experts=(128, 8, 768), formats=("dense", "int8")
+    ),
     "gpt-oss-20b": Shape(2880, (64, 8, 64), 64, 128, experts=(32, 4, 2880), formats=("mxfp4",)),
     "Qwen3.5-9B": Shape(4096, (16, 4, 256), 64, delta=(16, 32, 128)),
 }
@@ -118,3 +121,4 @@ def calls(
         yield "delta_rule", (qkv, normal(rows, 2 * count), delta, state, batch)
         yield "gated_rms_norm", (values, normal(*values.shape), Norm(normal(size), 1e-6))
         yield "sigmoid_gate", (values, normal(*values.shape), None)
+    yield from dense_calls(hidden, shape.heads, shape.mlp, shape.vocab, rows, dtype, device)

@@ -17,7 +17,6 @@ import triton.language as tl  # noqa: E402
 from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.language.extra.cuda import gdc_wait  # noqa: E402
 
-from benchmarks.gpu.dense_shapes import dense_calls  # noqa: E402
 from benchmarks.gpu.shapes import SHAPES, calls  # noqa: E402
 from inproc_llm.engine.ops.cuda import kernels  # noqa: E402
 from inproc_llm.engine.ops.cuda.kernels.common import OPTIONS  # noqa: E402
@@ -79,9 +78,7 @@ def stack_bytes(kernel, folder):
 
 
 def all_calls(shape, rows, dtype=torch.bfloat16):
-    own, meta = SHAPES[shape], torch.device("meta")
-    yield from calls(own, rows, dtype, meta)
-    yield from dense_calls(own.hidden, own.heads, own.mlp, own.vocab, rows, dtype, meta)
+    return calls(SHAPES[shape], rows, dtype, torch.device("meta"))
 
 
 def launch_all(shape, rows, dtype=torch.bfloat16):

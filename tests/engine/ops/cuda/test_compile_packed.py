@@ -24,7 +24,11 @@ TILING = ("LOOP", "BLOCK_ROWS", "BLOCK_OUTPUTS", "BLOCK_INPUTS", "STAGES", "num_
 
 
 def own_calls(shape, rows, dtype=BF16):
-    return [call for call in calls(SHAPES[shape], rows, dtype, META) if call[0] in OPERATIONS]
+    return [
+        (name, arguments)
+        for name, arguments in calls(SHAPES[shape], rows, dtype, META)
+        if name in OPERATIONS and getattr(arguments[-1], "format", None) != "dense"
+    ]
 
 
 def launch(named_calls):
