@@ -278,10 +278,12 @@ def test_close_frees_memory_whatever_holds_the_object(tiny_folder, backend, no_g
         next(kept[1])
         with pytest.raises(ZeroDivisionError) as from_the_engines_thread:
             llm.sync.chat("Hi", logits_processors=[explode])
+        with pytest.raises(ZeroDivisionError) as from_an_awaited_call:
+            asyncio.run(llm.chat("Hi", logits_processors=[explode]))
         with pytest.raises(InvalidRequestError) as from_an_update:
             llm.sync.update_weights({"model.norm.weight": torch.zeros(1)})
     assert_freed(memory, thread)
-    assert from_the_engines_thread.tb and from_an_update.tb
+    assert from_the_engines_thread.tb and from_an_awaited_call.tb and from_an_update.tb
 
 
 def test_dropping_the_last_reference_frees_it(tiny_folder, no_gc):

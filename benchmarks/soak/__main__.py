@@ -92,6 +92,9 @@ class Soak:
         while (stats := llm.stats()).running or stats.waiting:
             time.sleep(0.01)
         llm._runtime.engine._call(_empty_caches, "accepted").result()
+        # The texts of tokens are kept once seen, so all are seen before anything is counted.
+        for token in range(llm._runtime.engine.vocab_size):
+            llm._runtime.chat_processor.token_text(token)
         if held := llm.stats().kv_tokens_used:
             self.problems.append(f"The idle engine holds pages for {held} tokens.")
         return Footprint.now()
@@ -143,6 +146,7 @@ class Soak:
 def _empty_caches(core: EngineCore) -> None:
     """How full they are varies from round to round, so whatever is left after this has leaked."""
     core.pool.forget_prefixes()
+    core.runner.forget_recordings()
     if core.drafter is not None:
         core.drafter.free_memory()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import itertools
 import logging
@@ -249,6 +250,7 @@ class EngineCore:
         if seq.ended:  # Another sample has failed the request.
             return
         if seq.error is not None:
+            _clear_callers(seq.error)
             self.drop(group.output_queue, seq.error)
             return
         exports = group.request.exports_cache and output.index == 0
@@ -274,3 +276,11 @@ class EngineCore:
         self._on_end(seq.group.output_queue)
         if self.drafter is not None and seq.begun:
             self.drafter.release(seq)
+
+
+def _clear_callers(error: BaseException) -> None:
+    """A notebook keeps an error's frames and so their callers', which hold the weights."""
+    frame = error.__traceback__.tb_frame if error.__traceback__ else None
+    while frame := frame and frame.f_back:
+        with contextlib.suppress(RuntimeError):  # It still runs, and holds only the core.
+            frame.clear()
