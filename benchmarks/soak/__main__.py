@@ -91,10 +91,11 @@ class Soak:
         llm = self.crowded.llm
         while (stats := llm.stats()).running or stats.waiting:
             time.sleep(0.01)
-        llm._runtime.engine._call(_empty_caches, "accepted").result()
-        # The texts of tokens are kept once seen, so all are seen before anything is counted.
-        for token in range(llm._runtime.engine.vocab_size):
-            llm._runtime.chat_processor.token_text(token)
+        for runtime in (llm._runtime, self.solo.llm._runtime):
+            runtime.engine._call(_empty_caches, "accepted").result()
+            # The texts of tokens are kept once seen, so all are seen before anything is counted.
+            for token in range(runtime.engine.vocab_size):
+                runtime.chat_processor.token_text(token)
         if held := llm.stats().kv_tokens_used:
             self.problems.append(f"The idle engine holds pages for {held} tokens.")
         return Footprint.now()
