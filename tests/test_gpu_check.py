@@ -1,4 +1,4 @@
-"""`benchmarks/gpu_check.py`, as far as it runs without a GPU."""
+"""`benchmarks/gpu_check.py` and `make test-gpu`, as far as they run without a GPU."""
 
 import importlib.util
 import json
@@ -62,6 +62,16 @@ def test_the_dry_run_from_a_bare_source_tree(pytestconfig, tmp_path):
         assert float(cells[row][0].replace(",", "")) > 0
     for count in rows.BATCH_SIZES:
         assert float(cells[rows.option_row("a penalty", count)][0].replace(",", "")) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_tests_for_a_card_pass_on_a_stand_in(pytestconfig):
+    options = [f"PYTHON={sys.executable}", "DEVICE=cpu", "ARGS=-q -p tests.like_a_card"]
+    run = subprocess.run(
+        ["make", "test-gpu", *options], cwd=pytestconfig.rootpath, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
 
 
 def test_a_failed_check_hides_no_other_and_a_warning_fails_its_own(tmp_path):

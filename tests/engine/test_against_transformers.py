@@ -65,7 +65,7 @@ def error_ratio(llm, exact, rounded, token_ids):
 def test_fp32_is_transformers_alone_and_in_a_mixed_batch(checkpoint, backend, make_llm, device):
     folder, oracle = checkpoint
     llm = make_llm(folder, backend=backend, **ALONE, **CHUNKED)
-    assert llm.stats().backend == {"auto": device}.get(backend, backend)
+    assert llm.stats().backend == {"auto": torch.device(device).type}.get(backend, backend)
     alone = [llm.sync.generate(prompt, **GREEDY) for prompt in PROMPTS[:2]]
     for reply in alone + together(llm, [llm.generate(prompt, **GREEDY) for prompt in PROMPTS]):
         assert len(reply.token_ids) == GREEDY["max_tokens"]
@@ -82,6 +82,26 @@ def test_half_precision_is_as_close_to_fp32_as_transformers(checkpoint, dtype, m
         # Both are rounding noise, whose mean over one prompt varies by about a tenth.
         ratios = [error_ratio(llm, oracle, rounded, random_prompt(400, seed)) for seed in range(4)]
         assert sum(ratios) / len(ratios) < 1.2, backend
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("count", [1, 24])
+def test_decoding_in_bf16_at_widths_whose_inputs_a_gpu_splits(tmp_path, make_llm, count):
+    wide = {"hidden_size": 640, "intermediate_size": 1100, "num_attention_heads": 4}
+    oracle = save_tiny(tmp_path, "qwen3", head_dim=128, **wide)
+    rounded = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    llm = make_llm(tmp_path, dtype="bfloat16", **ALONE)
+    options = {**GREEDY, "max_tokens": 240 // count, "temperature": 1, "seed": 0}
+    ours = theirs = 0
+    for reply in llm.sync.generate_batch([PROMPTS[4]] * count, **options):
+        text, output = reply.prompt_token_ids + reply.token_ids, torch.tensor(reply.token_ids)
+        truth, other = (
+            oracle_logprobs(model, text)[-len(output) - 1 : -1].gather(1, output[:, None])[:, 0]
+            for model in (oracle, rounded)
+        )
+        ours += (torch.tensor([entry.logprob for entry in reply.logprobs]) - truth).abs().sum()
+        theirs += (other - truth).abs().sum()
+    assert ours < 1.5 * theirs
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)

@@ -215,7 +215,10 @@ def test_four_streamed_samples_with_a_seed(make_llm, backend, prefix_cache, step
     _, reply = stream(llm, prompt, **options)
     assert len({tuple(choice.token_ids) for choice in reply.choices}) == 4
     assert {choice.finish_reason for choice in reply.choices} == {"stop", "length"}
-    assert sum(steps) == 10 * PAGE_SIZE + reply.usage.completion_tokens  # The prompt ran once.
+    # The prompt ran once. Where steps overlap, a sample that stops has one more row in flight.
+    stopped = sum(choice.finish_reason == "stop" for choice in reply.choices)
+    wasted = sum(steps) - 10 * PAGE_SIZE - reply.usage.completion_tokens
+    assert 0 <= wasted <= stopped * llm._runtime.engine._core.runner.host_io.overlaps
     assert outcome(stream(llm, prompt, **options)[1]) == outcome(reply)
 
 
@@ -261,7 +264,8 @@ def steps(monkeypatch):
     rows, schedule = [], Scheduler.schedule
 
     def noting(scheduler, plan, in_flight):
-        step = schedule(scheduler, plan, in_flight)
+        if (step := schedule(scheduler, plan, in_flight)) is None:
+            return None
         ends = {seq: len(seq.tokens) for seq in step.decodes}
         for seq, own in step.others.items():
             ends[seq] = (len(seq.tokens) - 1 if own.start is None else own.start) + own.num_tokens

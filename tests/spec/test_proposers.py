@@ -13,7 +13,7 @@ def runner_of(llm):
 
 
 @pytest.mark.any_device
-def test_the_default_copies_from_the_prompt(make_llm):
+def test_the_default_copies_from_the_prompt(make_llm, real_weights):
     llm = make_llm(SMOL, dtype="float32")
     # It learns from real timings, on which a test must not depend.
     llm._runtime.engine._call(lambda core: setattr(core.drafter, "observe", lambda *_: None))

@@ -315,12 +315,11 @@ class Engine:
 
     def _work(self, core: EngineCore) -> None:
         barrier, inbox = DrainBarrier(core), self._inbox
+        # Shrinking calls CUDA, which could spoil a user's own capture, so only a step arms it.
         can_shrink, shrink_at = core.can_shrink, None
         while not self.closed:
             if not core.has_work:
                 self.busy_since = None
-                if can_shrink and shrink_at is None:
-                    shrink_at = time.monotonic() + _IDLE_SECONDS
                 if not self._take_message(barrier, shrink_at):
                     core.shrink_cache()
                     shrink_at = None
@@ -331,8 +330,8 @@ class Engine:
                 inbox.get()(barrier)
             barrier.open_if_drained()
             if core.has_work and not self.closed:
-                shrink_at = None
                 core.step()
+                shrink_at = time.monotonic() + _IDLE_SECONDS if can_shrink else None
                 barrier.open_if_drained()
             core.wake_callers()
 

@@ -151,7 +151,6 @@ def test_a_hybrids_hidden_states_are_numbered_as_in_transformers(tmp_path, make_
         torch.testing.assert_close(found, expected[layer][0], atol=2e-3, rtol=1e-3)
 
 
-@pytest.mark.any_device
 def test_an_mxfp4_gpt_oss_calls_a_tool_in_harmony(tmp_path, make_llm):
     tokenizer = real_assets.harmony_tokenizer()
     sizes = {"vocab_size": real_assets.HARMONY_LOGITS, "hidden_size": 32, "eos_token_id": 200_002}

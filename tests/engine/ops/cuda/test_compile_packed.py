@@ -110,6 +110,12 @@ def test_the_head_is_never_unpacked_whole(compile_for):
     assert all(given["scratch"].nbytes <= 2**27 for _, _, given in compiled.launches)
 
 
+def test_the_delta_rule_is_not_chunked_where_triton_has_a_race(compile_for):
+    compiled = compile_for(100)
+    launch(own_calls("Qwen3.5-9B", 4096)[1:])
+    assert [kernel.name for kernel in compiled.values()] == ["_delta_kernel"]
+
+
 def test_decodes_add_little_to_the_chunked_delta_rule(compile_for):
     compiled = compile_for(90)
     for rows in (64, 256):

@@ -24,6 +24,7 @@ from ..types import (
 )
 from . import kernels
 from .graphs import GraphReplayer
+from .kernels.skinny_matmul import MOST_ROWS
 from .self_test import disagreement, trials
 from .stream import CudaCapturer
 
@@ -42,6 +43,7 @@ class CudaOps(Ops):
         self.fallbacks: dict[str, str] = {}
         """The operations that run in plain torch after all, and why."""
         self._trusted: dict[Hashable, bool] = {}
+        self._has_graphs = False
         self._reference = Ops(device, dtype)
         self._arrivals = torch.zeros(_MOST_SPLIT_TILES, dtype=torch.int32, device=device)
 
@@ -51,6 +53,7 @@ class CudaOps(Ops):
             kernels.silu_and_mul(torch.zeros(1, 2, dtype=self.dtype, device=self.device))
 
     def new_replayer(self) -> Replayer:
+        self._has_graphs = True
         return GraphReplayer(CudaCapturer(self.device))
 
     def new_matrix(self, outputs: int, inputs: int, bias: bool) -> LinearWeight:
@@ -64,6 +67,9 @@ class CudaOps(Ops):
         return dataclasses.replace(matrix, arrivals=self._arrivals)
 
     def linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:
+        # Outside a graph, the host's cost of launching our product is more than it saves.
+        if matrix.format == "dense" and not (self._has_graphs and len(x) <= MOST_ROWS):
+            return super().linear(x, matrix)
         return self._run("linear", x, matrix)[0]
 
     def gated_linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:

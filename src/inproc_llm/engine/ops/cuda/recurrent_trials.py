@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from ..types import DeltaParams, ForwardBatch
@@ -21,12 +23,16 @@ class RecurrentTrials(StepTrials):
         self, qkv: Tensor, gates: Tensor, heads: DeltaParams, state: Tensor, _: ForwardBatch
     ) -> Trials:
         short = [(9, 1), (0, 3)]
-        # A new prompt and one that goes on. Where one program takes both, it does so in turn.
-        long = [(0, chunked_delta.MOST_SHORT_ROWS + 1), (4, chunked_delta.CHUNK_ROWS + 2)]
+        # A new prompt and one that goes on. Where one program takes both, it does so in turn. The
+        # second has more chunks than the pipeline has buffers.
+        long = [(0, chunked_delta.MOST_SHORT_ROWS + 1), (4, 4 * chunked_delta.CHUNK_ROWS + 2)]
+        # With slow decay and small states to begin with, an error in a state stands out.
+        slow = torch.full_like(heads.A_log, -4)
+        heads = replace(heads, A_log=slow, dt_bias=torch.zeros_like(heads.dt_bias))
         steps = [short, short + long] if chunked_delta.can_chunk(heads, qkv.dtype) else [short]
         for spans in steps:
             batch = _padded_batch(spans, qkv)
-            rows, own_state = len(batch.positions), self.like(state, len(spans) + 1)
+            rows, own_state = len(batch.positions), 0.2 * self.like(state, len(spans) + 1)
             yield self.like(qkv, rows), self.like(gates, rows), heads, own_state, batch
 
 

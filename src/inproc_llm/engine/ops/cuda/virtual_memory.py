@@ -51,6 +51,8 @@ class VirtualMemory:
         # One growth is over a hundred calls. Beside a busy thread, each that gave up the GIL would
         # wait 5 ms to get it back.
         self._library = ctypes.PyDLL(library)
+        # Unmapping may wait for the card, and the user's code should go on meanwhile.
+        self._library.cuMemUnmap = ctypes.CDLL(library).cuMemUnmap  # type: ignore[attr-defined]
         index = torch.cuda.current_device() if device.index is None else device.index
         self._device = torch.device("cuda", index)
         self._properties = _AllocationProp(_PINNED, 0, _ON_DEVICE, index)

@@ -153,9 +153,13 @@ class Ops:
             queries, keys = _rms_norm(queries, norms[0]), _rms_norm(keys, norms[1])
         if angles is not None:
             queries, keys = _rotate(queries, angles), _rotate(keys, angles)
-        pages, offsets = slot_mapping // PAGE_SIZE, slot_mapping % PAGE_SIZE
-        cache[pages, 0, :, offsets] = keys.to(cache.dtype)
-        cache[pages, 1, :, offsets] = values.to(cache.dtype)
+        # An indexed write to a view would, in deterministic mode, copy the whole cache, of which a
+        # GPU has mapped only a part.
+        slots, entries = slot_mapping.long()[:, None], 2 * heads.kv_heads
+        own = slots // PAGE_SIZE * entries + torch.arange(entries, device=slots.device)
+        written = torch.cat([keys.to(cache.dtype), values.to(cache.dtype)], dim=1)
+        places = (own * PAGE_SIZE + slots % PAGE_SIZE).flatten()
+        cache.view(-1, heads.head_dim).index_copy_(0, places, written.flatten(0, 1))
         return torch.flatten(queries.to(qkv.dtype), 1).contiguous()
 
     def attention(
