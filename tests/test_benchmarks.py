@@ -21,6 +21,7 @@ pytestmark = pytest.mark.slow
             "Drafts changed no token.",
         ),
         ("benchmarks.overhead --baseline=", "default, with 100 requests queued (ms) |"),
+        ("benchmarks.startup --baseline=", "| SmolLM2-135M: first token (s) |"),
     ],
 )
 def test_a_quick_run_prints_its_table(command, expected):

@@ -37,19 +37,24 @@ _LARGE_MODELS: dict[str, dict[str, Any]] = {
     "Qwen3-30B-A3B": {
         "model_type": "qwen3_moe",
         **_qwen3(48, 2048, 6144, 32, num_key_value_heads=4, moe_intermediate_size=768),
-        "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
     },
     "gpt-oss-20b": {
         "model_type": "gpt_oss",
         **_qwen3(24, 2880, 2880, 64, head_dim=64, vocab_size=201_088, sliding_window=128),
-        "num_local_experts": 32, "num_experts_per_tok": 4,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
         "quantization_config": {"quant_method": "mxfp4"},
     },
     "Qwen3.5-9B": {
         "model_type": "qwen3_5_text",
         **_qwen3(32, 4096, 12_288, 16, num_key_value_heads=4, head_dim=256, vocab_size=248_320),
-        "linear_num_key_heads": 16, "linear_num_value_heads": 32,
-        "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
     },
 }
 _TINY = _qwen3(2, 32, 64, 2, num_key_value_heads=1, head_dim=16, vocab_size=30_080)

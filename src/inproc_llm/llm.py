@@ -22,6 +22,7 @@ from typing import (
 )
 
 from .frontend.blocking import CallingThread, run_blocking
+from .frontend.startup import start
 from .inputs import Request, Rows, captures_arguments
 from .notebook import html
 from .notebook.interrupts import Heartbeat
@@ -55,10 +56,7 @@ class LLM:
         self, model: str | os.PathLike[str] | PreTrainedModel, **settings: Unpack[LLMSettings]
     ) -> None:
         """Load `model` (a hub id, a folder or a transformers model) until it can answer."""
-        checked = parse_settings(settings)
-        from .frontend.runtime import Runtime  # Imports torch, which takes seconds.
-
-        self._runtime = Runtime.load(model, checked)
+        self._runtime = start(model, parse_settings(settings))
         self._finalizer = weakref.finalize(self, self._runtime.close)
         self._heartbeat = Heartbeat()
         # Importing torch leaves this frame in a reference cycle, which would keep these alive.

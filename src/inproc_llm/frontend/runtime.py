@@ -15,6 +15,7 @@ from ..chat.processor import ChatProcessor
 from ..chat.prompt import Prompt
 from ..engine.engine import Engine
 from ..engine.loader.forks import run_fork_safely
+from ..engine.loader.head_start import HeadStart
 from ..engine.loader.load import load_model
 from ..engine.sizing import choose_sizes
 from ..engine.types import EngineRequest
@@ -52,8 +53,8 @@ class Runtime:
     It holds no reference to the `LLM`, so the `LLM` can be garbage collected, which closes it.
     """
 
-    def __init__(self, source: Any, settings: Settings) -> None:
-        loaded = load_model(source, settings)
+    def __init__(self, source: Any, settings: Settings, head_start: HeadStart) -> None:
+        loaded = load_model(source, settings, head_start)
         model = loaded.model
         self.settings = settings
         self.info = loaded.info
@@ -90,9 +91,9 @@ class Runtime:
         """Callbacks that run, latest first, before the engine closes. They stop the servers."""
 
     @classmethod
-    def load(cls, source: Any, settings: Settings) -> Runtime:
+    def load(cls, source: Any, settings: Settings, head_start: HeadStart) -> Runtime:
         try:
-            return run_fork_safely(lambda: cls(source, settings))
+            return run_fork_safely(lambda: cls(source, settings, head_start))
         except BaseException as error:
             # A notebook keeps the last traceback, whose frames would hold the weights.
             link: BaseException | None = error

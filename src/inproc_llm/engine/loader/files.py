@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ...errors import ModelLoadError, UnsupportedModelError
-from .hub import HubModel, is_small_file
+from .hub import HubModel, cached_folder, is_small_file
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
@@ -143,6 +143,17 @@ class ModelFiles:
 
     def _has(self, *names: str) -> bool:
         return not self._names().isdisjoint(names)
+
+
+def weights_at_hand(model: str | os.PathLike[str], revision: str | None) -> list[Path]:
+    """The files on this machine that a load is likely to read. Nothing is checked or fetched."""
+    folder: Path | None = Path(os.path.expanduser(model))
+    if folder and not folder.is_dir():
+        folder = cached_folder(os.fspath(model), revision)
+    if folder is None:
+        return []
+    single = folder / _SINGLE_FILE
+    return [single] if single.is_file() else sorted(folder.glob("model*.safetensors"))
 
 
 def _looks_like_path(name: str) -> bool:

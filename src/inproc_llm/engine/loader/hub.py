@@ -28,6 +28,12 @@ def is_small_file(name: str) -> bool:
     )
 
 
+def cached_folder(name: str, revision: str | None) -> Path | None:
+    """The cache's copy of a model, if it has one. The hub is not asked."""
+    config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(config).parent if isinstance(config, str) else None
+
+
 class _NoBar(tqdm):  # type: ignore[misc]
     # Even a hidden bar would start a thread for good, and fix multiprocessing's start method.
     monitor_interval = 0
@@ -47,8 +53,7 @@ class HubModel:
         self._hub_error: str | None = None
         cached = None
         try:
-            config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
-            cached = Path(config).parent if isinstance(config, str) else None
+            cached = cached_folder(name, revision)
             self.folder, self.files = self._newest(revision, cached)
         except Exception as error:  # The hub's errors share no base class.
             if cached is None or isinstance(error, RevisionNotFoundError):

@@ -27,6 +27,7 @@ from ..models.placement import (
 from ..models.weights import Weights
 from ..ops import Ops, select_ops
 from .fingerprint import tensor_digest
+from .head_start import HeadStart
 from .info import ModelInfo, describe
 from .kinds import check_head
 from .sources import ModelSource, open_source
@@ -45,7 +46,7 @@ class LoadedModel:
     info: ModelInfo
 
 
-def load_model(source: Any, settings: Settings) -> LoadedModel:
+def load_model(source: Any, settings: Settings, head_start: HeadStart | None = None) -> LoadedModel:
     """Load a model. All checks that need no weights run before the weights are fetched."""
     device, wanted_dtype = single_device(settings), resolve_dtype(settings.dtype)
     with without_callers_modes():
@@ -67,7 +68,7 @@ def load_model(source: Any, settings: Settings) -> LoadedModel:
             if dtype is None and (found := dtype_of_matrices(tensors)) != torch.bfloat16:
                 plan = _Plan(opened, settings, found, device)
                 plan.check_room()
-            model = plan.build(tensors, info.context)
+            model = plan.build(tensors, info.context, head_start or HeadStart())
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise ModelLoadError(f"{opened.name} does not fit in memory: {error}") from error
     if settings.graphs == "load" and not model.recordable:
@@ -142,21 +143,25 @@ class _Plan:
                     f"{smaller}a device_map or a smaller model."
                 )
 
-    def build(self, tensors: Mapping[str, Tensor], context: int) -> Model:
+    def build(self, tensors: Mapping[str, Tensor], context: int, head_start: HeadStart) -> Model:
         source, settings = self._source, self._settings
+        head_start.wait()
         ops = {
             device: select_ops(device, self._dtype, settings.backend)
             for device in set(self._placement.devices.values())
         }
+        head_start.hand_over(ops.values())
         if self._meta_model is None:
             (only_ops,) = ops.values()
             decoder = build_decoder(source.config, only_ops, settings.quantize, tensors)
+            head_start.close()
             self._fill(decoder.weights, tensors)
             return decoder
         from ..models.transformers_backend import TransformersModel
 
         tensors = self._meta_model.adopt(tensors)
         model = TransformersModel(self._meta_model, self._placement, ops, settings.quantize)
+        head_start.close()
         self._fill(model.weights, tensors)
         model.prepare(context)
         return model

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+import transformers
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ...errors import InvalidRequestError, ModelLoadError
 from ...utils import checks
+from ...utils.collector import collector_paused
 from .files import ModelFiles
 
 _MISTRAL_TYPES = re.compile("mistral|mixtral|ministral|pixtral|voxtral")
+_QWEN_TYPES = ("qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe")
+# AutoTokenizer chooses by the hub id for some models of these owners.
+_CHOSEN_BY_NAME = ("deepseek-ai/", "allenai/", "google/", "salesforce/", "stepfun-ai/")
 
 
 def check_tokenizer(given: Any) -> None:
@@ -30,12 +36,12 @@ def check_tokenizer(given: Any) -> None:
 def read_tokenizer(files: ModelFiles, config: Any, trust_remote_code: bool) -> Any:
     advice = "Add its files to the folder, or pass `tokenizer=`."
     settings = files.read_json("tokenizer_config.json")  # Its error names the file.
-    with files.as_plain_text() as folder:
+    with files.as_plain_text() as folder, collector_paused():
         try:
             if (folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists():
                 tokenizer = _from_tekken(folder / "tekken.json", settings.get("chat_template"))
             else:
-                tokenizer = _from_folder(folder, config, trust_remote_code)
+                tokenizer = _from_folder(folder, config, settings, trust_remote_code)
         except Exception as error:  # transformers raises many kinds.
             raise ModelLoadError(
                 f"Cannot load the tokenizer of {files.name}: {error} {advice}"
@@ -48,7 +54,9 @@ def read_tokenizer(files: ModelFiles, config: Any, trust_remote_code: bool) -> A
     return tokenizer
 
 
-def _from_folder(folder: Path, config: Any, trust_remote_code: bool) -> Any:
+def _from_folder(
+    folder: Path, config: Any, settings: dict[str, Any], trust_remote_code: bool
+) -> Any:
     options: dict[str, Any] = {}
     vocabulary = folder / "tokenizer.json"
     if _MISTRAL_TYPES.match(config.model_type) and vocabulary.exists():
@@ -58,8 +66,32 @@ def _from_folder(folder: Path, config: Any, trust_remote_code: bool) -> Any:
     if (folder / "tekken.json").exists():
         # Where mistral-common is installed, AutoTokenizer would choose its tokenizer.
         return PreTrainedTokenizerFast.from_pretrained(folder, **options)
-    return AutoTokenizer.from_pretrained(
+    if _auto_tokenizer_is_slow() and _is_plain_qwen(config, settings):
+        from transformers.models.qwen2.tokenization_qwen2 import Qwen2Tokenizer
+
+        return Qwen2Tokenizer.from_pretrained(folder)
+    return transformers.AutoTokenizer.from_pretrained(
         folder, config=config, trust_remote_code=trust_remote_code, **options
+    )
+
+
+def _auto_tokenizer_is_slow() -> bool:
+    """In transformers 5.17, importing it takes seconds: it pulls in torch._dynamo and sympy.
+
+    Once it is imported it costs nothing, and the program may have registered classes with it.
+    """
+    imported = "transformers.models.auto.tokenization_auto" in sys.modules
+    return transformers.__version__.startswith("5.17.") and not imported
+
+
+def _is_plain_qwen(config: Any, settings: dict[str, Any]) -> bool:
+    """Whether the AutoTokenizer of transformers 5.17 is sure to choose Qwen2Tokenizer."""
+    return (
+        config.model_type in _QWEN_TYPES
+        and settings.get("tokenizer_class") in ("Qwen2Tokenizer", "Qwen2TokenizerFast")
+        and "auto_map" not in settings
+        and not hasattr(config, "model_name")
+        and not config.name_or_path.lower().startswith(_CHOSEN_BY_NAME)
     )
 
 

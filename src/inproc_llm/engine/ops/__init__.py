@@ -10,7 +10,7 @@ from ..memory import is_out_of_memory
 from .host_io import AsyncHostIO, HostIO
 from .reference.ops import Ops
 
-__all__ = ["Ops", "select_host_io", "select_ops"]
+__all__ = ["Ops", "select_host_io", "select_ops", "warm_up_gpu"]
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +42,12 @@ def select_ops(device: torch.device, dtype: torch.dtype, backend: str = "auto") 
                 error,
             )
     return Ops(device, dtype)
+
+
+def warm_up_gpu(device: torch.device) -> None:
+    """Pay what the first `select_ops` would: the CUDA context, and Triton's import and set-up."""
+    with torch.cuda.device(device):
+        _cuda_ops(device, torch.bfloat16)
 
 
 def _cuda_ops(device: torch.device, dtype: torch.dtype) -> Ops:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import mmap
+import sys
 import weakref
 from collections import defaultdict
 from typing import Any
@@ -24,10 +26,28 @@ class WeightArena:
 
     def __init__(self) -> None:
         self._rest = memoryview(b"")
+        self._reserved: mmap.mmap | None = None
+
+    def reserve(self, size: int) -> memoryview:
+        """The next `size` bytes that tensors will take, so that their pages can be fetched early."""
+        # The margin is for padding, which would otherwise push the last tensor out of the block.
+        self._reserved = map_zeros(size + size // 64, huge_from=0)
+        self._rest = memoryview(self._reserved)
+        return self._rest[:size]
+
+    def trim(self) -> None:
+        """Give back the pages that were reserved, and that no tensor has taken."""
+        block, self._reserved = self._reserved, None
+        if block is not None and sys.platform == "linux":
+            start = len(block) - len(self._rest)
+            start += -start % mmap.PAGESIZE
+            if start < len(block):
+                block.madvise(mmap.MADV_DONTNEED, start)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._rest):
+            self.trim()
             self._rest = memoryview(map_zeros(max(size, _ARENA_BYTES), huge_from=0))
         taken, self._rest = self._rest[:size], self._rest[-(-size // _LINE) * _LINE :]
         return torch.frombuffer(taken, dtype=dtype).view(shape)

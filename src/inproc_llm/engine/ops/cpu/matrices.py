@@ -43,10 +43,10 @@ class Matrices:
     def __init__(self, runtime: CpuRuntime, dtype: torch.dtype) -> None:
         self._runtime = runtime
         self._dtype = dtype
-        self._arena = WeightArena()
+        self.arena = WeightArena()
 
     def new(self, outputs: int, inputs: int, bias: bool, format: QuantFormat) -> LinearWeight:
-        data, *scales = (self._arena.zeros(*part) for part in self._parts(outputs, inputs, format))
+        data, *scales = (self.arena.zeros(*part) for part in self._parts(outputs, inputs, format))
         vector = torch.zeros(outputs, dtype=torch.float32, device="cpu") if bias else None
         return LinearWeight(data, vector, outputs, inputs, format, *scales)
 

@@ -16,6 +16,7 @@ from ..types import (
     Norm,
     QuantFormat,
 )
+from .buffers import WeightArena
 from .checks import checked, indices, optional
 from .matrices import FORMATS, PANEL, SIDE, Matrices
 from .program import Argument, CpuRuntime, ProgramReplayer
@@ -37,6 +38,10 @@ class CpuOps(CpuStepOps):
         self.runtime = CpuRuntime(instruction_set, threads)
         self._format = FORMATS[dtype]
         self._matrices = Matrices(self.runtime, dtype)
+
+    def use_arena(self, arena: WeightArena) -> None:
+        """Make the next matrices in `arena`."""
+        self._matrices.arena = arena
 
     def new_replayer(self) -> Replayer:
         return ProgramReplayer(self.runtime)

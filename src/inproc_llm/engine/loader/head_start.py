@@ -1,0 +1,133 @@
+"""The parts of a load that need no GIL, done on threads while transformers is being imported."""
+
+from __future__ import annotations
+
+import logging
+import math
+import mmap
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from safetensors import safe_open
+
+from ...settings import Settings
+from ..memory import available_bytes
+from ..models.placement import resolve_dtype, single_device
+from ..ops import Ops, warm_up_gpu
+from .files import weights_at_hand
+
+if TYPE_CHECKING:
+    from ..ops.cpu.buffers import WeightArena
+
+logger = logging.getLogger(__name__)
+
+_BYTES_AT_ONCE = 32 << 20
+"""Few enough that a thread stops promptly, and enough that it seldom waits for the GIL."""
+_MOST_OF_FREE_MEMORY = 1 / 3
+"""What is reserved counts as taken when the loader checks for room, so much must be left."""
+_MAY_BE_SKIPPED = re.compile("lm_head|visual|vision|audio|mtp")
+_FLOATS = ("BF16", "F16", "F32")
+
+
+class HeadStart:
+    """Reads the weights' files into the page cache, and gets their device ready for them.
+
+    It downloads nothing and reports nothing: the load meets the same faults, in their order.
+    """
+
+    def __init__(self) -> None:
+        self._stopped = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._arena: WeightArena | None = None
+
+    def begin(self, model: Any, settings: Settings) -> None:
+        if sys.platform == "linux" and isinstance(model, str | os.PathLike):
+            _attempt(partial(self._begin, model, settings))
+
+    def hand_over(self, back_ends: Iterable[Ops]) -> None:
+        """Have the CPU's back end make its matrices in the memory that is ready."""
+        self.wait()
+        for ops in back_ends:
+            if self._arena is not None and ops.name == "cpu":
+                ops.use_arena(self._arena)  # type: ignore[attr-defined]
+
+    def wait(self) -> None:
+        """Stop the threads. One that is starting a GPU gets to its end first."""
+        self._stopped.set()
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.join()
+
+    def close(self) -> None:
+        """Stop, and give back the memory that no matrix has taken."""
+        self.wait()
+        if self._arena is not None:
+            self._arena.trim()
+            self._arena = None
+
+    def _begin(self, model: str | os.PathLike[str], settings: Settings) -> None:
+        device = single_device(settings)
+        has_kernels = settings.backend == "auto"
+        if has_kernels and device is not None and device.type == "cuda":
+            self._start(partial(warm_up_gpu, device))
+        paths = weights_at_hand(model, settings.revision)
+        room = available_bytes(torch.device("cpu")) * _MOST_OF_FREE_MEMORY
+        if not 0 < sum(path.stat().st_size for path in paths) <= room:
+            return
+        self._start(partial(self._read, paths))
+        if has_kernels and device == torch.device("cpu"):
+            from ..ops.cpu.buffers import WeightArena
+
+            size = sum(_matrix_bytes(path, settings) for path in paths)
+            if 0 < size <= room:
+                self._arena = WeightArena()
+                self._start(partial(self._touch, self._arena.reserve(size)))
+
+    def _start(self, work: Callable[[], None]) -> None:
+        thread = threading.Thread(target=_attempt, args=(work,), name="inproc-llm-head-start")
+        self._threads.append(thread)
+        thread.start()
+
+    def _read(self, paths: list[Path]) -> None:
+        for path in paths:
+            with path.open("rb") as file, open(os.devnull, "wb") as nowhere:
+                while os.sendfile(nowhere.fileno(), file.fileno(), None, _BYTES_AT_ONCE):
+                    if self._stopped.is_set():
+                        return
+
+    def _touch(self, memory: memoryview) -> None:
+        """Getting new pages from the system takes longer than writing the weights to them."""
+        values = np.frombuffer(memory, np.uint8)
+        for start in range(0, len(values), _BYTES_AT_ONCE):
+            if self._stopped.is_set():
+                return
+            values[start : start + _BYTES_AT_ONCE : mmap.PAGESIZE] = 0
+
+
+def _attempt(work: Callable[[], None]) -> None:
+    try:
+        work()
+    except Exception as error:
+        logger.debug("The load goes on without a head start: %s", str(error))
+
+
+def _matrix_bytes(path: Path, settings: Settings) -> int:
+    """The memory that a file's matrices will take. In doubt it is too little, which is harmless."""
+    wanted = torch.int8 if settings.quantize else resolve_dtype(settings.dtype)
+    size = 0
+    with safe_open(path, framework="pt") as file:
+        for name in file.keys():  # noqa: SIM118
+            part = file.get_slice(name)
+            shape = part.get_shape()
+            if part.get_dtype() in _FLOATS and len(shape) > 1 and not _MAY_BE_SKIPPED.search(name):
+                # A config may state 16 bits for weights that are stored in 32.
+                size += math.prod(shape) * (wanted or torch.bfloat16).itemsize
+    return size
