@@ -3,7 +3,7 @@
 Each run is a new process on the CPU. A first run of each side is not counted: it leaves the files
 in the page cache, and the bytecode of every module compiled.
 
-qwen3    random weights in Qwen3-0.6B's shape, in a folder, with a tokenizer of Qwen's size and class
+qwen3    random weights in Qwen3-0.6B's shape, in a folder, with a tokenizer like Qwen's
 smollm2  SmolLM2 by its hub id, from the local cache, so with one request to the hub
 """
 

@@ -13,10 +13,10 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from ...errors import InvalidRequestError, ModelLoadError
 from ...utils import checks
 from ...utils.collector import collector_paused
+from ..models.qwen3_config import Qwen3Config
 from .files import ModelFiles
 
 _MISTRAL_TYPES = re.compile("mistral|mixtral|ministral|pixtral|voxtral")
-_QWEN_TYPES = ("qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe")
 # AutoTokenizer chooses by the hub id for some models of these owners.
 _CHOSEN_BY_NAME = ("deepseek-ai/", "allenai/", "google/", "salesforce/", "stepfun-ai/")
 
@@ -66,7 +66,7 @@ def _from_folder(
     if (folder / "tekken.json").exists():
         # Where mistral-common is installed, AutoTokenizer would choose its tokenizer.
         return PreTrainedTokenizerFast.from_pretrained(folder, **options)
-    if _auto_tokenizer_is_slow() and _is_plain_qwen(config, settings):
+    if _can_skip_auto_tokenizer(config, settings):
         from transformers.models.qwen2.tokenization_qwen2 import Qwen2Tokenizer
 
         return Qwen2Tokenizer.from_pretrained(folder)
@@ -75,22 +75,14 @@ def _from_folder(
     )
 
 
-def _auto_tokenizer_is_slow() -> bool:
-    """In transformers 5.17, importing it takes seconds: it pulls in torch._dynamo and sympy.
-
-    Once it is imported it costs nothing, and the program may have registered classes with it.
-    """
-    imported = "transformers.models.auto.tokenization_auto" in sys.modules
-    return transformers.__version__.startswith("5.17.") and not imported
-
-
-def _is_plain_qwen(config: Any, settings: dict[str, Any]) -> bool:
-    """Whether the AutoTokenizer of transformers 5.17 is sure to choose Qwen2Tokenizer."""
+def _can_skip_auto_tokenizer(config: Any, settings: dict[str, Any]) -> bool:
+    """Whether it would be slow to import, and would surely choose Qwen2Tokenizer."""
     return (
-        config.model_type in _QWEN_TYPES
+        isinstance(config, Qwen3Config)
+        # Once it is imported it costs nothing, and the program may have registered classes with it.
+        and "transformers.models.auto.tokenization_auto" not in sys.modules
         and settings.get("tokenizer_class") in ("Qwen2Tokenizer", "Qwen2TokenizerFast")
         and "auto_map" not in settings
-        and not hasattr(config, "model_name")
         and not config.name_or_path.lower().startswith(_CHOSEN_BY_NAME)
     )
 

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import transformers
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from ...errors import ModelLoadError, UnsupportedModelError
+from .qwen3_config import Qwen3Config
 
+_IMPORTS_ARE_SLOW = transformers.__version__.startswith("5.17.")
+"""There, any model's config class and AutoTokenizer pull in torch._dynamo and sympy."""
 # Models that also see images, and whose language model treats plain text as it would alone.
 _WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "mistral3")
 _METHOD_NAMES = {"awq": "AWQ", "gptq": "GPTQ", "fp8": "FP8", "fbgemm_fp8": "FP8", "mxfp4": "MXFP4"}
@@ -79,9 +84,10 @@ def read_config(folder: Path, raw: Mapping[str, Any], name: str, trust_remote_co
             f"transformers does not know the model type {model_type!r} of {name}. {advice}"
         )
     try:
+        config: Any
         if model_type == "llama" and _is_plain(raw):
             config = LlamaConfig.from_dict(copy.deepcopy(dict(raw)))
-        else:
+        elif (config := _quick_qwen3(folder, model_type)) is None:
             # Code that ships with a known type is older than transformers' own.
             config = AutoConfig.from_pretrained(folder, trust_remote_code=not is_known(model_type))
     except Exception as error:  # transformers raises many kinds.
@@ -90,6 +96,13 @@ def read_config(folder: Path, raw: Mapping[str, Any], name: str, trust_remote_co
     config.name_or_path = name
     _check_sizes(config.get_text_config(), name)
     return config
+
+
+def _quick_qwen3(folder: Path, model_type: Any) -> Qwen3Config | None:
+    if _IMPORTS_ARE_SLOW and model_type == "qwen3":
+        with contextlib.suppress(Exception):  # transformers' own class then reports the fault.
+            return Qwen3Config.from_pretrained(folder)
+    return None
 
 
 def _is_plain(raw: Mapping[str, Any]) -> bool:
@@ -136,7 +149,7 @@ def check_quantization(quantization: Any, model_type: Any, name: str) -> None:
 
 def text_config_of(config: Any) -> Any:
     """transformers' own config of the language model: the config itself, or a copy of its part."""
-    if isinstance(config, LlamaConfig):
+    if isinstance(config, LlamaConfig | Qwen3Config):
         return AutoConfig.for_model(**config.to_dict())
     if config.model_type in _WRAPPERS:
         text_config = copy.deepcopy(config.text_config)

@@ -29,7 +29,7 @@ class WeightArena:
         self._reserved: mmap.mmap | None = None
 
     def reserve(self, size: int) -> memoryview:
-        """The next `size` bytes that tensors will take, so that their pages can be fetched early."""
+        """The next `size` bytes that tensors will take, so that their pages can come early."""
         # The margin is for padding, which would otherwise push the last tensor out of the block.
         self._reserved = map_zeros(size + size // 64, huge_from=0)
         self._rest = memoryview(self._reserved)
