@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,7 +34,7 @@ _BYTES_AT_ONCE = 32 << 20
 _MOST_OF_FREE_MEMORY = 1 / 3
 """What is reserved counts as taken when the loader checks for room, so much must be left."""
 _MAY_BE_SKIPPED = re.compile("lm_head|visual|vision|audio|mtp")
-_FLOATS = ("BF16", "F16", "F32")
+_FLOAT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
 
 
 class HeadStart:
@@ -86,10 +86,16 @@ class HeadStart:
         if has_kernels and device == torch.device("cpu"):
             from ..ops.cpu.buffers import WeightArena
 
-            size = sum(_matrix_bytes(path, settings) for path in paths)
-            if 0 < size <= room:
+            sizes = [size for path in paths for size in _matrix_sizes(path)]
+            # A config may state 16 bits for weights that are stored in 32.
+            dtype = torch.int8 if settings.quantize else resolve_dtype(settings.dtype)
+            total = sum(count for count, _ in sizes) * (dtype or torch.bfloat16).itemsize
+            if 0 < total <= room:
                 self._arena = WeightArena()
-                self._start(partial(self._touch, self._arena.reserve(size)))
+                memory = self._arena.reserve(total)
+                # The largest tensor is in memory twice while it is read. Leave room for that.
+                largest = max(stored for _, stored in sizes)
+                self._start(partial(self._touch, memory[:-largest]))
 
     def _start(self, work: Callable[[], None]) -> None:
         thread = threading.Thread(target=_attempt, args=(work,), name="inproc-llm-head-start")
@@ -119,15 +125,11 @@ def _attempt(work: Callable[[], None]) -> None:
         logger.debug("The load goes on without a head start: %s", str(error))
 
 
-def _matrix_bytes(path: Path, settings: Settings) -> int:
-    """The memory that a file's matrices will take. In doubt it is too little, which is harmless."""
-    wanted = torch.int8 if settings.quantize else resolve_dtype(settings.dtype)
-    size = 0
+def _matrix_sizes(path: Path) -> Iterator[tuple[int, int]]:
+    """The values and the stored bytes of each matrix that is sure to be loaded."""
     with safe_open(path, framework="pt") as file:
         for name in file.keys():  # noqa: SIM118
             part = file.get_slice(name)
-            shape = part.get_shape()
-            if part.get_dtype() in _FLOATS and len(shape) > 1 and not _MAY_BE_SKIPPED.search(name):
-                # A config may state 16 bits for weights that are stored in 32.
-                size += math.prod(shape) * (wanted or torch.bfloat16).itemsize
-    return size
+            shape, width = part.get_shape(), _FLOAT_BYTES.get(part.get_dtype())
+            if width and len(shape) > 1 and not _MAY_BE_SKIPPED.search(name):
+                yield math.prod(shape), math.prod(shape) * width

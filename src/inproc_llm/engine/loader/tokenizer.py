@@ -83,7 +83,7 @@ def _can_skip_auto_tokenizer(config: Any, settings: dict[str, Any]) -> bool:
         and "transformers.models.auto.tokenization_auto" not in sys.modules
         and settings.get("tokenizer_class") in ("Qwen2Tokenizer", "Qwen2TokenizerFast")
         and "auto_map" not in settings
-        and not config.name_or_path.lower().startswith(_CHOSEN_BY_NAME)
+        and not str(config.name_or_path).lower().startswith(_CHOSEN_BY_NAME)
     )
 
 
