@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+import transformers
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ...errors import InvalidRequestError, ModelLoadError
 from ...utils import checks
+from ...utils.collector import collector_paused
+from ..models.qwen3_config import Qwen3Config
 from .files import ModelFiles
 
 _MISTRAL_TYPES = re.compile("mistral|mixtral|ministral|pixtral|voxtral")
+# AutoTokenizer chooses by the hub id for some models of these owners.
+_CHOSEN_BY_NAME = ("deepseek-ai/", "allenai/", "google/", "salesforce/", "stepfun-ai/")
 
 
 def check_tokenizer(given: Any) -> None:
@@ -30,12 +36,12 @@ def check_tokenizer(given: Any) -> None:
 def read_tokenizer(files: ModelFiles, config: Any, trust_remote_code: bool) -> Any:
     advice = "Add its files to the folder, or pass `tokenizer=`."
     settings = files.read_json("tokenizer_config.json")  # Its error names the file.
-    with files.as_plain_text() as folder:
+    with files.as_plain_text() as folder, collector_paused():
         try:
             if (folder / "tekken.json").exists() and not (folder / "tokenizer.json").exists():
                 tokenizer = _from_tekken(folder / "tekken.json", settings.get("chat_template"))
             else:
-                tokenizer = _from_folder(folder, config, trust_remote_code)
+                tokenizer = _from_folder(folder, config, settings, trust_remote_code)
         except Exception as error:  # transformers raises many kinds.
             raise ModelLoadError(
                 f"Cannot load the tokenizer of {files.name}: {error} {advice}"
@@ -48,7 +54,9 @@ def read_tokenizer(files: ModelFiles, config: Any, trust_remote_code: bool) -> A
     return tokenizer
 
 
-def _from_folder(folder: Path, config: Any, trust_remote_code: bool) -> Any:
+def _from_folder(
+    folder: Path, config: Any, settings: dict[str, Any], trust_remote_code: bool
+) -> Any:
     options: dict[str, Any] = {}
     vocabulary = folder / "tokenizer.json"
     if _MISTRAL_TYPES.match(config.model_type) and vocabulary.exists():
@@ -58,8 +66,24 @@ def _from_folder(folder: Path, config: Any, trust_remote_code: bool) -> Any:
     if (folder / "tekken.json").exists():
         # Where mistral-common is installed, AutoTokenizer would choose its tokenizer.
         return PreTrainedTokenizerFast.from_pretrained(folder, **options)
-    return AutoTokenizer.from_pretrained(
+    if _can_skip_auto_tokenizer(config, settings):
+        from transformers.models.qwen2.tokenization_qwen2 import Qwen2Tokenizer
+
+        return Qwen2Tokenizer.from_pretrained(folder)
+    return transformers.AutoTokenizer.from_pretrained(
         folder, config=config, trust_remote_code=trust_remote_code, **options
+    )
+
+
+def _can_skip_auto_tokenizer(config: Any, settings: dict[str, Any]) -> bool:
+    """Whether it would be slow to import, and would surely choose Qwen2Tokenizer."""
+    return (
+        isinstance(config, Qwen3Config)
+        # Once it is imported it costs nothing, and the program may have registered classes with it.
+        and "transformers.models.auto.tokenization_auto" not in sys.modules
+        and settings.get("tokenizer_class") in ("Qwen2Tokenizer", "Qwen2TokenizerFast")
+        and "auto_map" not in settings
+        and not str(config.name_or_path).lower().startswith(_CHOSEN_BY_NAME)
     )
 
 
