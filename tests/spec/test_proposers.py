@@ -151,7 +151,24 @@ def test_a_processor_with_state_sees_each_position_once_beside_a_budget(make_llm
         options = {"max_tokens": 30, "max_thinking_tokens": 4, "logits_processors": [by_calls]}
         reply = llm.sync.chat("hi<think>", **options)
         assert lengths == list(range(30))
+        assert bool(reply.usage.accepted_tokens) == (drafting["speculate"] is not None)
         return reply.prompt_token_ids + reply.token_ids
 
     Oracle.known = run(speculate=None)
     assert run(speculate=Oracle(), draft_tokens=6) == Oracle.known
+
+
+def test_a_guide_that_ran_ahead_of_a_failed_step_starts_again(make_llm, monkeypatch):
+    llm, failures = make_llm(draft_tokens=4), [MemoryError()]
+    ops = llm._runtime.engine._core.model.ops
+    verify = ops.verify
+
+    def fail_once(sampled, *arguments):
+        if len(sampled) > 2 and failures:
+            raise failures.pop()
+        verify(sampled, *arguments)
+
+    monkeypatch.setattr(ops, "verify", fail_once)
+    options = {"regex": "abcdefghij[0-9]", "logits_processors": [lambda ids, logits: logits]}
+    reply = llm.sync.generate("x", **options)
+    assert not failures and reply.text[:-1] == "abcdefghij"

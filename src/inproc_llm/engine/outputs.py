@@ -117,7 +117,7 @@ class Commit:
         verified = [row for row in rows if self.output.token_ids[row] != REJECTED]
         count = 0
         for row in verified:
-            if count and seq.guide is not None and not seq.guide.next_mask_was_right():
+            if count and not seq.next_mask_was_right():
                 self.cut_short.append(seq)
                 break
             count += self._append(seq, row)

@@ -45,6 +45,7 @@ class StepSteering:
         self._steered = []
         for seq, scheduled, _, row in step.rows():
             if scheduled.num_logits and seq.is_steered and seq.error is None:
+                seq.rewind_guide()
                 draft: abc.Sequence[int] = ()
                 if scheduled.num_logits > 1:
                     draft = scheduled.token_ids or speculated[seq].token_ids
@@ -80,12 +81,20 @@ class StepSteering:
             for row, drafted in enumerate([*draft, None], first_row):
                 is_bound = row in self._masked_rows or bool(seq.sampling.allowed_token_ids)
                 _process(seq, output_ids, scores[row], is_bound)
-                # A processor may keep state, so it is never shown a draft token that is wrong.
+                # A processor may keep state, so it is never shown a row that will be dropped.
                 if drafted is None or seq.error or drafted in seq.stop_tokens:
                     break
-                if sample(row) != drafted:
+                if sample(row) != drafted or not _advance_guide(seq, drafted):
                     break
                 output_ids.append(drafted)
+
+
+def _advance_guide(seq: Sequence, token: int) -> bool:
+    try:
+        return seq.advance_guide_early(token)
+    except Exception as error:
+        seq.error = error
+        return False
 
 
 def _has_to_stop(seq: Sequence, mask: memoryview) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import math
 import mmap
@@ -77,6 +78,8 @@ class HeadStart:
         device = single_device(settings)
         has_kernels = settings.backend == "auto"
         if has_kernels and device is not None and device.type == "cuda":
+            # Two threads that import parts of one package can deadlock, so Triton is imported here.
+            _attempt(partial(importlib.import_module, "..ops.cuda.ops", __package__))
             self._start(partial(warm_up_gpu, device))
         paths = weights_at_hand(model, settings.revision)
         room = available_bytes(torch.device("cpu")) * _MOST_OF_FREE_MEMORY
@@ -118,7 +121,7 @@ class HeadStart:
             values[start : start + _BYTES_AT_ONCE : mmap.PAGESIZE] = 0
 
 
-def _attempt(work: Callable[[], None]) -> None:
+def _attempt(work: Callable[[], object]) -> None:
     try:
         work()
     except Exception as error:

@@ -45,7 +45,7 @@ def select_ops(device: torch.device, dtype: torch.dtype, backend: str = "auto") 
 
 
 def warm_up_gpu(device: torch.device) -> None:
-    """Pay what the first `select_ops` would: the CUDA context, and Triton's import and set-up."""
+    """Pay what the first `select_ops` would: the CUDA context, and Triton's set-up."""
     with torch.cuda.device(device):
         _cuda_ops(device, torch.bfloat16)
 

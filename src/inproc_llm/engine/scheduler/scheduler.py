@@ -207,9 +207,6 @@ class Scheduler:
         )
         others = {}
         for seq, draft in plan.drafts.items():
-            # A mask after a draft token may prove wrong, and a processor must not have seen it.
-            if seq.guide is not None and seq.sampling.logits_processors:
-                continue
             length = _length(seq, in_flight)
             # Checking a draft gives one token more, which must fit too.
             count = min(len(draft), room, seq.max_length - length - 1) if seq in decodes else 0

@@ -87,6 +87,8 @@ class Sequence:
     ended: bool = False
     """It has left the engine. A step that was launched before may still have rows of it."""
     guide: Guide | None = None
+    guide_lead: list[bool] | None = None
+    """For each token that the guide has taken early: whether the mask after it was right."""
     stop_watcher: StopWatcher | None = None
 
     # These belong to the scheduler.
@@ -147,6 +149,27 @@ class Sequence:
         elif len(self.tokens) >= self.max_length:
             self.finish_reason = "length"
         else:
-            if self.guide is not None:
+            if self.guide is not None and not self.guide_lead:
                 self.guide.advance(token)
             self.output.token_ids.append(token)
+
+    def next_mask_was_right(self) -> bool:
+        """Call once after appending each draft token. See `Guide.next_mask_was_right`."""
+        if self.guide_lead:
+            return self.guide_lead.pop(0)
+        return self.guide is None or self.guide.next_mask_was_right()
+
+    def advance_guide_early(self, token: int) -> bool:
+        """Take an accepted draft token before its step is committed, and check the next mask."""
+        if self.guide is None:
+            return True
+        self.guide.advance(token)
+        self.guide_lead = [*(self.guide_lead or ()), self.guide.next_mask_was_right()]
+        return self.guide_lead[-1]
+
+    def rewind_guide(self) -> None:
+        """After a step that was never committed. A guide cannot step back, so it starts again."""
+        if self.guide_lead and (new_guide := self.group.request.new_guide):
+            self.guide, self.guide_lead = new_guide(), None
+            for token in self.tokens[self.prompt_length :]:
+                self.guide.advance(token)
