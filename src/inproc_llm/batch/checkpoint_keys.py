@@ -22,7 +22,7 @@ from ..utils.once import Once
 
 _UNSTORABLE = ("hidden_states", "logits_processors")
 _SAMPLING = frozenset(field.name for field in dataclasses.fields(SamplingParams))
-_DEFAULTS = SamplingParams()
+_DEFAULTS = {name: getattr(SamplingParams(), name) for name in _SAMPLING - {"timeout"}}
 # These may come from a set, whose order differs from one process to the next.
 _UNORDERED = {"stop", "stop_token_ids", "logit_bias"}
 # Other spellings of sampling options, and options that act through the prompt's ids alone.
@@ -55,10 +55,11 @@ class RowKeys:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._model = Once(partial(_model_digest, runtime))
+        self._settings = _deciding_settings(runtime.settings)
         self._schemas: dict[tuple[Any, int], tuple[Any, Any]] = {}
 
     def key(self, row: int, parsed: ParsedRequest, prompt: Prompt) -> str:
-        options = _options(parsed, self._runtime.settings)
+        options = self._options(parsed)
         # A type or a function counts by its schema, of which a prompt shows a part at most.
         if not isinstance(given := options.get("response_format"), Mapping | None):
             options["response_format"] = self._schema(_type_schema, given)
@@ -74,11 +75,29 @@ class RowKeys:
 
     def version_1_key(self, row: int, parsed: ParsedRequest, prompt: Prompt) -> str | None:
         """The key that format version 1 gave this row, or None if it could not store it."""
-        facts = self._facts(row, parsed, prompt, _options(parsed, self._runtime.settings))
+        facts = self._facts(row, parsed, prompt, self._options(parsed))
         try:
             return _hash(json.dumps(facts, default=_comparable))
         except (RecursionError, TypeError):  # As for `list[int]`.
             return None
+
+    def _options(self, parsed: ParsedRequest) -> dict[str, Any]:
+        sampling, seed = parsed.sampling, self._runtime.settings.seed
+        check_storable(sampling)
+        # Defaults are left out, so that a release with a new option or setting keeps the old keys.
+        options = self._settings | {
+            name: value
+            for name, default in _DEFAULTS.items()
+            if (value := getattr(sampling, name)) != default
+        }
+        for name in options.keys() & _UNORDERED:
+            value = options[name]
+            options[name] = sorted(value.items() if isinstance(value, Mapping) else value)
+        for name in parsed.given.keys() - _SAMPLING - _KNOWN_ELSEWHERE:
+            options[name] = parsed.given[name]
+        if seed is not None and sampling.seed is None and sampling.temperature:
+            options["settings.seed"] = seed
+        return options
 
     def _facts(
         self, row: int, parsed: ParsedRequest, prompt: Prompt, options: Mapping[str, Any]
@@ -113,26 +132,13 @@ def _model_digest(runtime: Runtime) -> str:
     return _hash(json.dumps(facts, sort_keys=True, default=str))
 
 
-def _options(parsed: ParsedRequest, settings: Settings) -> dict[str, Any]:
-    check_storable(parsed.sampling)
-    # Defaults are left out, so that a release with a new option or setting keeps the old keys.
-    options = {
-        name: value
-        for name in _SAMPLING - {"timeout"}
-        if (value := getattr(parsed.sampling, name)) != getattr(_DEFAULTS, name)
+def _deciding_settings(settings: Settings) -> dict[str, Any]:
+    return {
+        f"settings.{field.name}": value
+        for field in dataclasses.fields(settings)
+        if field.name not in _NEUTRAL_SETTINGS
+        and (value := getattr(settings, field.name)) != field.default
     }
-    for name in options.keys() & _UNORDERED:
-        value = options[name]
-        options[name] = sorted(value.items() if isinstance(value, Mapping) else value)
-    for name in parsed.given.keys() - _SAMPLING - _KNOWN_ELSEWHERE:
-        options[name] = parsed.given[name]
-    for field in dataclasses.fields(settings):
-        value = getattr(settings, field.name)
-        if field.name not in _NEUTRAL_SETTINGS and value != field.default:
-            options[f"settings.{field.name}"] = value
-    if settings.seed is not None and parsed.sampling.seed is None and parsed.sampling.temperature:
-        options["settings.seed"] = settings.seed
-    return options
 
 
 def _type_schema(kind: Any) -> Any:

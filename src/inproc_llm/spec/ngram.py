@@ -99,11 +99,13 @@ class NgramProposer:
         for index in self._recent.indexes:
             allowance -= index.catch_up(allowance // 2)
         for seq in seqs:
+            if (limit := draft_limit(seq, budget)) <= 0:
+                drafts.append(Draft([], []))  # A reply of a token or two is not worth an index.
+                continue
             follower = self._followers.get(seq.id)
             if follower is None:
                 follower = self._followers[seq.id] = _Follower(seq.tokens)
             allowance -= follower.index.catch_up(max(allowance, _INDEXED_FOR_EACH))
-            limit = draft_limit(seq, budget)
             drafts.append(follower.propose(self._recent, limit, budget.min_accept_prob))
         return drafts
 

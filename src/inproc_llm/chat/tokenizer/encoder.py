@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
+from functools import cached_property
 from typing import Any
 
 from ...errors import ContextLengthError
@@ -40,10 +41,14 @@ class Encoder:
 
     def encode_prompt(self, text: str) -> list[int]:
         """Text after one start token, if the tokenizer has one, and before no end token."""
+        start, ids = self._start_ids, self.encode(text)
+        return ids if ids[:1] == start[:1] else start + ids
+
+    @cached_property
+    def _start_ids(self) -> list[int]:
         bare, wrapped = self.encode("a"), self.encode("a", add_special_tokens=True)
         places = (n for n in range(len(wrapped)) if wrapped[n : n + len(bare)] == bare)
-        start, ids = wrapped[: next(places, 0)], self.encode(text)
-        return ids if ids[:1] == start[:1] else start + ids
+        return wrapped[: next(places, 0)]
 
     def check_fits(self, text: str) -> None:
         """Refuse text far beyond the context early: tokenizing takes 500 bytes a character."""
