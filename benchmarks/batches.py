@@ -16,14 +16,27 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
 from inproc_llm import LLM, Reply
 
-from .overhead import save_small_model
+from .inputs import model_folder
 from .report import Results
 
 _OPTIONS: dict[str, Any] = {"max_tokens": 2, "ignore_eos": True, "progress": False}
 # Room for the running rows. A model this narrow could otherwise keep every prompt as a prefix.
 _KV_CACHE_TOKENS = 32_768
+
+
+def save_small_model(folder: str) -> None:
+    """A real vocabulary, and a cache so narrow that any machine can reserve it."""
+    tokenizer = AutoTokenizer.from_pretrained(model_folder("135M"))
+    sizes: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
+    config = LlamaConfig(
+        vocab_size=len(tokenizer), num_hidden_layers=1, max_position_embeddings=8192, **sizes
+    )
+    LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
 
 
 def questions(count: int, seed: float) -> Iterator[str]:

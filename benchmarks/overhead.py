@@ -29,6 +29,7 @@ from typing import Any
 from inproc_llm import LLM
 
 from .baseline import LAST_RELEASE, baseline_environment
+from .inputs import SMOL
 from .report import Figures, Results
 
 STREAMS = 256
@@ -130,14 +131,21 @@ def busy(folder: str, quick: bool) -> Figures:
             sum(range(100))
         return time.perf_counter() - started
 
-    with LLM(folder, device="cpu", speculate=None) as llm:
-        for options in ({}, _EXTRAS):
-            llm.sync.generate([1], max_tokens=2, **options)
-        plain, with_extras, with_extras_again, plain_again = (
-            seconds(llm, options) for options in ({}, _EXTRAS, _EXTRAS, {})
-        )
-    share = 100 * (plain + plain_again) / (with_extras + with_extras_again)
-    return {"busy: logprobs and a penalty (% of a plain request's speed)": share}
+    def share(model: str) -> float:
+        with LLM(model, device="cpu", speculate=None) as llm:
+            for options in ({}, _EXTRAS):
+                llm.sync.generate([1], max_tokens=2, **options)
+            plain, with_extras, with_extras_again, plain_again = (
+                seconds(llm, options) for options in ({}, _EXTRAS, _EXTRAS, {})
+            )
+        return 100 * (plain + plain_again) / (with_extras + with_extras_again)
+
+    # The tiny model's step often ends before the loop has woken, and so never waits for the GIL.
+    models = {"the tiny model": folder, **({} if quick else {"SmolLM2-135M": SMOL["135M"]})}
+    return {
+        f"busy, {name}: logprobs and a penalty (% of a plain request's speed)": share(model)
+        for name, model in models.items()
+    }
 
 
 _WORKLOADS = {function.__name__: function for function in (tokens, thread, busy)}

@@ -21,6 +21,8 @@ pytestmark = pytest.mark.slow
             "Drafts changed no token.",
         ),
         ("benchmarks.overhead --baseline=", "default, with 100 requests queued (ms) |"),
+        ("benchmarks.batches", "| a row, resumed (µs) |"),
+        ("benchmarks.constraints --model 135M", "| 3 at once (tokens/s) |"),
         ("benchmarks.startup --baseline=", "| SmolLM2-135M: first token (s) |"),
     ],
 )
