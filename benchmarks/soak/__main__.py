@@ -147,7 +147,7 @@ class Soak:
 def _empty_caches(core: EngineCore) -> None:
     """How full they are varies from round to round, so whatever is left after this has leaked."""
     core.pool.forget_prefixes()
-    core.runner.forget_recordings()
+    core.runner.recordings.clear()
     if core.drafter is not None:
         core.drafter.free_memory()
 

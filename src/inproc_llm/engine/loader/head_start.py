@@ -56,9 +56,13 @@ class HeadStart:
     def hand_over(self, back_ends: Iterable[Ops]) -> None:
         """Have the CPU's back end make its matrices in the memory that is ready."""
         self.wait()
+        if self._arena is None:
+            return
+        from ..ops.cpu import CpuOps
+
         for ops in back_ends:
-            if self._arena is not None and ops.name == "cpu":
-                ops.use_arena(self._arena)  # type: ignore[attr-defined]
+            if isinstance(ops, CpuOps):
+                ops.use_arena(self._arena)
 
     def wait(self) -> None:
         """Stop the threads. One that is starting a GPU gets to its end first."""
