@@ -16,6 +16,7 @@ from inproc_llm.engine.core import EngineCore
 from inproc_llm.engine.loader.load import load_model
 from inproc_llm.engine.ops.cuda.graphs import GraphReplayer
 from inproc_llm.engine.ops.host_io import AsyncHostIO
+from inproc_llm.engine.ops.request_table import SAMPLE_ROW_WORDS
 from inproc_llm.engine.output_queue import OutputQueue
 from inproc_llm.engine.runner import kv_cache, mapped_cache, model_runner
 from inproc_llm.engine.runner.recordings import Recordings
@@ -216,10 +217,17 @@ def _batch_like(prompt_ids, schedule, *others):
     return (*[prompt_ids] * 3, *[schedule[0, 1:]] * 2)
 
 
+def _pass_like(like, slots, *others):
+    return (*[like] * 4, slots.new_zeros(len(slots) + 1), slots, slots)
+
+
 # The reference operations that read the host, each with the shape of its result.
 _KERNELS = {
     "attention": lambda queries, *_: queries,
     "prepare_inputs": _batch_like,
+    "prepare_context": lambda prompt_ids, *_: (prompt_ids,) * 3,
+    "prepare_pass": _pass_like,
+    "prepare_picks": lambda like, *_: (like.new_zeros(len(like), SAMPLE_ROW_WORDS), *[like] * 3),
     "edit_logits": lambda logits, *_: logits.float(),
     "sample": lambda logits, settings, *_: settings[:, 0].clone(),
     **dict.fromkeys(("scatter", "fill_rows", "logprobs", "verify", "append_drafts"), _nothing),
@@ -243,7 +251,7 @@ def put_on_gpu(model, patch, fused=True, draft_model=None, maps=True, early=Fals
     if not early:
         patch.setattr(Recordings, "record_common", lambda *arguments, **keywords: None)
     patch.setattr(torch.Tensor, "new_empty", _new_poisoned)
-    for ops in [own.ops for own in (model, draft_model) if own is not None]:
+    for ops in {own.ops for own in (model, draft_model) if own is not None}:
         patch.setattr(ops, "new_replayer", lambda: GraphReplayer(gpu))
         for name, like in _KERNELS.items() if fused else ():
             patch.setattr(ops, name, gpu.kernel(getattr(ops, name), like))

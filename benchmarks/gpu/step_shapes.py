@@ -53,3 +53,12 @@ def step_calls(
         yield "logprobs", (logits, *reported, *optional)
     drafts = (words(seqs, 8), words(seqs, 8).float())
     yield "append_drafts", (tokens, floors[:, None], settings, table.clone(), *drafts, vocab_size)
+
+    ends, drafting = words(seqs + 1), schedule[rt.SLOTS, :-1]
+    columns = torch.arange(vocab_size + 3, dtype=torch.int32, device=device) % (vocab_size + 1) - 1
+    for bias, mapping in ((None, columns), (logits, None), (logits, columns)):
+        yield "spread_logits", (logits, bias, mapping)
+    yield "prepare_context", (tokens, tokens, schedule, table, ends)
+    for block_size, lag in ((1, 1), (16, 0)):
+        yield "prepare_pass", (words(seqs * block_size), drafting, table, ends, block_size, 3, lag)
+        yield "prepare_picks", (tokens, drafting, table, min(block_size, 2), block_size)

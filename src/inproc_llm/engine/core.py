@@ -60,8 +60,9 @@ class EngineCore:
         speculator = drafter.speculator if drafter else None
         self.runner = ModelRunner(model, sizes.step, sizes.max_pages, settings.graphs, speculator)
         cache = self.runner.cache
+        lookahead = speculator.lookahead if speculator else 0
         self.pool = PagePool(
-            sizes.max_pages, sizes.idle_pages, cache.grow_pages, sizes.prefix_ceiling
+            sizes.max_pages, sizes.idle_pages, cache.grow_pages, sizes.prefix_ceiling, lookahead
         )
         self.scheduler = Scheduler(self.pool, sizes.step, cache.grow_slots)
         self.groups: dict[OutputQueue, SequenceGroup] = {}

@@ -55,10 +55,10 @@ class KVTransfers:
 
     def find_local_prefix(self, prompt: list[int]) -> LocalPrefixHit:
         pages: list[ReservedPage] = []
-        page_hash = PUBLIC_SALT
+        page_hash, lookahead = PUBLIC_SALT, self._scheduler.pool.lookahead
         # As for any request, the page with the last token is never taken from the cache.
         for end in range(PAGE_SIZE, len(prompt), PAGE_SIZE):
-            page_hash = hash_page(page_hash, prompt[end - PAGE_SIZE : end])
+            page_hash = hash_page(page_hash, prompt[end - PAGE_SIZE : end + lookahead])
             if not (found := self._scheduler.pool.lookup([page_hash])):
                 break
             pages.append(self._saver.reserved.setdefault(page_hash, ReservedPage(found[0])))

@@ -13,7 +13,7 @@ from ..errors import ContextLengthError, InvalidRequestError, ModelLoadError
 from ..settings import Settings
 from .limits import PAGE_SIZE, StepLimits, pages_for
 from .memory import available_bytes, format_bytes
-from .models.base import CacheSpec, Model
+from .models.base import CacheSpec, Model, Network
 from .runner.token_state import token_state_shape
 from .types import EngineRequest
 
@@ -55,7 +55,7 @@ class Sizes:
 
 
 def choose_sizes(
-    model: Model, native_context: int, settings: Settings, draft_model: Model | None = None
+    model: Model, native_context: int, settings: Settings, draft_model: Network | None = None
 ) -> Sizes:
     specs = [*model.cache_specs, *(draft_model.cache_specs if draft_model else ())]
     defaults = _CPU if model.ops.device.type == "cpu" else _ACCELERATOR
@@ -93,13 +93,14 @@ def choose_sizes(
     return Sizes(step, context, max_pages, idle_pages, prefix_ceiling)
 
 
-def _sampling_bytes(model: Model, draft_model: Model | None, sequences: int, tokens: int) -> int:
+def _sampling_bytes(model: Model, draft_model: Network | None, sequences: int, tokens: int) -> int:
     """What grows with the vocabulary: logits, their edited float32 copy, and the token state."""
     rows = min(sequences + _DRAFT_OUTPUTS, tokens)
     size = rows * model.vocab_size * (model.ops.activation_dtype.itemsize + 4)
     size += 4 * math.prod(token_state_shape(sequences, model.vocab_size))
     if draft_model is not None:
-        size += sequences * draft_model.vocab_size * draft_model.ops.activation_dtype.itemsize
+        # A head that drafts a block at once keeps as many rows of logits as the target.
+        size += rows * draft_model.vocab_size * draft_model.ops.activation_dtype.itemsize
     return size
 
 

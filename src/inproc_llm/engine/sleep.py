@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import LLMError
 from .core import EngineCore
 from .memory import format_bytes
-from .models.base import Model
+from .models.base import Network
 from .weight_sync import WeightUpdater
 
 
@@ -45,7 +45,7 @@ class SleepMode:
     def close(self) -> None:
         self._offloaded = []
 
-    def _offload_weights(self, models: Iterable[Model]) -> None:
+    def _offload_weights(self, models: Iterable[Network]) -> None:
         tensors = [tensor for model in models for tensor in model.weights.tensors]
         # Emptying the storages leaves every tensor and view that the model holds in place.
         for storage in device_storages(tensors):

@@ -18,6 +18,7 @@ from ..engine.models.base import Model, is_hybrid
 from ..engine.models.decoder import Decoder
 from ..engine.ops.replay import Replayer, Stage
 from ..engine.runner.speculator import SpeculatorContext
+from ..engine.scheduler.output import SchedulerOutput
 from ..errors import InvalidRequestError
 from ..settings import DraftModel, Settings
 
@@ -26,6 +27,8 @@ _MAX_DRAFT_TOKENS = 8
 
 
 class DraftModelSpeculator:
+    identity = ""
+    block_size = lookahead = 0
     aux_layers: Sequence[int] = ()
 
     def __init__(self, source: DraftModel, target: LoadedModel, settings: Settings) -> None:
@@ -72,14 +75,15 @@ class _Stages:
         self._sample = Stage(partial(_sample, model, context, hidden, ids, logprobs), seqs)
         self.all = (self._follow, self._forward, self._sample)
 
-    def follow(self, replayer: Replayer, num_tokens: int) -> None:
-        replayer.run([(self._follow, replayer.padded(self._follow, num_tokens))])
+    def before_forward(self, replayer: Replayer, step: SchedulerOutput) -> None:
+        if step.speculator_follows:
+            replayer.run([(self._follow, replayer.padded(self._follow, step.num_tokens))])
 
-    def propose(self, replayer: Replayer, num_seqs: int, num_passes: int) -> None:
-        one_pass = ((self._forward, 2 * num_seqs), (self._sample, num_seqs))
-        replayer.run(
-            [(stage, replayer.padded(stage, rows)) for stage, rows in one_pass] * num_passes
-        )
+    def after_sampling(self, replayer: Replayer, step: SchedulerOutput) -> None:
+        if num_seqs := len(step.speculated_slots):
+            one_pass = ((self._forward, 2 * num_seqs), (self._sample, num_seqs))
+            padded = [(stage, replayer.padded(stage, rows)) for stage, rows in one_pass]
+            replayer.run(padded * step.num_passes)
 
 
 def _forward(
@@ -109,7 +113,7 @@ def _sample(
     logits = model.logits(ops.gather_rows(hidden, inputs.logits_indices[:rows]))
     tokens = ops.sample(logits, settings)
     ops.logprobs(logits, tokens, settings, ids[:rows], logprobs[:rows])
-    drafts = (outputs.draft_ids[:rows], outputs.draft_logprobs[:rows])
+    drafts = (outputs.draft_ids, outputs.draft_logprobs)
     ops.append_drafts(
         tokens, logprobs[:rows], settings, inputs.table, *drafts, context.target_vocab_size
     )

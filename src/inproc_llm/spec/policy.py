@@ -57,8 +57,13 @@ class Policy:
         fixed_length: int | None,
         speculator: Speculator | None = None,
         draft_share: float = 1.0,
+        longest: int = _LONGEST,
     ) -> None:
-        """`fixed_length` turns the adapting off. `draft_share` is `StepCost`'s first guess."""
+        """`fixed_length` turns the adapting off. `draft_share` is `StepCost`'s first guess.
+
+        `longest` is the longest draft that the target can check.
+        """
+        self._longest = min(longest, _LONGEST)
         self.speculator = speculator
         self._sources = sources
         self._fixed_length = fixed_length
@@ -137,12 +142,12 @@ class Policy:
         least = min(price, _CONFIDENT) if probing else price
         stride = max(len(context.decoding) // _SCOUTS, 1) if self._found_no_gain else 1
         seqs = list(context.decoding)[::stride]
-        candidates = self._candidates(context, seqs, DraftBudget(min(_LONGEST, room), least))
+        candidates = self._candidates(context, seqs, DraftBudget(min(self._longest, room), least))
         # A draft's probabilities fall along it, so every prefix of this ranking is a set of drafts.
         ranked = sorted(
             (-prob, index)
             for index, candidate in enumerate(candidates)
-            for prob in candidate.draft.accept_probs[:_LONGEST]
+            for prob in candidate.draft.accept_probs[: self._longest]
             if prob >= least
         )[:room]
         speed_up, count = self._best_prefix([-prob for prob, _ in ranked], rows)

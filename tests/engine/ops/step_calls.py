@@ -3,11 +3,12 @@
 import torch
 
 from benchmarks.gpu.step_shapes import step_calls
-from inproc_llm.engine.ops.cuda.step_trials import StepTrials
+from inproc_llm.engine.ops.cuda.head_trials import HeadTrials
 
 STEP_CALLS = [
     *("scatter", "fill_rows", "prepare_inputs", "verify", "append_drafts"),
     *("edit_logits", "sample", "logprobs"),
+    *("spread_logits", "prepare_context", "prepare_pass", "prepare_picks"),
 ]
 
 
@@ -17,7 +18,7 @@ def step_trials(name, vocab_size, max_seqs, dtype=torch.float32):
         trial
         for own, arguments in calls
         if own == name
-        for trial in getattr(StepTrials(), name)(*arguments)
+        for trial in getattr(HeadTrials(), name)(*arguments)
     ]
     assert trials
     return trials

@@ -60,7 +60,7 @@ class Device:
         assert sum(entry.num_logits for entry in entries) == step.num_logits
         assert len({entry.slot for entry in entries}) == len(entries)
         written, runs = set(), []
-        for slot, start, count, _, token_ids in entries:
+        for slot, start, count, _, token_ids, _ in entries:
             tokens = [*(self.tokens[slot] if start is None else prompts[slot][:start]), *token_ids]
             runs.append([*itertools.accumulate(tokens, chained, initial=0)][1:])
             for position in range(len(tokens) - count, len(tokens)):

@@ -28,24 +28,31 @@ class CacheSpec:
     dtype: torch.dtype
     device: torch.device
     per: Literal["page", "slot"] = "page"
+    draft_log: bool = False
+    """A slot's record of draft tokens that its state has not taken in yet. Zeros mean none."""
 
     @property
     def entry_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Model(Protocol):
-    """A language model that runs a flat batch of tokens against a paged KV cache."""
+class Network(Protocol):
+    """Weights on a back end, with a cache: a language model, or a head that drafts for one."""
 
     ops: Ops
     """The back end that takes the step's inputs and samples its logits."""
     weights: Weights
     cache_specs: Sequence[CacheSpec]
-    layer_count: int
-    hidden_size: int
     vocab_size: int
     recordable: bool
-    """Whether `forward` and `logits` keep the rules of a `Stage`."""
+    """Whether its passes keep the rules of a `Stage`."""
+
+
+class Model(Network, Protocol):
+    """A language model that runs a flat batch of tokens against a paged KV cache."""
+
+    layer_count: int
+    hidden_size: int
 
     def forward(
         self,

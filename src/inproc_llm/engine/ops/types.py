@@ -39,6 +39,8 @@ class ForwardBatch:
     """`[max_num_seqs]`: where each sequence's page table begins in `kv_indices`."""
     kv_indices: Tensor
     """The page tables of all sequences."""
+    schedule: Tensor | None = None
+    """Of a step of the target: which sequences decode, as `request_table.py` lays it out."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,8 @@ class AttentionParams:
     soft_cap: float = 0.0
     sinks: Tensor | None = None
     """A logit for each query head, which joins the softmax and has no value."""
+    causal: bool = True
+    """If not, a token also sees those after it in its sequence, as far as the window reaches."""
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ class InputBuffers:
             updates=rt.LIST_START + self._max_updates,
         )
         self.schedule = regions["schedule"].view(4, width)
+        self.prompt_ids = regions["prompt_ids"]
         self.draft_schedule = regions["draft_schedule"].view(4, width)
         # A speculator's passes may run past the longest sequence.
         columns = rt.PAGE_TABLE + pages_for(limits.max_model_len + rt.MAX_DRAFT)
@@ -59,7 +60,7 @@ class InputBuffers:
         query_start_loc = self._counting[: num_decodes + 1]
         logits_start_loc, slots = query_start_loc[:], step.decode_slots[:]
         starts = array("i", [rt.DECODING]) * num_decodes
-        for slot, start, num_tokens, num_logits, token_ids in step.others:
+        for slot, start, num_tokens, num_logits, token_ids, _ in step.others:
             if start is not None:
                 regions.write(words, "prompt_ids", array("i", token_ids), row)
             row += num_tokens
@@ -87,7 +88,7 @@ class InputBuffers:
         schedule = self.draft_schedule if drafting else self.schedule
         if not drafting:
             ops.scatter(self._regions["updates"], self.table)
-        prompt_ids = self._regions["prompt_ids"][:rows]
+        prompt_ids = self.prompt_ids[:rows]
         token_ids, positions, slot_mapping, seq_lens, kv_indptr = ops.prepare_inputs(
             prompt_ids, schedule, self.table, self.logits_indices, self.settings, vocab_size
         )
@@ -100,6 +101,7 @@ class InputBuffers:
             state_indices=schedule[rt.SLOTS, :-1],
             kv_indptr=kv_indptr,
             kv_indices=self.table.view(-1),
+            schedule=schedule,
         )
 
     def _write_schedule(self, words: memoryview, name: str, *rows: array[int]) -> None:
@@ -116,8 +118,10 @@ def _table_updates(step: SchedulerOutput) -> array[int]:
             updates.extend((slot, column, page))
     for seq in step.new_sequences:
         updates += cell_updates(seq.slot, range(rt.DRAFT), _header(seq))
-    for slot, start, _, _, draft in step.others:
-        if start is None and draft:
+    for slot, start, _, num_logits, draft, next_token in step.others:
+        if not num_logits:
+            updates.extend((slot, rt.LAST_TOKEN, next_token))
+        elif start is None and draft:
             updates += cell_updates(slot, range(rt.DRAFT, rt.DRAFT + len(draft)), array("i", draft))
     return updates
 

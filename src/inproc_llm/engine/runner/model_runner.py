@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..limits import StepLimits
 from ..memory import when_dropped
-from ..models.base import Model
+from ..models.base import Model, Network
 from ..models.placement import without_callers_modes
 from ..ops import select_host_io
 from ..ops.replay import Stage
@@ -66,7 +66,7 @@ class ModelRunner:
     ) -> None:
         ops = model.ops
         self.model = model
-        self.models = [model, *([speculator.model] if speculator else ())]
+        self.models: list[Network] = [model, *([speculator.model] if speculator else ())]
         self._limits = limits
         self.host_io = host_io = select_host_io(ops.device)
         self.recordings = Recordings(self.models, graphs, captures=host_io.overlaps)
@@ -133,8 +133,8 @@ class ModelRunner:
     ) -> InFlightStep:
         step = InFlightStep(scheduled, inspections, time.monotonic(), self._attempts())
         self._inputs.upload(scheduled)
-        if self._speculator is not None and scheduled.speculator_follows:
-            self._speculator.follow(self.replayers[1], scheduled.num_tokens)
+        if self._speculator is not None:
+            self._speculator.before_forward(self.replayers[1], scheduled)
         layers = {n % (self.model.layer_count + 1) for one in inspections for n in one.layers}
         if layers:  # A recording keeps no layer's output.
             step.hidden_states = dict.fromkeys(layers, self._hidden)
@@ -172,11 +172,12 @@ class ModelRunner:
                 step.inspections, self._hidden, step.hidden_states
             )
             step.hidden_states = {}
-        num_drafts = len(scheduled.speculated_slots)
-        if self._speculator is not None and num_drafts:
-            self._speculator.propose(self.replayers[1], num_drafts, scheduled.num_passes)
+        if self._speculator is not None:
+            self._speculator.after_sampling(self.replayers[1], scheduled)
         has_logprobs = variant.logprobs and not is_wide
-        step.read = self._outputs.download(rows, has_logprobs, num_drafts, scheduled.num_passes)
+        step.read = self._outputs.download(
+            rows, has_logprobs, scheduled.speculated_slots, scheduled.num_passes
+        )
         step.recorded = self._attempts() > step.attempts_before
 
     def collect(self, step: InFlightStep) -> StepOutput:
@@ -194,8 +195,9 @@ class ModelRunner:
             assert self._speculator is not None
             token_ids = prompt[first : first + most]
             chunk = ScheduledSeq(pages.slot, first, len(token_ids), 0, token_ids)
-            self._inputs.upload(SchedulerOutput(array("i"), [chunk], len(token_ids), 0, [pages]))
-            self._speculator.follow(self.replayers[1], len(token_ids))
+            step = SchedulerOutput(array("i"), [chunk], len(token_ids), 0, [pages])
+            self._inputs.upload(step)
+            self._speculator.before_forward(self.replayers[1], step)
 
     def _replay(self, step: InFlightStep) -> None:
         stages, step.stages = step.stages, []

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable, Sequence
 
 from ..memory import is_out_of_memory
-from ..models.base import Model
+from ..models.base import Network
 from ..ops.replay import Eager, Replayer, Stage
 
 logger = logging.getLogger(__name__)
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 class Recordings:
     """Holds a replayer for each model: the target's, and then a speculator's."""
 
-    def __init__(self, models: Sequence[Model], graphs: str | None, captures: bool) -> None:
+    def __init__(self, models: Sequence[Network], graphs: str | None, captures: bool) -> None:
         """`captures` says that recordings are CUDA graphs, whose making disturbs other threads."""
         self._recorders: list[Replayer] = [
             model.ops.new_replayer() if graphs and model.recordable else Eager() for model in models

@@ -9,8 +9,9 @@ from typing import Protocol
 from torch import Tensor
 
 from ..limits import StepLimits
-from ..models.base import Model
+from ..models.base import Network
 from ..ops.replay import Replayer, Stage
+from ..scheduler.output import SchedulerOutput
 from .input_buffers import InputBuffers
 from .step_output import OutputBuffers
 
@@ -33,20 +34,28 @@ class SpeculatorStages(Protocol):
     @property
     def all(self) -> Sequence[Stage]: ...
 
-    def follow(self, replayer: Replayer, num_tokens: int) -> None:
-        """Before the target's forward pass: bring its own KV cache up to date with the step."""
+    def before_forward(self, replayer: Replayer, step: SchedulerOutput) -> None:
+        """A model of its own brings its KV cache up to date here, from the step's tokens."""
 
-    def propose(self, replayer: Replayer, num_seqs: int, num_passes: int) -> None:
-        """After verification: leave drafts in the request table, with `Ops.append_drafts`."""
+    def after_sampling(self, replayer: Replayer, step: SchedulerOutput) -> None:
+        """A head does so here. Then drafts are left in the table, with `Ops.append_drafts`."""
 
 
 class Speculator(Protocol):
     """A model that drafts with no trip to the host. The runner owns its cache and recordings."""
 
-    model: Model
+    identity: str
+    """Equal for two heads only if they make the same keys and values of the same states."""
     max_context: int
     max_draft_tokens: int
+    block_size: int
+    """The rows that a sequence has in its one pass, or 0 if each draft token takes a pass."""
+    lookahead: int
+    """1 if its keys at a position depend on the token after it, and otherwise 0."""
     aux_layers: Sequence[int]
     """The target's layers whose hidden states it reads, numbered as in transformers."""
+
+    @property
+    def model(self) -> Network: ...
 
     def build(self, context: SpeculatorContext) -> SpeculatorStages: ...

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -55,12 +55,12 @@ class OutputBuffers:
         self.logprobs = regions["logprobs"].view(torch.float32).view(rows, entries)
 
     def download(
-        self, num_logits: int, has_logprobs: bool, num_drafts: int, draft_length: int
+        self, num_logits: int, has_logprobs: bool, drafted_slots: Sequence[int], draft_length: int
     ) -> Callable[[], StepOutput]:
         """Queue the copy. The result waits for it, which is the step's one blocking read."""
         start, width = self._regions.start, MAX_RECORDED_LOGPROBS + 1
         entries = num_logits * width if has_logprobs else 0
-        drafted = num_drafts * self._max_draft_tokens
+        drafted = max(drafted_slots, default=0) * self._max_draft_tokens
         used = start["draft_logprobs"] + drafted if drafted else num_logits
         wait = self._regions.transfer.download(start["logprobs"] + entries if entries else used)
 
@@ -75,7 +75,7 @@ class OutputBuffers:
                     region("draft_ids", first, draft_length).cast("i").tolist(),
                     array("f", region("draft_logprobs", first, draft_length).tobytes()).tolist(),
                 )
-                for first in range(0, drafted, self._max_draft_tokens or 1)
+                for first in ((slot - 1) * self._max_draft_tokens for slot in drafted_slots)
             ]
             logprobs = PackedLogprobs(width)
             if entries:

@@ -20,6 +20,8 @@ class DraftPlan:
     """Those whose draft the speculator left in the request table. Only its length counts here."""
     num_passes: int = 0
     """How many tokens the speculator should draft at the end of the step, for the step after."""
+    block_size: int = 0
+    """The rows that each sequence needs for that, if the speculator drafts in one pass."""
     not_speculated: set[Sequence] = field(default_factory=set)
     wait: bool = False
     """Drafting pays more than overlap does, so the step in flight should be finished first."""
@@ -35,6 +37,8 @@ class ScheduledSeq(NamedTuple):
     num_logits: int
     token_ids: abc.Sequence[int]
     """The prompt chunk, or the draft unless the device has it."""
+    next_token: int = 0
+    """The token after a chunk that samples none. A head pairs it with the chunk's last row."""
 
 
 class NewSequence(NamedTuple):

@@ -20,12 +20,12 @@ def hash_page(parent: bytes, tokens: Sequence[int]) -> bytes:
 
 
 def extend_page_hashes(
-    page_hashes: list[bytes], salt: bytes, tokens: Sequence[int], pages: int
+    page_hashes: list[bytes], salt: bytes, tokens: Sequence[int], pages: int, lookahead: int
 ) -> None:
     """Hash further pages of `tokens`, until `page_hashes` has that many."""
     for start in range(len(page_hashes) * PAGE_SIZE, pages * PAGE_SIZE, PAGE_SIZE):
         parent = page_hashes[-1] if page_hashes else salt
-        page_hashes.append(hash_page(parent, tokens[start : start + PAGE_SIZE]))
+        page_hashes.append(hash_page(parent, tokens[start : start + PAGE_SIZE + lookahead]))
 
 
 class CacheListener(Protocol):
@@ -70,7 +70,10 @@ class PagePool:
         idle_allowance: int,
         grow: Callable[[int], int],
         prefix_ceiling: int | None = None,
+        lookahead: int = 0,
     ) -> None:
+        self.lookahead = lookahead
+        """The tokens past a page on which a head's keys there depend, so its hash covers them."""
         self.ceiling = ceiling
         self._prefix_ceiling = ceiling if prefix_ceiling is None else prefix_ceiling
         self.size = 0

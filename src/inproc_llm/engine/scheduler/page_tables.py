@@ -49,7 +49,8 @@ class PageTables:
         return bool(spare)
 
     def cache_full_pages(self, seq: Sequence, num_tokens: int) -> None:
-        if (full := num_tokens // PAGE_SIZE) <= seq.num_cached_pages:
+        full = min(num_tokens, len(seq.tokens) - self._pool.lookahead) // PAGE_SIZE
+        if full <= seq.num_cached_pages:
             return
         hashes = self._page_hashes(seq, full)
         listeners = self._pool.listeners if seq.group.cache_salt == PUBLIC_SALT else ()
@@ -73,5 +74,5 @@ class PageTables:
         if (salt := seq.group.cache_salt) is None:
             return []
         hashes = seq.page_hashes
-        extend_page_hashes(hashes, salt, seq.tokens, num_pages)
+        extend_page_hashes(hashes, salt, seq.tokens, num_pages, self._pool.lookahead)
         return hashes if num_pages == len(hashes) else hashes[:num_pages]

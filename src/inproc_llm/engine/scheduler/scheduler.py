@@ -99,6 +99,7 @@ class Scheduler:
         if not decodes and not others:
             return None
         speculated = self._reserve_for_speculator(plan, decodes, others, in_flight)
+        most_passes = self.limits.max_num_logits // len(speculated) if speculated else 0
         unknown, self._unknown_to_device = self._unknown_to_device, {}
         output = SchedulerOutput(
             decode_slots=array("i", list(decodes.values())),
@@ -111,7 +112,7 @@ class Scheduler:
                 for s in unknown
             ],
             speculated_slots=array("i", speculated.values()),
-            num_passes=plan.num_passes if speculated else 0,
+            num_passes=min(plan.num_passes, most_passes),
             speculator_follows=len(speculated) < len(decodes) + len(others)
             or any(scheduled.token_ids for scheduled in others.values()),
         )
@@ -232,7 +233,8 @@ class Scheduler:
             self._start_decoding(seq)
         elif end == seq.prefill_length:
             del self._prefilling[seq]
-        return ScheduledSeq(seq.slot, start, end - start, int(samples), seq.tokens[start:end])
+        token_ids, next_token = seq.tokens[start:end], seq.tokens[end : end + 1]
+        return ScheduledSeq(seq.slot, start, end - start, int(samples), token_ids, *next_token)
 
     def _reserve_for_speculator(
         self,
@@ -247,7 +249,7 @@ class Scheduler:
             scheduled = others.get(seq)
             num_logits = 1 if scheduled is None else scheduled.num_logits
             can_use_draft = len(seq.tokens) + 2 < seq.max_length and seq not in plan.not_speculated
-            needed = _length(seq, in_flight) + num_logits + plan.num_passes - 1
+            needed = _length(seq, in_flight) + num_logits + (plan.block_size or plan.num_passes) - 1
             if num_logits and can_use_draft and self._pages.extend(seq, needed):
                 speculated[seq] = seq.slot
         return speculated

@@ -18,7 +18,14 @@ class Attention:
     """A self-attention layer, with its query, key and value projections merged."""
 
     def __init__(
-        self, model_config: ModelConfig, ops: Ops, weights: Weights, name: str, window: int
+        self,
+        model_config: ModelConfig,
+        ops: Ops,
+        weights: Weights,
+        name: str,
+        window: int,
+        in_features: int | None = None,
+        causal: bool = True,
     ):
         self.ops = ops
         size, hidden = model_config.head_dim, model_config.hidden_size
@@ -27,15 +34,14 @@ class Attention:
             if model_config.sinks
             else None
         )
-        self.heads = AttentionParams(
-            model_config.query_heads, model_config.kv_heads, size, size**-0.5, window, sinks=sinks
-        )
+        counts = (model_config.query_heads, model_config.kv_heads)
+        self.heads = AttentionParams(*counts, size, size**-0.5, window, sinks=sinks, causal=causal)
         parts = {
             f"{name}.q_proj": model_config.query_heads * size,
             f"{name}.k_proj": model_config.kv_heads * size,
             f"{name}.v_proj": model_config.kv_heads * size,
         }
-        self.qkv = weights.matrix(ops, parts, hidden, model_config.qkv_bias)
+        self.qkv = weights.matrix(ops, parts, in_features or hidden, model_config.qkv_bias)
         self.gate = (
             self._new_gate(weights, f"{name}.q_proj") if model_config.attention_gate else None
         )
@@ -74,14 +80,16 @@ class Attention:
             weights.parameters[f"{name}.bias"] = Parameter((2 * width,), partial(split, write_bias))
         return gate
 
+    def store(self, x: Tensor, angles: Tensor, cache: Tensor, slot_mapping: Tensor) -> Tensor:
+        """Cache the rows' keys and values, and return their queries."""
+        qkv = self.ops.linear(x, self.qkv)
+        return self.ops.rotate_and_cache(qkv, angles, self.norms, self.heads, cache, slot_mapping)
+
     def __call__(
         self, x: Tensor, angles: Tensor, caches: Iterator[Tensor], batch: ForwardBatch
     ) -> Tensor:
         ops, cache = self.ops, next(caches)
-        qkv = ops.linear(x, self.qkv)
-        queries = ops.rotate_and_cache(
-            qkv, angles, self.norms, self.heads, cache, batch.slot_mapping
-        )
+        queries = self.store(x, angles, cache, batch.slot_mapping)
         mixed = ops.attention(queries, self.heads, cache, batch)
         if self.gate is not None:
             mixed = ops.sigmoid_gate(mixed, ops.linear(x, self.gate))

@@ -18,6 +18,7 @@ from ..types import (
 )
 from .buffers import WeightArena
 from .checks import checked, indices, optional
+from .head_ops import CpuHeadOps
 from .matrices import FORMATS, PANEL, SIDE, Matrices
 from .program import Argument, CpuRuntime, ProgramReplayer
 from .step_ops import CpuStepOps
@@ -25,7 +26,7 @@ from .step_ops import CpuStepOps
 assert PAGE_SIZE == SIDE
 
 
-class CpuOps(CpuStepOps):
+class CpuOps(CpuStepOps, CpuHeadOps):
     """Weights and the cache have the model's dtype. Activations are always float32."""
 
     name = "cpu"

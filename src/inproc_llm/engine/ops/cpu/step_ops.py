@@ -17,10 +17,10 @@ class CpuStepOps(Ops):
     runtime: CpuRuntime
 
     def scatter(self, updates: Tensor, table: Tensor) -> None:
-        self.runtime.call("scatter", None, *_vector(updates), *_table(table))
+        self.runtime.call("scatter", None, *vector_fields(updates), *_table(table))
 
     def fill_rows(self, updates: Tensor, table: Tensor) -> None:
-        self.runtime.call("fill_rows", None, *_vector(updates), *_table(table))
+        self.runtime.call("fill_rows", None, *vector_fields(updates), *_table(table))
 
     def prepare_inputs(
         self,
@@ -34,7 +34,11 @@ class CpuStepOps(Ops):
         rows, max_logits = len(prompt_ids), len(logits_indices)
         sizes = (rows, rows, rows, schedule.shape[1] - 1, schedule.shape[1] - 1)
         results = tuple(self.runtime.empty(size, dtype=torch.int32) for size in sizes)
-        inputs = (indices(prompt_ids, rows), *_schedule(schedule), *_request_table(table))
+        inputs = (
+            indices(prompt_ids, rows),
+            *schedule_fields(schedule),
+            *request_table_fields(table),
+        )
         outputs = (indices(logits_indices, max_logits), _settings(settings, max_logits))
         self.runtime.call(
             "prepare_inputs", rows, *results, *inputs, *outputs, max_logits, vocab_size
@@ -50,7 +54,7 @@ class CpuStepOps(Ops):
         out: Tensor,
     ) -> None:
         rows = len(sampled)
-        tables = (*_schedule(schedule), *_request_table(table), *_table(token_state))
+        tables = (*schedule_fields(schedule), *request_table_fields(table), *_table(token_state))
         self.runtime.call("verify", rows, indices(out, rows), indices(sampled, rows), *tables)
 
     def append_drafts(
@@ -65,9 +69,16 @@ class CpuStepOps(Ops):
     ) -> None:
         rows, width = len(tokens), draft_tokens.shape[1]
         inputs = (indices(tokens, rows), checked(logprobs, rows, 1), _settings(settings, rows))
-        outputs = (indices(draft_tokens, rows, width), checked(draft_logprobs, rows, width))
+        shape = (len(table) - 1, width)
+        outputs = (indices(draft_tokens, *shape), checked(draft_logprobs, *shape))
         self.runtime.call(
-            "append_drafts", rows, *inputs, *_request_table(table), *outputs, width, vocab_size
+            "append_drafts",
+            rows,
+            *inputs,
+            *request_table_fields(table),
+            *outputs,
+            width,
+            vocab_size,
         )
 
     def edit_logits(
@@ -85,7 +96,7 @@ class CpuStepOps(Ops):
         indices(masks, len(masks), -(-width // 32))
         out = self.runtime.empty(rows, width)
         inputs = (checked(logits, rows, width), _settings(settings, rows), width)
-        tables = (*_request_table(table), *_table(token_state), *_table(masks))
+        tables = (*request_table_fields(table), *_table(token_state), *_table(masks))
         self.runtime.call("edit_logits", rows, out, *inputs, *tables, indices(mask_rows, rows, 2))
         return out
 
@@ -120,11 +131,11 @@ def _settings(settings: Tensor, rows: int) -> Tensor:
     return indices(settings, rows, SAMPLE_ROW_WORDS)
 
 
-def _vector(x: Tensor) -> tuple[Argument, ...]:
+def vector_fields(x: Tensor) -> tuple[Argument, ...]:
     return indices(x, max(len(x), 1)), len(x)
 
 
-def _schedule(schedule: Tensor) -> tuple[Argument, ...]:
+def schedule_fields(schedule: Tensor) -> tuple[Argument, ...]:
     return indices(schedule, 4, schedule.shape[1]), schedule.shape[1]
 
 
@@ -136,6 +147,6 @@ def _table(table: Tensor | None) -> tuple[Argument, ...]:
     return indices(table, rows, columns), rows, columns
 
 
-def _request_table(table: Tensor) -> tuple[Argument, ...]:
+def request_table_fields(table: Tensor) -> tuple[Argument, ...]:
     indices(table, len(table), max(table.shape[1], PAGE_TABLE))
     return _table(table)

@@ -182,6 +182,31 @@ class CudaOps(Ops):
     ) -> None:
         self._run("logprobs", logits, tokens, settings, ids, values, scores, floors)
 
+    def spread_logits(self, logits: Tensor, bias: Tensor | None, columns: Tensor | None) -> Tensor:
+        return self._run("spread_logits", logits, bias, columns)[0]
+
+    def prepare_context(
+        self, prompt_ids: Tensor, verified: Tensor, schedule: Tensor, table: Tensor, ends: Tensor
+    ) -> tuple[Tensor, ...]:
+        return self._run("prepare_context", prompt_ids, verified, schedule, table, ends)
+
+    def prepare_pass(
+        self,
+        like: Tensor,
+        slots: Tensor,
+        table: Tensor,
+        ends: Tensor,
+        block_size: int,
+        mask_token: int,
+        lag: int,
+    ) -> tuple[Tensor, ...]:
+        return self._run("prepare_pass", like, slots, table, ends, block_size, mask_token, lag)
+
+    def prepare_picks(
+        self, like: Tensor, slots: Tensor, table: Tensor, places: int, block_size: int
+    ) -> tuple[Tensor, ...]:
+        return self._run("prepare_picks", like, slots, table, places, block_size)
+
     def _run(self, name: str, *arguments: Any) -> tuple[Tensor, ...]:
         # Caches and states, which are written in place, are contiguous already.
         arguments = tuple(x.contiguous() if isinstance(x, Tensor) else x for x in arguments)

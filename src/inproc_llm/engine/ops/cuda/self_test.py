@@ -19,6 +19,7 @@ from ..types import (
     ForwardBatch,
     LinearWeight,
 )
+from .head_trials import HeadTrials
 from .kernels.paged_attention import MOST_DECODE_ROWS, split_count
 from .kernels.skinny_matmul import MOST_GATED_ROWS, MOST_ROWS
 from .packed_trials import PackedTrials
@@ -63,7 +64,7 @@ def _outcome(operation: Callable[..., Any], arguments: Sequence[Any]) -> list[Te
     return [x for x in (*results, *own) if isinstance(x, Tensor)]
 
 
-class _Maker(PackedTrials, RecurrentTrials):
+class _Maker(PackedTrials, RecurrentTrials, HeadTrials):
     """A method for each operation that has more to it than rows of numbers."""
 
     def rowwise(self, *arguments: Any) -> Trials:

@@ -97,7 +97,7 @@ class StepTrials:
         self, ids: Tensor, schedule: Tensor, table: Tensor, rows: Tensor, settings: Tensor, _: int
     ) -> Trials:
         outputs = self._integers(rows, 9, 99), self._integers(settings, 9, 99)
-        yield self._integers(ids, 19, 9), _schedule(schedule), self._table(table), *outputs, 7
+        yield self._integers(ids, 19, 9), trial_schedule(schedule), self._table(table), *outputs, 7
 
     def verify(
         self, sampled: Tensor, schedule: Tensor, table: Tensor, token_state: Any, out: Tensor
@@ -106,7 +106,7 @@ class StepTrials:
             own = self._table(table)
             own[2, rt.DRAFT : rt.DRAFT + 3] = 1
             state = self._token_state(token_state)
-            yield sampled.new_tensor(tokens), _schedule(schedule), own, state, out.new_zeros(8)
+            yield sampled.new_tensor(tokens), trial_schedule(schedule), own, state, out.new_zeros(8)
 
     def append_drafts(
         self,
@@ -120,8 +120,10 @@ class StepTrials:
     ) -> Trials:
         last = drafts.shape[1] - 1
         rows = [SampleRow(slot=slot, draft_index=slot % 2 * last) for slot in (3, 1, 2, 0)]
-        inputs = tokens.new_tensor([4, rt.NO_TOKEN, 7, 5]), self.like(logprobs, 4)
-        outputs = self._integers(drafts, 4, 99), self.like(draft_logprobs, 4)
+        rows.append(SampleRow(slot=3 if last else 5))
+        inputs = tokens.new_tensor([4, rt.NO_TOKEN, 7, 5, 6]), self.like(logprobs, 5)
+        slots = _NUM_SLOTS - 1
+        outputs = self._integers(drafts, slots, 99), self.like(draft_logprobs, slots)
         yield *inputs, pack_settings(rows, table.device), self._table(table), *outputs, 7
 
     def edit_logits(
@@ -190,7 +192,7 @@ class StepTrials:
         return state
 
 
-def _schedule(schedule: Tensor) -> Tensor:
+def trial_schedule(schedule: Tensor) -> Tensor:
     """As many of the trial's sequences as a schedule of this width holds."""
     width = schedule.shape[1]
     sequences = _SEQUENCES[: width - 1]

@@ -21,9 +21,10 @@ from ..types import (
     QuantFormat,
 )
 from . import delta, moe, sampling, step
+from .heads import HeadOps
 
 
-class Ops:
+class Ops(HeadOps):
     """The operations, for weights of one dtype on one device."""
 
     name = "reference"
@@ -240,7 +241,7 @@ class Ops:
         draft_logprobs: Tensor,
         vocab_size: int,
     ) -> None:
-        """Add each row's token to its slot's draft, and to that row of `draft_tokens`.
+        """Put each row's token in its slot's draft, and in row `slot - 1` of `draft_tokens`.
 
         `logprobs` is `[rows, 1]`. A token that is not below `vocab_size`, or `NO_TOKEN`, becomes 0
         with a logprob of minus infinity.

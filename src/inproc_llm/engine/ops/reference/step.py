@@ -29,7 +29,7 @@ def prepare_inputs(
     logits_indices.zero_()
     settings.zero_()
     settings[:, rt.NUM_LOGPROBS] = -1
-    for index, (rows, logits, slot, start) in enumerate(_sequences(schedule)):
+    for index, (rows, logits, slot, start) in enumerate(sequences(schedule)):
         state, count = table[slot], rows.stop - rows.start
         length, drafted = int(state[rt.POSITION]), int(state[rt.DRAFT_INDEX])
         if start >= 0:
@@ -58,7 +58,7 @@ def prepare_inputs(
 def verify(
     sampled: Tensor, schedule: Tensor, table: Tensor, token_state: Tensor | None, out: Tensor
 ) -> None:
-    for _, logits, slot, _ in _sequences(schedule):
+    for _, logits, slot, _ in sequences(schedule):
         state, tokens = table[slot], sampled[logits].tolist()
         if not tokens:
             continue
@@ -87,12 +87,12 @@ def append_drafts(
     rows = settings[:, rt.SLOT].nonzero()[:, 0]
     slots, places = settings[rows, rt.SLOT], settings[rows, rt.DRAFT_INDEX]
     valid = (tokens[rows] >= 0) & (tokens[rows] < vocab_size)
-    table[slots, rt.DRAFT + places] = draft_tokens[rows, places] = tokens[rows] * valid
-    table[slots, rt.DRAFT_INDEX] = places + 1
-    draft_logprobs[rows, places] = torch.where(valid, logprobs[rows, 0], -torch.inf)
+    table[slots, rt.DRAFT + places] = draft_tokens[slots - 1, places] = tokens[rows] * valid
+    draft_logprobs[slots - 1, places] = torch.where(valid, logprobs[rows, 0], -torch.inf)
+    table[:, rt.DRAFT_INDEX].scatter_reduce_(0, slots.long(), places + 1, "amax")
 
 
-def _sequences(schedule: Tensor) -> Iterator[tuple[slice, slice, int, int]]:
+def sequences(schedule: Tensor) -> Iterator[tuple[slice, slice, int, int]]:
     """Each sequence's rows of tokens, its rows of logits, its slot and its start."""
     query_start_loc, logits_start_loc, slots, starts = schedule.tolist()
     for n in range(len(slots) - 1):

@@ -18,6 +18,7 @@
 #include "delta.h"
 #include "experts.h"
 #include "gates.h"
+#include "heads.h"
 #include "logits.h"
 #include "rotary.h"
 
@@ -45,5 +46,10 @@ const Kernel KERNELS[] = {
     {"edit_logits", "PPPq" "Pqq" "Pqq" "Pqq" "P", edit_logits},
     {"sample", "PPPPq", sample},
     {"logprobs", "PPPPPPPqq", logprobs},
+    {"copy_columns", "PPqqq", copy_columns},
+    {"spread_logits", "PPPPqq", spread_logits},
+    {"prepare_context", "PPP" "P" "Pq" "Pq" "Pqq" "P", prepare_context},
+    {"prepare_pass", "PPPPPPP" "Pq" "Pqq" "Pqqq", prepare_pass},
+    {"prepare_picks", "PPPP" "Pq" "Pqq" "qq", prepare_picks},
     {NULL, NULL, NULL},
 };

@@ -195,8 +195,10 @@ static void append_drafts(ThreadPool *pool, const void *arguments, int64_t rows)
         int32_t *state = table_row(&args->table, slot), token = args->tokens[row];
         if (!state || !within(place, 1, lesser(args->max_draft, MAX_DRAFT))) return fail_index(pool);
         const int valid = within(token, 1, args->vocab_size);
-        state[DRAFT + place] = args->draft_tokens[row * args->max_draft + place] = valid ? token : 0;
-        ((SampleRow *)state)->draft_index = place + 1;
-        args->draft_logprobs[row * args->max_draft + place] = valid ? args->logprobs[row] : -INFINITY;
+        const int64_t cell = (slot - 1) * args->max_draft + place;
+        SampleRow *header = (SampleRow *)state;
+        state[DRAFT + place] = args->draft_tokens[cell] = valid ? token : 0;
+        header->draft_index = greater(header->draft_index, place + 1);
+        args->draft_logprobs[cell] = valid ? args->logprobs[row] : -INFINITY;
     }
 }

@@ -10,6 +10,7 @@ Triton compiles a kernel's annotations, so only its constants have them.
 
 from .conv import causal_conv
 from .delta import delta_rule
+from .heads import prepare_context, prepare_pass, prepare_picks, spread_logits
 from .logits import edit_logits, logprobs
 from .matmul import gated_linear, linear
 from .moe import fused_moe
@@ -32,11 +33,15 @@ __all__ = [
     "gated_rms_norm",
     "linear",
     "logprobs",
+    "prepare_context",
     "prepare_inputs",
+    "prepare_pass",
+    "prepare_picks",
     "rotate_and_cache",
     "sample",
     "scatter",
     "sigmoid_gate",
     "silu_and_mul",
+    "spread_logits",
     "verify",
 ]

@@ -12,7 +12,7 @@ from .common import INFINITY, OPTIONS, PAGE
 _BLOCK = tl.constexpr(256)
 _SCATTER_PROGRAMS = 8
 _FILL_COLUMNS = tl.constexpr(2048)
-_DRAFT_LANES = tl.constexpr(triton.next_power_of_2(rt.MAX_DRAFT.value + 1))
+DRAFT_LANES = tl.constexpr(triton.next_power_of_2(rt.MAX_DRAFT.value + 1))
 
 
 def scatter(updates: Tensor, table: Tensor) -> None:
@@ -45,7 +45,7 @@ def _fill_kernel(updates, table, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def _span(schedule, ROW: tl.constexpr, index, WIDTH: tl.constexpr):
+def span(schedule, ROW: tl.constexpr, index, WIDTH: tl.constexpr):
     """A sequence's first row and its number of rows, from one of the schedule's running totals."""
     first = tl.load(schedule + ROW * WIDTH + index)
     return first, tl.load(schedule + ROW * WIDTH + index + 1) - first
@@ -89,8 +89,8 @@ def _prepare_kernel(
         padding = tl.where(word == rt.NUM_LOGPROBS, -1, 0)
         tl.store(settings + spare * rt.SAMPLE_ROW_WORDS + word, padding)
 
-    first_row, count = _span(schedule, rt.QUERY_START_LOC, index, WIDTH)
-    first_logits, num_logits = _span(schedule, rt.LOGITS_START_LOC, index, WIDTH)
+    first_row, count = span(schedule, rt.QUERY_START_LOC, index, WIDTH)
+    first_logits, num_logits = span(schedule, rt.LOGITS_START_LOC, index, WIDTH)
     slot = tl.where(count > 0, tl.load(schedule + rt.SLOTS * WIDTH + index), 0)
     start = tl.load(schedule + rt.STARTS * WIDTH + index)
     state = table + slot.to(tl.int64) * COLUMNS
@@ -136,8 +136,8 @@ def _verify_kernel(
     sampled, schedule, table, token_state, out,
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr, VOCAB: tl.constexpr,
 ):  # fmt: skip
-    index, place = tl.program_id(0), tl.arange(0, _DRAFT_LANES)
-    first, count = _span(schedule, rt.LOGITS_START_LOC, index, WIDTH)
+    index, place = tl.program_id(0), tl.arange(0, DRAFT_LANES)
+    first, count = span(schedule, rt.LOGITS_START_LOC, index, WIDTH)
     if count == 0:
         return
     slot = tl.load(schedule + rt.SLOTS * WIDTH + index).to(tl.int64)
@@ -191,6 +191,6 @@ def _append_kernel(
     token = tl.where(valid, token, 0)
     logprob = tl.load(logprobs + row, mask=live & valid, other=-INFINITY)
     tl.store(table + slot * COLUMNS + rt.DRAFT + place, token, mask=live)
-    tl.store(table + slot * COLUMNS + rt.DRAFT_INDEX, place + 1, mask=live)
-    tl.store(draft_tokens + row * MAX_DRAFT + place, token, mask=live)
-    tl.store(draft_logprobs + row * MAX_DRAFT + place, logprob, mask=live)
+    tl.atomic_max(table + slot * COLUMNS + rt.DRAFT_INDEX, place + 1, mask=live)
+    tl.store(draft_tokens + (slot - 1) * MAX_DRAFT + place, token, mask=live)
+    tl.store(draft_logprobs + (slot - 1) * MAX_DRAFT + place, logprob, mask=live)
