@@ -68,7 +68,7 @@ class Device:
                 written.add(self.place(slot, position))
                 self.cache[self.place(slot, position)] = None if fails else runs[-1][position]
         accepted = {}
-        for (slot, start, _, logits, draft), states in zip(entries, runs, strict=True):
+        for (slot, start, _, logits, draft, _), states in zip(entries, runs, strict=True):
             read = [self.cache.get(self.place(slot, position)) for position in range(len(states))]
             assert fails or read == states, "a page holds another prefix"
             own = accepted[slot] = []

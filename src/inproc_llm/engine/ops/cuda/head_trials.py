@@ -10,7 +10,9 @@ from .step_trials import StepTrials, Trials, trial_schedule
 
 class HeadTrials(StepTrials):
     def spread_logits(self, logits: Tensor, bias: Tensor | None, columns: Tensor | None) -> Trials:
-        yield self.like(logits, 3), self.like(bias, 3), columns
+        # Sums of small integers are exact in every dtype.
+        own_bias = None if bias is None else self._integers(bias, 3, 99)
+        yield self._integers(logits, 3, 99), own_bias, columns
 
     def prepare_context(
         self, ids: Tensor, verified: Tensor, schedule: Tensor, table: Tensor, ends: Tensor
