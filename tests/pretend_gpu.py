@@ -225,6 +225,8 @@ def _pass_like(like, slots, *others):
 _KERNELS = {
     "attention": lambda queries, *_: queries,
     "prepare_inputs": _batch_like,
+    "copy_entries": _nothing,
+    "map_slots": lambda batch, offset: batch.positions,
     "prepare_context": lambda prompt_ids, *_: (prompt_ids,) * 3,
     "prepare_pass": _pass_like,
     "prepare_picks": lambda like, *_: (like.new_zeros(len(like), SAMPLE_ROW_WORDS), *[like] * 3),

@@ -44,6 +44,7 @@ class Shape:
     delta: tuple[int, int, int] | None = None
     """Key heads, value heads and their width."""
     max_seqs: int = 256
+    causal: bool = True
 
 
 SHAPES = {
@@ -53,6 +54,8 @@ SHAPES = {
     ),
     "gpt-oss-20b": Shape(2880, (64, 8, 64), 64, 128, experts=(32, 4, 2880), formats=("mxfp4",)),
     "Qwen3.5-9B": Shape(4096, (16, 4, 256), 64, delta=(16, 32, 128)),
+    "DFlash for Qwen3-4B": Shape(2560, (32, 8, 128), 128, causal=False),
+    "DFlash with a window": Shape(2880, (64, 8, 64), 64, 128, causal=False),
 }
 TINY_SHAPE = Shape(32, (2, 1, 16), 8, 9, 32, 100, (2, 2, 32), ("int8", "mxfp4"), (1, 1, 16), 3)
 
@@ -84,13 +87,15 @@ def calls(
     if shape.heads:
         query_heads, kv_heads, size = shape.heads
         scoring = (shape.window, 30.0, normal(query_heads)) if shape.window else ()
-        heads = AttentionParams(*shape.heads, size**-0.5, *scoring)
+        heads = AttentionParams(*shape.heads, size**-0.5, *scoring, causal=shape.causal)
         cache = normal(len(batch.kv_indices) + 1, *Ops(device, dtype).page_shape(heads))
         qkv = normal(rows, (query_heads + 2 * kv_heads) * size)
         angles = normal(rows, shape.rotated, dtype=torch.float32)
         norms = None if shape.window else (Norm(normal(size), 1e-6), Norm(normal(size), 1e-6))
         yield "rotate_and_cache", (qkv, angles, norms, heads, cache, batch.slot_mapping)
         yield "attention", (normal(rows, query_heads * size), heads, cache, batch)
+        if shape.window and shape.causal:
+            yield "map_slots", (batch, 0)
     if shape.mlp:
         norm = Norm(normal(hidden), 1e-6)
         yield "add_rms_norm", (normal(rows, hidden), normal(rows, hidden), norm)
@@ -119,6 +124,9 @@ def calls(
         state = normal(slots, count, size, size, dtype=torch.float32)
         yield "causal_conv", (qkv, normal(4, channels), normal(slots, 3, channels), batch)
         yield "delta_rule", (qkv, normal(rows, 2 * count), delta, state, batch)
+        moves = torch.tensor([1, 0, 0, 0, 1, 2], dtype=torch.int32, device=device)
+        for saved in (state, normal(slots, 3, channels)):
+            yield "copy_entries", (moves, saved, saved.new_zeros(3, *saved.shape[1:]))
         yield "gated_rms_norm", (values, normal(*values.shape), Norm(normal(size), 1e-6))
         yield "sigmoid_gate", (values, normal(*values.shape), None)
     yield from dense_calls(hidden, shape.heads, shape.mlp, shape.vocab, rows, dtype, device)

@@ -82,7 +82,8 @@ def misaligned(argument):
     """As in a step, where the layout's tensors are rows of one schedule."""
     if not isinstance(argument, ForwardBatch):
         return argument
-    return ForwardBatch(*(x.new_empty(len(x) + 1)[1:] for x in vars(argument).values()))
+    fields = (x for x in vars(argument).values() if x is not None)
+    return ForwardBatch(*(x.new_empty(len(x) + 1, *x.shape[1:])[1:] for x in fields))
 
 
 def paths(compiled):

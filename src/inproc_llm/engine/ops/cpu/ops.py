@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -21,7 +23,7 @@ from .checks import checked, indices, optional
 from .head_ops import CpuHeadOps
 from .matrices import FORMATS, PANEL, SIDE, Matrices
 from .program import Argument, CpuRuntime, ProgramReplayer
-from .step_ops import CpuStepOps
+from .step_ops import CpuStepOps, vector_fields
 
 assert PAGE_SIZE == SIDE
 
@@ -197,7 +199,7 @@ class CpuOps(CpuStepOps, CpuHeadOps):
             indices(batch.seq_lens, sequences),
             indices(batch.kv_indptr, sequences),
             indices(batch.kv_indices, pages),
-            *(sequences, pages, max(heads.window, 0), heads.scale, heads.soft_cap),
+            *(sequences, pages, max(heads.window, 0), heads.causal, heads.scale, heads.soft_cap),
             *self._cache(cache, heads),
         )
         return out
@@ -213,6 +215,25 @@ class CpuOps(CpuStepOps, CpuHeadOps):
         rows, width = target.shape
         tensors = (checked(target, rows, width), checked(x, rows, width))
         self.runtime.call("gather_rows", rows, *tensors, None, rows, width)
+
+    def copy_entries(self, moves: Tensor, source: Tensor, target: Tensor) -> None:
+        shape, dtype = source.shape[1:], source.dtype
+        self.runtime.call(
+            "copy_entries",
+            None,
+            *vector_fields(moves),
+            *(checked(source, len(source), *shape, dtype=dtype), len(source)),
+            *(checked(target, len(target), *shape, dtype=dtype), len(target)),
+            math.prod(shape) * dtype.itemsize,
+        )
+
+    def map_slots(self, batch: ForwardBatch, offset: int) -> Tensor:
+        rows, sequences, pages = len(batch.positions), len(batch.seq_lens), len(batch.kv_indices)
+        out = self.runtime.empty(rows, dtype=torch.int32)
+        layout = (indices(batch.positions, rows), indices(batch.query_start_loc, sequences + 1))
+        tables = (indices(batch.kv_indptr, sequences), indices(batch.kv_indices, pages))
+        self.runtime.call("map_slots", rows, out, *layout, *tables, sequences, pages, offset)
+        return out
 
     def _cache(self, cache: Tensor, heads: AttentionParams) -> tuple[Argument, ...]:
         if heads.query_heads % heads.kv_heads:

@@ -115,6 +115,12 @@ class CudaOps(Ops):
     ) -> Tensor:
         return self._run("attention", queries, heads, cache, batch)[0]
 
+    def copy_entries(self, moves: Tensor, source: Tensor, target: Tensor) -> None:
+        self._run("copy_entries", moves, source, target)
+
+    def map_slots(self, batch: ForwardBatch, offset: int) -> Tensor:
+        return self._run("map_slots", batch, offset)[0]
+
     def scatter(self, updates: Tensor, table: Tensor) -> None:
         self._run("scatter", updates, table)
 

@@ -14,11 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...limits import PAGE_SIZE
 from ..types import (
     AttentionParams,
     ForwardBatch,
     LinearWeight,
 )
+from .cache_trials import CacheTrials
 from .head_trials import HeadTrials
 from .kernels.paged_attention import MOST_DECODE_ROWS, split_count
 from .kernels.skinny_matmul import MOST_GATED_ROWS, MOST_ROWS
@@ -42,7 +44,7 @@ def disagreement(
     tolerance: float | None = None,
 ) -> str | None:
     """How the results differ, or what the two leave in their arguments. None if they do not."""
-    tolerance = tolerance or _TOLERANCES.get(arguments[0].dtype, 0)
+    tolerance = tolerance or _TOLERANCES.get(getattr(arguments[0], "dtype", torch.int32), 0)
     outcomes = _outcome(kernel, arguments), _outcome(reference, arguments)
     for found, expected in zip(*outcomes, strict=True):
         if (found.shape, found.dtype) != (expected.shape, expected.dtype):
@@ -64,7 +66,7 @@ def _outcome(operation: Callable[..., Any], arguments: Sequence[Any]) -> list[Te
     return [x for x in (*results, *own) if isinstance(x, Tensor)]
 
 
-class _Maker(PackedTrials, RecurrentTrials, HeadTrials):
+class _Maker(CacheTrials, PackedTrials, RecurrentTrials, HeadTrials):
     """A method for each operation that has more to it than rows of numbers."""
 
     def rowwise(self, *arguments: Any) -> Trials:
@@ -109,4 +111,6 @@ class _Maker(PackedTrials, RecurrentTrials, HeadTrials):
             batch = random_batch(spans, rows, queries.device)
             pages = self.like(cache, len(batch.kv_indices) + 1)
             pages[0] = math.nan
+            if heads.window:  # The first sequence has given back the pages before its window.
+                batch.kv_indices[: max(151 - heads.window, 0) // PAGE_SIZE] = 0
             yield self.like(queries, rows), heads, pages, batch

@@ -20,6 +20,7 @@ from ..types import (
     Norm,
     QuantFormat,
 )
+from . import cache as cache_entries
 from . import delta, moe, sampling, step
 from .heads import HeadOps
 
@@ -166,15 +167,22 @@ class Ops(HeadOps):
     def attention(
         self, queries: Tensor, heads: AttentionParams, cache: Tensor, batch: ForwardBatch
     ) -> Tensor:
-        """Causal attention of `[num_tokens, query_heads * head_dim]` over the paged KV cache."""
+        """Attention of `[num_tokens, query_heads * head_dim]` over the paged KV cache.
+
+        A page that lies wholly before the window of a sequence's first row is not read, and neither
+        is its entry in the page table.
+        """
         out = torch.zeros_like(queries)
         starts, kv_indptr = batch.query_start_loc.tolist(), batch.kv_indptr.tolist()
         for sequence, length in enumerate(batch.seq_lens.tolist()):
             rows = slice(starts[sequence], starts[sequence + 1])
             if rows.start == rows.stop:
                 break
-            pages = batch.kv_indices[kv_indptr[sequence] :][: pages_for(length)]
-            keys, values = cache[pages].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length]
+            past = length - (rows.stop - rows.start)
+            skipped = max(past + 1 - heads.window, 0) // PAGE_SIZE if heads.window else 0
+            pages = batch.kv_indices[kv_indptr[sequence] :][skipped : pages_for(length)]
+            kept = length - skipped * PAGE_SIZE
+            keys, values = cache[pages].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :kept]
             out[rows] = _attend(queries[rows], keys, values, heads)
         return out
 
@@ -183,6 +191,20 @@ class Ops(HeadOps):
 
     def copy(self, target: Tensor, x: Tensor) -> None:
         target.copy_(x)
+
+    # The cache's entries
+
+    def copy_entries(self, moves: Tensor, source: Tensor, target: Tensor) -> None:
+        """Apply a list of `(source entry, target entry)` moves, and touch no other entry.
+
+        An entry is an index of the first dimension. The two tensors have entries of one shape and
+        dtype, and may be the same. No entry that a move writes may be named by another move.
+        """
+        cache_entries.copy_entries(moves, source, target)
+
+    def map_slots(self, batch: ForwardBatch, offset: int) -> Tensor:
+        """A `slot_mapping` through the page tables that begin `offset` words after the batch's."""
+        return cache_entries.map_slots(batch, offset)
 
     # The request table. `request_table.py` has the layouts.
 
@@ -318,7 +340,8 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, heads: AttentionParam
         scores = torch.tanh(scores / heads.soft_cap) * heads.soft_cap
     positions = torch.arange(length, device=queries.device)
     distance = positions[length - count :, None] - positions
-    scores.masked_fill_((distance < 0) | (distance >= (heads.window or length)), -math.inf)
+    is_far = distance.abs() >= (heads.window or length)
+    scores.masked_fill_(is_far | (distance < 0) if heads.causal else is_far, -math.inf)
     if heads.sinks is not None:
         sinks = heads.sinks.float().view(heads.kv_heads, -1, 1, 1).expand(-1, -1, count, 1)
         scores = torch.cat([scores, sinks], dim=-1)

@@ -1,4 +1,4 @@
-/* Causal attention over a paged cache.
+/* Attention over a paged cache.
  *
  * A page holds 16 tokens as [kv head][keys, values][square], with head_dim padded to a panel. In
  * a square of keys the tokens are the outputs; in one of values they are the inputs. A task takes
@@ -23,7 +23,7 @@ typedef struct {
     float *out;
     const float *queries, *sinks;
     const int32_t *query_start_loc, *seq_lens, *kv_indptr, *kv_indices;
-    int64_t max_sequences, max_pages, window;
+    int64_t max_sequences, max_pages, window, causal;
     double scale, soft_cap;
     Cache cache;
 } Attention;
@@ -70,8 +70,10 @@ INLINE void attend_as(Format format, const Attention *args, QueryTile part, Work
     const int64_t size = cache->head_dim, group = cache->query_heads / cache->kv_heads;
     const int64_t rows = part.count, square = square_bytes(format), keys = keys_bytes(cache);
     const int64_t first_row = args->query_start_loc[part.sequence];
-    const int64_t first_position =
-        args->seq_lens[part.sequence] - (args->query_start_loc[part.sequence + 1] - first_row);
+    const int64_t length = args->seq_lens[part.sequence];
+    const int64_t first_position = length - (args->query_start_loc[part.sequence + 1] - first_row);
+    /* A row sees this many tokens from its own on. */
+    const int64_t ahead = args->causal ? 1 : args->window ? args->window : length;
 
     int64_t heads[TILE_ROWS], places[TILE_ROWS], begins[TILE_ROWS] = {0}, ends[TILE_ROWS];
     for (int64_t row = 0; row < rows; row++) {
@@ -80,8 +82,8 @@ INLINE void attend_as(Format format, const Attention *args, QueryTile part, Work
         places[row] = ((first_row + token) * cache->query_heads + heads[row]) * size;
         prefetch_floats(args->queries + places[row], size);
         prefetch_floats(args->out + places[row], size);
-        ends[row] = first_position + token + 1;
-        begins[row] = args->window ? greater(ends[row] - args->window, 0) : 0;
+        ends[row] = lesser(first_position + token + ahead, length);
+        begins[row] = args->window ? greater(first_position + token + 1 - args->window, 0) : 0;
     }
     const int64_t first_page = begins[0] / SIDE, skipped = first_page * SIDE;
     const int64_t pages = divide_up(ends[rows - 1], SIDE) - first_page;

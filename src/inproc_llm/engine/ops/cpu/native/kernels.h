@@ -15,6 +15,7 @@
 #include "rowwise.h"
 #include "sampling.h"
 
+#include "cache.h"
 #include "delta.h"
 #include "experts.h"
 #include "gates.h"
@@ -37,7 +38,9 @@ const Kernel KERNELS[] = {
     {"gather_rows", "PPPqq", gather_rows},
     {"rope_cos_sin", "PPPdq", rope_cos_sin},
     {"rotate_and_cache", "PPPPq" "Pdd" "Pdd" "Pqqqqq", rotate_and_cache},
-    {"attention", "PPPPPPPqqqdd" "Pqqqqq", attention},
+    {"attention", "PPPPPPPqqqqdd" "Pqqqqq", attention},
+    {"copy_entries", "Pq" "Pq" "Pqq", copy_entries},
+    {"map_slots", "PPPPPqqq", map_slots},
     {"scatter", "Pq" "Pqq", scatter},
     {"fill_rows", "Pq" "Pqq", fill_rows},
     {"prepare_inputs", "PPPPPP" "Pq" "Pqq" "PPqq", prepare_inputs},

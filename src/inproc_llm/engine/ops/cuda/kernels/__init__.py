@@ -8,6 +8,7 @@ compiles nothing but one of a few tilings, all of which are tried at load. Offse
 Triton compiles a kernel's annotations, so only its constants have them.
 """
 
+from .cache import copy_entries, map_slots
 from .conv import causal_conv
 from .delta import delta_rule
 from .heads import prepare_context, prepare_pass, prepare_picks, spread_logits
@@ -25,6 +26,7 @@ __all__ = [
     "append_drafts",
     "attention",
     "causal_conv",
+    "copy_entries",
     "delta_rule",
     "edit_logits",
     "fill_rows",
@@ -33,6 +35,7 @@ __all__ = [
     "gated_rms_norm",
     "linear",
     "logprobs",
+    "map_slots",
     "prepare_context",
     "prepare_inputs",
     "prepare_pass",

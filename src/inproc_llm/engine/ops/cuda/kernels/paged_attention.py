@@ -84,6 +84,7 @@ def attention(
         *(rows, sequences, (heads.soft_cap or heads.scale) * _LOG2_E.value),
         CAP_SCALE=heads.scale / heads.soft_cap if heads.soft_cap else 0,
         WINDOW=heads.window or 0,
+        CAUSAL=heads.causal,
         KV_HEADS=heads.kv_heads,
         GROUP=group,
         DIM=heads.head_dim,
@@ -115,7 +116,7 @@ def _find_sequence(query_start_loc, sequences, tile, TOKENS: tl.constexpr):
 def _attention_kernel(
     queries, cache, sinks, out, parts, log_sums,
     query_start_loc, seq_lens, kv_indptr, kv_indices, rows, sequences, scale,
-    CAP_SCALE: tl.constexpr, WINDOW: tl.constexpr,
+    CAP_SCALE: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
     STAGES: tl.constexpr, TWO_LOOPS: tl.constexpr, CHAINED: tl.constexpr,
@@ -154,9 +155,14 @@ def _attention_kernel(
     first_position = length - (end - first_row)
     position = first_position + token
     begin = 0
-    if WINDOW:
-        begin = tl.maximum(first_position - WINDOW + 1, 0) // BLOCK_KEYS * BLOCK_KEYS
-    stop = tl.minimum(first_position + TOKENS, length)
+    if WINDOW:  # Earlier pages may have been given back, so not even a masked key comes from one.
+        begin = tl.maximum(first_position - WINDOW + 1, 0) // PAGE * PAGE
+    if CAUSAL:
+        stop = tl.minimum(first_position + TOKENS, length)
+    elif WINDOW:
+        stop = tl.minimum(first_position + TOKENS + WINDOW - 1, length)
+    else:
+        stop = length
     share = tl.cdiv(stop - begin, splits * BLOCK_KEYS) * BLOCK_KEYS
     begin += split * share
     stop = tl.minimum(stop, begin + share)
@@ -174,12 +180,12 @@ def _attention_kernel(
         whole = tl.maximum(tl.minimum(first_position + 1, stop) // BLOCK_KEYS * BLOCK_KEYS, begin)
         m_i, l_i, acc = _walk(
             query, m_i, l_i, acc, cache, own_pages, begin, whole, position, scale,
-            False, CAP_SCALE, WINDOW, KV_HEADS, DIM, BLOCK_KEYS, STAGES,
+            False, CAP_SCALE, WINDOW, CAUSAL, KV_HEADS, DIM, BLOCK_KEYS, STAGES,
         )  # fmt: skip
         begin = whole
     m_i, l_i, acc = _walk(
         query, m_i, l_i, acc, cache, own_pages, begin, stop, position, scale,
-        True, CAP_SCALE, WINDOW, KV_HEADS, DIM, BLOCK_KEYS, 1 if TWO_LOOPS else STAGES,
+        True, CAP_SCALE, WINDOW, CAUSAL, KV_HEADS, DIM, BLOCK_KEYS, 1 if TWO_LOOPS else STAGES,
     )  # fmt: skip
 
     l_i = tl.where(l_i == 0, 1.0, l_i)
@@ -195,7 +201,7 @@ def _attention_kernel(
 @triton.jit
 def _walk(
     query, m_i, l_i, acc, cache, own_pages, begin, stop, position, scale,
-    MASKED: tl.constexpr, CAP_SCALE: tl.constexpr, WINDOW: tl.constexpr,
+    MASKED: tl.constexpr, CAP_SCALE: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Take the keys from `begin` to `stop` into the online softmax."""
@@ -216,7 +222,12 @@ def _walk(
         if CAP_SCALE != 0:  # This is tanh. The cap itself is in `scale`.
             scores = 2 * tl.sigmoid(scores * (2 * CAP_SCALE)) - 1
         if MASKED:
-            is_seen = position[:, None] >= key[None, :]
+            if CAUSAL:
+                is_seen = position[:, None] >= key[None, :]
+            elif WINDOW:
+                is_seen = tl.minimum(position + WINDOW, stop)[:, None] > key[None, :]
+            else:
+                is_seen = stop > key[None, :]
             if WINDOW:
                 is_seen &= position[:, None] - WINDOW < key[None, :]
             scores = tl.where(is_seen, scores, -INFINITY)
