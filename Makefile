@@ -46,9 +46,10 @@ bench: .venv/.built
 dist: .venv/.built
 	$(BIN)/python -m build
 
-.venv/.installed: requirements-dev.txt
+.venv/.installed: requirements-dev.txt requirements-oracles.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -r requirements-dev.txt
+	$(BIN)/pip install -q --no-deps -r requirements-oracles.txt
 	touch $@
 
 .venv/.built: .venv/.installed pyproject.toml setup.py $(NATIVE)

@@ -22,7 +22,10 @@ MAX_DRAFT_TOKENS = 64
 
 @dataclass(frozen=True)
 class DraftModel:
-    """For `speculate=`: draft with a small model (a hub id or folder) of the same vocabulary."""
+    """For `speculate=`: draft with the model in a hub id or folder.
+
+    That is an EAGLE-3, DFlash or DSpark head, or a small model of the same vocabulary.
+    """
 
     model: str | os.PathLike[str]
     revision: str | None = None

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import logging
+
 from ..engine.drafter import Drafter
+from ..engine.loader.files import ModelFiles
+from ..engine.loader.heads import load_head, load_mtp
 from ..engine.loader.load import LoadedModel
+from ..engine.models.heads.config import head_variant
+from ..errors import ModelLoadError, UnsupportedModelError
 from ..settings import DraftModel, Settings
 from .base import DraftSource
 from .custom import CustomProposer
 from .draft_model import DraftModelSpeculator
+from .heads import HeadSpeculator
 from .hybrid import allow_drafts
 from .jump_forward import JumpForwardProposer
 from .ngram import NgramProposer
 from .policy import Policy
+
+logger = logging.getLogger(__name__)
 
 
 def make_drafter(target: LoadedModel, settings: Settings) -> Drafter | None:
@@ -21,12 +30,33 @@ def make_drafter(target: LoadedModel, settings: Settings) -> Drafter | None:
     if not (longest := allow_drafts(target, settings)):
         return None
     sources: list[DraftSource] = [JumpForwardProposer()]
+    speculator: DraftModelSpeculator | HeadSpeculator | None
     if isinstance(speculate, DraftModel):
-        speculator = DraftModelSpeculator(speculate, target, settings)
-        share = speculator.model.weights.nbytes / target.model.weights.nbytes
-        return Policy([*sources, NgramProposer()], length, speculator, share, longest)
-    vocab_size = target.model.vocab_size
-    sources.append(
-        NgramProposer() if speculate == "auto" else CustomProposer(speculate, vocab_size)
-    )
-    return Policy(sources, length, longest=longest)
+        speculator = _load_speculator(speculate, target, settings)
+    elif speculate == "auto":
+        speculator = _own_head(target, settings)
+    else:
+        sources.append(CustomProposer(speculate, target.model.vocab_size))
+        return Policy(sources, length, longest=longest)
+    share = speculator.bytes_of_a_pass / target.model.weights.nbytes if speculator else 1.0
+    return Policy([*sources, NgramProposer()], length, speculator, share, longest)
+
+
+def _load_speculator(
+    source: DraftModel, target: LoadedModel, settings: Settings
+) -> DraftModelSpeculator | HeadSpeculator:
+    files = ModelFiles(source.model, source.revision, settings.token)
+    if head_variant(files.read_config()) is None:
+        return DraftModelSpeculator(source, target, settings)
+    head = load_head(files, target, source.quantize)
+    return HeadSpeculator(head, target.info.context, settings.draft_tokens)
+
+
+def _own_head(target: LoadedModel, settings: Settings) -> HeadSpeculator | None:
+    try:
+        head = load_mtp(target, settings.quantize)
+    except (ModelLoadError, UnsupportedModelError) as error:
+        # Nobody asked for it, and the model runs without it.
+        logger.warning("Drafts will come from lookup alone. %s", str(error))
+        return None
+    return HeadSpeculator(head, target.info.context, settings.draft_tokens) if head else None

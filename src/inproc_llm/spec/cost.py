@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from ..engine.runner.speculator import Speculator
+
 
 class _Curve(NamedTuple):
     """Flat while reading the weights takes the time, and linear from about `knee` rows on."""
@@ -27,6 +29,17 @@ _WORST_MISS = 0.5
 
 Passes = tuple[tuple[int, int], ...]
 """The speculator's forward passes in a step: how many there were, of how many rows."""
+
+
+def passes_of(speculator: Speculator | None, followed: int, seqs: int, length: int) -> Passes:
+    """What it takes to keep the cache whole over `followed` rows, and draft `length` for `seqs`."""
+    if speculator is None:
+        return ()
+    if speculator.block_size:
+        return ((1, seqs * speculator.block_size),) if length else ()
+    # A head's cache costs the same in every step, so it counts as a part of the target's pass.
+    passes = [(length, seqs)] if speculator.aux_layers else [(1, followed), (length, 2 * seqs)]
+    return tuple((count, rows) for count, rows in passes if count and rows)
 
 
 class StepCost:

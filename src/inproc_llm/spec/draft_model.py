@@ -16,6 +16,7 @@ from torch import Tensor
 from ..engine.loader.load import LoadedModel, load_model
 from ..engine.models.base import Model, is_hybrid
 from ..engine.models.decoder import Decoder
+from ..engine.ops import Ops
 from ..engine.ops.replay import Replayer, Stage
 from ..engine.runner.speculator import SpeculatorContext
 from ..engine.scheduler.output import SchedulerOutput
@@ -23,7 +24,7 @@ from ..errors import InvalidRequestError
 from ..settings import DraftModel, Settings
 
 # Without a fixed length. A pass that is wasted costs far more than a row that is.
-_MAX_DRAFT_TOKENS = 8
+MAX_PASSES = 8
 
 
 class DraftModelSpeculator:
@@ -49,7 +50,8 @@ class DraftModelSpeculator:
             )
         self.model = small.model
         self.max_context = small.info.context
-        self.max_draft_tokens = settings.draft_tokens or _MAX_DRAFT_TOKENS
+        self.max_draft_tokens = settings.draft_tokens or MAX_PASSES
+        self.bytes_of_a_pass = small.model.weights.nbytes
 
     def build(self, context: SpeculatorContext) -> _Stages:
         return _Stages(self.model, self.max_context, context)
@@ -107,16 +109,28 @@ def _sample(
     logprobs: Tensor,
     rows: int,
 ) -> None:
-    """The noise is the target's own, so a close distribution mostly draws the same token."""
-    ops, inputs, outputs = model.ops, context.inputs, context.outputs
-    settings = inputs.settings[:rows]
+    ops, inputs = model.ops, context.inputs
     logits = model.logits(ops.gather_rows(hidden, inputs.logits_indices[:rows]))
+    draft_from(ops, logits, inputs.settings[:rows], context, ids[:rows], logprobs[:rows])
+
+
+def draft_from(
+    ops: Ops,
+    logits: Tensor,
+    settings: Tensor,
+    context: SpeculatorContext,
+    ids: Tensor,
+    logprobs: Tensor,
+) -> None:
+    """Sample a draft token for each row. `ids` and `logprobs` are `[rows, 1]` of scratch.
+
+    The noise is the target's own, so a close distribution mostly draws the same token.
+    """
     tokens = ops.sample(logits, settings)
-    ops.logprobs(logits, tokens, settings, ids[:rows], logprobs[:rows])
-    drafts = (outputs.draft_ids, outputs.draft_logprobs)
-    ops.append_drafts(
-        tokens, logprobs[:rows], settings, inputs.table, *drafts, context.target_vocab_size
-    )
+    ops.logprobs(logits, tokens, settings, ids, logprobs)
+    drafts = (context.outputs.draft_ids, context.outputs.draft_logprobs)
+    table = context.inputs.table
+    ops.append_drafts(tokens, logprobs, settings, table, *drafts, context.target_vocab_size)
 
 
 def _check_vocabularies(small: LoadedModel, target: LoadedModel) -> None:

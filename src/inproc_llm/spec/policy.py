@@ -13,7 +13,7 @@ from ..engine.runner.step_output import SpeculatedDraft
 from ..engine.scheduler.output import DraftPlan, SchedulerOutput
 from ..engine.scheduler.sequence import Sequence
 from .base import Draft, DraftBudget, DraftSource
-from .cost import StepCost
+from .cost import StepCost, passes_of
 from .speculated import SpeculatedDrafts
 
 logger = logging.getLogger(__name__)
@@ -92,16 +92,13 @@ class Policy:
             limit = self.speculator.max_context
             plan.not_speculated.update(seq for seq in context.decoding if len(seq.tokens) >= limit)
             passes = self._fixed_length or self._best_passes(context, plan, self.speculator)
-            plan.num_passes = max(passes, probing)
+            plan.num_passes, plan.block_size = max(passes, probing), self.speculator.block_size
         return plan
 
     def observe(self, step: SchedulerOutput, seconds: float) -> None:
-        passes = []
-        if self.speculator is not None and step.speculator_follows:
-            passes.append((1, step.num_tokens))
-        if step.num_passes:
-            passes.append((step.num_passes, 2 * len(step.speculated_slots)))
-        self._cost.observe(step.num_tokens, seconds, tuple(passes))
+        followed = step.num_tokens if step.speculator_follows else 0
+        passes = passes_of(self.speculator, followed, len(step.speculated_slots), step.num_passes)
+        self._cost.observe(step.num_tokens, seconds, passes)
         self._steps_since_draft += 1
         self._resting_steps -= 1
 
@@ -188,12 +185,13 @@ class Policy:
         """How many tokens the speculator should draft, if the next step is like this one."""
         seqs = max(len(context.decoding), 1)
         drafted = seqs - len(plan.not_speculated)
-        most = min(speculator.max_draft_tokens, context.room // drafted) if drafted > 0 else 0
-        # With no pass the speculator still runs the step's tokens, to keep its cache whole.
-        rates, tokens = [seqs / self._cost.relative(seqs, ((1, seqs),))], float(seqs)
+        longest = min(speculator.max_draft_tokens, self._longest)
+        most = min(longest, context.room // drafted) if drafted > 0 else 0
+        relative = self._cost.relative
+        rates, tokens = [seqs / relative(seqs, passes_of(speculator, seqs, 0, 0))], float(seqs)
         for passes, prob in enumerate(self._speculated.expected(most).accept_probs, 1):
             tokens += drafted * (prob - _ROW_OVERHEAD)
-            cost = self._cost.relative(seqs + drafted * passes, ((passes, 2 * drafted),))
+            cost = relative(seqs + drafted * passes, passes_of(speculator, 0, drafted, passes))
             rates.append(tokens / cost)
         return rates.index(max(rates))
 

@@ -1,4 +1,4 @@
-"""Finds a model's files, in a folder or on the hub, and reads its safetensors."""
+"""Finds a model's files, in a folder or on the hub, and reads its tensors."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ import contextlib
 import fnmatch
 import json
 import os
+import pickle
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -21,6 +23,7 @@ from .hub import HubModel, cached_folder, is_small_file
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
+_PICKLED_FILE = "pytorch_model.bin"
 _GIT_LFS_POINTER = b"version https://git-lfs"
 # What Windows editors and PowerShell write.
 _MARKED_ENCODINGS = {
@@ -115,7 +118,12 @@ class ModelFiles:
                 Path(copy, path.name).write_bytes(plain)
             yield Path(copy)
 
-    def tensors(self) -> Checkpoint:
+    def tensors(self, or_pickled: bool = False) -> Mapping[str, Tensor]:
+        """`or_pickled` also takes torch's own format, in which some heads are published."""
+        if or_pickled and self._has(_PICKLED_FILE) and not self._has(_SINGLE_FILE, _INDEX_FILE):
+            if self._hub is not None:
+                self._hub.fetch([_PICKLED_FILE])
+            return _read_pickled(self.folder / _PICKLED_FILE)
         shards = [_SINGLE_FILE] if self._has(_SINGLE_FILE) else self._shards()
         if self._hub is not None:
             self._hub.fetch(shards)
@@ -171,6 +179,29 @@ def _marked_encoding(path: Path) -> str | None:
     return next((name for mark, name in _MARKED_ENCODINGS.items() if head.startswith(mark)), None)
 
 
+def _unreadable(path: Path, reason: object) -> ModelLoadError:
+    if _head_of(path) == _GIT_LFS_POINTER:
+        return ModelLoadError(
+            f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there."
+        )
+    return ModelLoadError(f"{path} is truncated or damaged ({reason}). Download or save it again.")
+
+
+def _read_pickled(path: Path) -> Mapping[str, Tensor]:
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        # torch's own message advises running the file's code.
+        raise _unreadable(path, "or it holds more than tensors, and those are not read") from error
+    except Exception as error:  # torch raises many kinds.
+        raise _unreadable(path, error) from error
+    if not isinstance(tensors, dict) or not all(
+        isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in tensors.items()
+    ):
+        raise ModelLoadError(f"{path} does not hold a state dict: tensors by their names.")
+    return tensors
+
+
 class Checkpoint(Mapping[str, Tensor]):
     """The tensors in some safetensors files, read on demand."""
 
@@ -182,13 +213,7 @@ class Checkpoint(Mapping[str, Tensor]):
                 with safe_open(path, framework="pt") as file:
                     self._path_of.update(dict.fromkeys(file.keys(), path))
             except (SafetensorError, OSError) as error:
-                if _head_of(path) == _GIT_LFS_POINTER:
-                    raise ModelLoadError(
-                        f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there."
-                    ) from error
-                raise ModelLoadError(
-                    f"{path} is truncated or damaged ({error}). Download or save it again."
-                ) from error
+                raise _unreadable(path, error) from error
 
     def __getitem__(self, name: str) -> Tensor:
         # Mapped afresh for each tensor: pages of a file that stays mapped count as our memory.

@@ -76,7 +76,7 @@ def load_model(source: Any, settings: Settings, head_start: HeadStart | None = N
     return LoadedModel(model, tokenizer, replace(info, weight_digests=plan.digests))
 
 
-class _Digesting(Mapping[str, Tensor]):
+class Digesting(Mapping[str, Tensor]):
     """Wraps a checkpoint's tensors, and records the digest of each one as it is read."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
@@ -174,7 +174,7 @@ class _Plan:
                 f"{name} has tensors that its config does not describe, such as {extra[0]}, so a "
                 "copy would not behave like it."
             )
-        digesting = _Digesting(tensors)
+        digesting = Digesting(tensors)
         weights.fill(digesting, name)
         for stored, digest in digesting.digests.items():
             own = weights.rename(stored) or stored

@@ -16,6 +16,7 @@ from torch import Tensor
 from ...errors import InvalidRequestError, ModelLoadError, UnsupportedModelError
 from ...settings import Settings
 from ...utils import checks
+from ..models.heads.config import head_variant
 from ..models.hf_config import check_quantization, read_config
 from .files import ModelFiles
 from .kinds import check_language_model
@@ -52,6 +53,11 @@ def open_source(model: Any, settings: Settings) -> ModelSource:
 
 def _from_files(files: ModelFiles, settings: Settings) -> ModelSource:
     raw = files.read_config()
+    if head_variant(raw) is not None:
+        raise UnsupportedModelError(
+            f"{files.name} is a head that drafts for another model, and cannot run alone. Load "
+            f"that model, with `speculate=DraftModel({files.name!r})`."
+        )
     with files.as_plain_text() as folder:
         config = read_config(folder, raw, files.name, settings.trust_remote_code)
     check_language_model(files.name, config, config.architectures or ())

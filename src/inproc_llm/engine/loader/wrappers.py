@@ -19,23 +19,11 @@ _ADAPTER = re.compile(r"(?<![^.])(lora_|ia3_|lokr_|hada_|vera_|oft_|trainable_to
 _SUPERSEDED = ".original_module."
 
 
-class Unwrapped(Mapping[str, Any]):
-    """Some tensors under the names that the bare model has for them. They are read on demand."""
+class Renamed(Mapping[str, Any]):
+    """Some tensors under other names than they were given. They are read on demand."""
 
-    def __init__(self, tensors: Mapping[str, Any], error: type[LLMError]) -> None:
-        """`error` is the kind to raise if the tensors cannot be those of a bare model."""
-        self._tensors = tensors
-        self._given_names: dict[str, str] = {}
-        for given in tensors:
-            if _ADAPTER.search(given):
-                raise error(
-                    f"{given} belongs to a PEFT adapter, and nothing shows whether the other "
-                    "tensors include it. Give the weights of `merge_and_unload()`, or call "
-                    "`merge_adapter()` and leave the adapter's own tensors out."
-                )
-            name = _OUTER.sub("", _INNER.sub("", given))
-            if _SUPERSEDED not in given and self._given_names.setdefault(name, given) != given:
-                raise error(f"{self._given_names[name]} and {given} are one weight. Give only one.")
+    def __init__(self, tensors: Mapping[str, Any], given_names: dict[str, str]) -> None:
+        self._tensors, self._given_names = tensors, given_names
 
     def __getitem__(self, name: str) -> Any:
         return self._tensors[self._given_names[name]]
@@ -48,3 +36,21 @@ class Unwrapped(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._given_names)
+
+
+class Unwrapped(Renamed):
+    """Some tensors under the names that the bare model has for them."""
+
+    def __init__(self, tensors: Mapping[str, Any], error: type[LLMError]) -> None:
+        """`error` is the kind to raise if the tensors cannot be those of a bare model."""
+        super().__init__(tensors, {})
+        for given in tensors:
+            if _ADAPTER.search(given):
+                raise error(
+                    f"{given} belongs to a PEFT adapter, and nothing shows whether the other "
+                    "tensors include it. Give the weights of `merge_and_unload()`, or call "
+                    "`merge_adapter()` and leave the adapter's own tensors out."
+                )
+            name = _OUTER.sub("", _INNER.sub("", given))
+            if _SUPERSEDED not in given and self._given_names.setdefault(name, given) != given:
+                raise error(f"{self._given_names[name]} and {given} are one weight. Give only one.")

@@ -94,7 +94,7 @@ def read_config(folder: Path, raw: Mapping[str, Any], name: str, trust_remote_co
         raise ModelLoadError(f"Cannot use the config.json of {name}: {error}") from error
     # transformers picks the tokenizers of some models by their hub id.
     config.name_or_path = name
-    _check_sizes(config.get_text_config(), name)
+    check_sizes(config.get_text_config(), name)
     return config
 
 
@@ -115,7 +115,7 @@ def _is_plain(raw: Mapping[str, Any]) -> bool:
     )
 
 
-def _check_sizes(config: Any, name: str) -> None:
+def check_sizes(config: Any, name: str) -> None:
     for field in _SIZES:
         size = vars(config).get(field)
         if isinstance(size, int) and size <= 0:

@@ -1,0 +1,1 @@
+"""Trained heads, which draft tokens from a target's hidden states."""
