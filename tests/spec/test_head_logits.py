@@ -64,12 +64,14 @@ HEADS = {
 
 
 def watch_drafts(patch):
-    """A list that gets, for each draft token: the seed, the length, the draft so far, the logits."""
+    """A list that gets for each draft token: `top_k`, the length, the draft so far, the logits."""
     seen, draft_from = [], heads.draft_from
 
     def watched(ops, logits, settings, context, *scratch):
         draft_from(ops, logits, settings, context, *scratch)
         for row, words in enumerate(settings.tolist()):
+            if not words[rt.SLOT]:
+                continue
             place = words[rt.DRAFT_INDEX]
             draft = context.inputs.table[words[rt.SLOT], rt.DRAFT :][:place].tolist()
             seen.append((words[rt.TOP_K], words[rt.POSITION] - place, draft, logits[row].clone()))
@@ -103,7 +105,7 @@ def check_against(oracle, llm, seen):
                 torch.testing.assert_close(logits, oracle(text[:length], draft), atol=5e-4, rtol=0)
 
 
-SETTINGS = {"graphs": None, "draft_tokens": 3, "max_batch_tokens": 20, "kv_cache_tokens": 176}
+SETTINGS = {"graphs": None, "draft_tokens": 3, "max_batch_tokens": 20, "kv_cache_tokens": 128}
 
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])

@@ -31,7 +31,8 @@ class HeadSpeculator:
         self.model = head = loaded.head
         self.identity, self.max_context = loaded.identity, max_context
         self.aux_layers: Sequence[int] = head.aux_layers
-        self.block_size, self.lookahead, most = 0, 1, draft_tokens or MAX_PASSES
+        self.block_size, self.lookahead = 0, 1
+        most = draft_tokens or MAX_PASSES
         if isinstance(head, DFlashHead):
             self.block_size, self.lookahead = head.config.block_size, 0
             most = self.block_size - (not head.config.sample_from_anchor)
