@@ -14,7 +14,7 @@ from tests.families import save_family
 from tests.spec import oracles
 from tests.tiny import random_prompt
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 _WINDOW = {"use_sliding_window": True, "sliding_window": 7}
 _MIXED = {**_WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
@@ -88,9 +88,9 @@ def check_against(oracle, llm, seen):
 
     async def run():
         # At this temperature the shared noise often decides, so even a random head is often right.
-        options = {"temperature": 4.0, "max_tokens": 22, "ignore_eos": True, "seed": 1}
-        # `top_k` is past the vocabulary, and only tells the requests apart.
-        calls = (llm.generate(p, top_k=1000 + n, **options) for n, p in enumerate(prompts))
+        options = {"temperature": 4.0, "max_tokens": 34, "ignore_eos": True, "seed": 1}
+        # `top_k` keeps nearly every token, and is there to tell the requests apart.
+        calls = (llm.generate(p, top_k=270 + n, **options) for n, p in enumerate(prompts))
         return await asyncio.gather(*calls)
 
     replies, stats = asyncio.run(run()), llm.stats()
@@ -101,11 +101,11 @@ def check_against(oracle, llm, seen):
     texts = [reply.prompt_token_ids + reply.token_ids for reply in replies]
     with torch.no_grad():
         for top_k, length, draft, logits in seen:
-            if length <= len(text := texts[top_k - 1000]):
+            if length <= len(text := texts[top_k - 270]):
                 torch.testing.assert_close(logits, oracle(text[:length], draft), atol=5e-4, rtol=0)
 
 
-SETTINGS = {"graphs": None, "draft_tokens": 3, "max_batch_tokens": 20, "kv_cache_tokens": 128}
+SETTINGS = {"graphs": None, "draft_tokens": 3, "max_batch_tokens": 20, "kv_cache_tokens": 160}
 
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])

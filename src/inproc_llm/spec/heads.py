@@ -63,7 +63,7 @@ class _Buffers:
 
     def __init__(self, head: Head, context: SpeculatorContext, most_rows: int) -> None:
         self.head, self.context = head, context
-        self._slots = context.inputs.draft_schedule[rt.SLOTS, :-1]
+        self._slots = context.inputs.draft_schedule[rt.SLOTS, : context.limits.max_num_seqs]
         self._ends, self._rows = (
             torch.zeros(size, dtype=torch.int32, device=head.ops.device)
             for size in (len(context.inputs.table), most_rows)

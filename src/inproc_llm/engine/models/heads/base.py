@@ -70,6 +70,7 @@ class Head:
 
     recordable = True
     layers: Sequence[HeadLayer]
+    cache_specs: Sequence[CacheSpec]
 
     def __init__(
         self, config: HeadConfig, ops: Ops, weights: Weights, vocabulary: Vocabulary
@@ -80,9 +81,9 @@ class Head:
         self._layer_config = config.layers
         self._frequencies = config.layers.rotary_frequencies.to(ops.device)
 
-    @property
-    def cache_specs(self) -> Sequence[CacheSpec]:
-        return [spec for layer in self.layers for spec in layer.attention.cache_specs]
+    def _set_layers(self, layers: Sequence[HeadLayer]) -> None:
+        self.layers = layers
+        self.cache_specs = [spec for layer in layers for spec in layer.attention.cache_specs]
 
     def _new_norm(self, name: str, size: int | None = None) -> Norm:
         config = self._layer_config

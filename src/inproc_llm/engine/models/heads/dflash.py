@@ -26,10 +26,11 @@ class DFlashHead(Head):
         inputs = len(config.aux_layers) * config.target_hidden_size
         self._fc = weights.matrix(ops, {"fc": self.hidden_size}, inputs)
         self._hidden_norm = self._new_norm("hidden_norm")
-        self.layers = [
+        layers = [
             HeadLayer(config.layers, ops, weights, index, causal=causal)
             for index, causal in enumerate(config.causal)
         ]
+        self._set_layers(layers)
         self._final_norm = self._new_norm("norm")
         sizes = {"markov_w1": self.vocab_size, "markov_w2": config.draft_vocab_size}
         self._markov = [

@@ -60,7 +60,7 @@ class Eagle3Head(AutoregressiveHead):
         )
         self._fc = weights.matrix(ops, {"fc": self.hidden_size}, count * size)
         self._hidden_norm = self._new_norm("layers.0.hidden_norm")
-        self.layers = [HeadLayer(config.layers, ops, weights, 0, 2 * self.hidden_size)]
+        self._set_layers([HeadLayer(config.layers, ops, weights, 0, 2 * self.hidden_size)])
         self._final_norm = self._new_norm("norm")
         self._norm_before_residual = config.norm_before_residual
         self._feeds_back_normed = config.norm_output
@@ -90,7 +90,7 @@ class MtpHead(AutoregressiveHead):
         self._embedding_norm = self._new_norm("pre_fc_norm_embedding")
         self._hidden_norm = self._new_norm("pre_fc_norm_hidden")
         self._fc = weights.matrix(ops, {"fc": self.hidden_size}, 2 * self.hidden_size)
-        self.layers = [HeadLayer(config.layers, ops, weights, 0)]
+        self._set_layers([HeadLayer(config.layers, ops, weights, 0)])
         self._final_norm = self._new_norm("norm")
 
     def states_of(self, aux_hidden_states: Sequence[Tensor]) -> Tensor:
