@@ -225,6 +225,10 @@ def _pass_like(like, slots, *others):
 _KERNELS = {
     "attention": lambda queries, *_: queries,
     "prepare_inputs": _batch_like,
+    "causal_conv": lambda x, *_: x,
+    "delta_rule": lambda qkv, gates, heads, *_: qkv[:, : heads.value_heads * heads.value_dim],
+    "count_drafts": lambda spans, batch: spans.new_zeros(len(batch.seq_lens), 2),
+    "log_drafts": _nothing,
     "copy_entries": _nothing,
     "map_slots": lambda batch, offset: batch.positions,
     "prepare_context": lambda prompt_ids, *_: (prompt_ids,) * 3,

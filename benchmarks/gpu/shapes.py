@@ -23,6 +23,7 @@ from inproc_llm.engine.ops.types import (
 )
 
 from .dense_shapes import dense_calls
+from .draft_shapes import draft_calls
 from .step_shapes import step_calls
 
 
@@ -124,6 +125,7 @@ def calls(
         state = normal(slots, count, size, size, dtype=torch.float32)
         yield "causal_conv", (qkv, normal(4, channels), normal(slots, 3, channels), batch)
         yield "delta_rule", (qkv, normal(rows, 2 * count), delta, state, batch)
+        yield from draft_calls(qkv, delta)
         moves = torch.tensor([1, 0, 0, 0, 1, 2], dtype=torch.int32, device=device)
         for saved in (state, normal(slots, 3, channels)):
             yield "copy_entries", (moves, saved, saved.new_zeros(3, *saved.shape[1:]))

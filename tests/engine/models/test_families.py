@@ -28,18 +28,14 @@ CHECKPOINTS = {
 def test_a_mixed_chunked_preempted_batch_matches_transformers(name, tmp_path, make_llm, caplog):
     oracle = CHECKPOINTS[name](tmp_path)
     prompts = PROMPTS[:5]
-    can_draft = not name.startswith("qwen3_5")
-    drafts = {}
-    if can_draft:
-        plain = generate_together(make_llm(tmp_path, speculate=None), prompts)
-        drafts = {"speculate": HalfRightDrafts(plain), "draft_tokens": 4}
-    llm = make_llm(tmp_path, **CROWDED, **drafts)
+    plain = generate_together(make_llm(tmp_path, speculate=None), prompts)
+    llm = make_llm(tmp_path, **CROWDED, speculate=HalfRightDrafts(plain), draft_tokens=4)
     assert "unused" not in caplog.text
     for reply in generate_together(llm, prompts):
         assert_greedy_matches(oracle, reply)
     stats = llm.stats()
     assert stats.preemptions > 0
-    assert (0 < stats.accepted_tokens < stats.drafted_tokens) == can_draft
+    assert 0 < stats.accepted_tokens < stats.drafted_tokens
 
 
 def test_the_documented_families_are_the_tested_ones():

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...errors import UnsupportedModelError
@@ -15,7 +16,7 @@ from ..ops.types import ForwardBatch
 from .base import CacheSpec
 from .config import ModelConfig, read_model_config
 from .layers.attention import Attention
-from .layers.gated_delta_net import GatedDeltaNet
+from .layers.gated_delta_net import DraftLogs, GatedDeltaNet
 from .layers.mlp import GatedMlp
 from .layers.moe import MoE
 from .weights import Weights
@@ -117,8 +118,19 @@ class Decoder:
         self.cache_specs: Sequence[CacheSpec] = [
             spec for layer in self.layers for spec in layer.mixer.cache_specs
         ]
+        self._num_layer_specs = len(self.cache_specs)
         self.rotary_frequencies = model_config.rotary_frequencies.to(ops.device)
         self.rotary_scale = model_config.rotary_scale
+
+    def add_draft_logs(self, longest: int) -> None:
+        """Let the recurrent layers check drafts of up to `longest` tokens.
+
+        `cache_specs` then ends with a log for each such layer, and the span that the logs hold.
+        """
+        mixers = (layer.mixer for layer in self.layers)
+        logs = [one.draft_log_spec(longest) for one in mixers if isinstance(one, GatedDeltaNet)]
+        spans = CacheSpec((2,), torch.int32, self.ops.device, "slot", draft_log=True)
+        self.cache_specs = [*self.cache_specs[: self._num_layer_specs], *logs, spans]
 
     def forward(
         self,
@@ -126,14 +138,19 @@ class Decoder:
         cache: Sequence[Tensor],
         aux_hidden_states: dict[int, Tensor] | None = None,
     ) -> Tensor:
-        ops, caches = self.ops, iter(cache)
+        ops, caches, drafts = self.ops, iter(cache), None
+        if logs := cache[self._num_layer_specs : len(self.cache_specs)]:
+            drafts = DraftLogs(ops.count_drafts(logs[-1], batch), iter(logs))
         angles = ops.rope_cos_sin(batch.positions, self.rotary_frequencies, self.rotary_scale)
         x, residual = ops.embed(self.embedding, batch.token_ids), None
         for index, layer in enumerate(self.layers):
             x, residual = ops.add_rms_norm(x, residual, layer.mixer_norm)
             if aux_hidden_states and index in aux_hidden_states:
                 aux_hidden_states[index] = residual
-            x = layer.mixer(x, angles, caches, batch)
+            if isinstance(layer.mixer, GatedDeltaNet):
+                x = layer.mixer(x, caches, batch, drafts)
+            else:
+                x = layer.mixer(x, angles, caches, batch)
             x, residual = ops.add_rms_norm(x, residual, layer.mlp_norm)
             x = layer.mlp(x)
         x, _ = ops.add_rms_norm(x, residual, self.final_norm)

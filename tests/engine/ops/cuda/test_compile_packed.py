@@ -19,7 +19,7 @@ pytestmark = test_compile.pytestmark
 compile_for = test_compile.compile_for
 
 META, BF16 = torch.device("meta"), torch.bfloat16
-OPERATIONS = ("linear", "fused_moe", "causal_conv", "delta_rule")
+OPERATIONS = ("linear", "fused_moe", "causal_conv", "delta_rule", "count_drafts", "log_drafts")
 TILING = ("LOOP", "BLOCK_ROWS", "BLOCK_OUTPUTS", "BLOCK_INPUTS", "STAGES", "num_warps")
 
 
@@ -83,7 +83,7 @@ def misaligned(argument):
     if not isinstance(argument, ForwardBatch):
         return argument
     fields = (x for x in vars(argument).values() if x is not None)
-    return ForwardBatch(*(x.new_empty(len(x) + 1, *x.shape[1:])[1:] for x in fields))
+    return ForwardBatch(*(x.new_empty(x.numel() + 1)[1:].view(x.shape) for x in fields))
 
 
 def paths(compiled):
@@ -113,14 +113,14 @@ def test_the_head_is_never_unpacked_whole(compile_for):
 
 def test_the_delta_rule_is_not_chunked_where_triton_has_a_race(compile_for):
     compiled = compile_for(100)
-    launch(own_calls("Qwen3.5-9B", 4096)[1:])
+    launch(own_calls("Qwen3.5-9B", 4096)[1:2])
     assert [kernel.name for kernel in compiled.values()] == ["_delta_kernel"]
 
 
 def test_decodes_add_little_to_the_chunked_delta_rule(compile_for):
     compiled = compile_for(90)
     for rows in (64, 256):
-        launch(own_calls("Qwen3.5-9B", rows)[1:])
+        launch(own_calls("Qwen3.5-9B", rows)[1:2])
     grids = [(kernel.name, grid) for kernel, grid, _ in compiled.launches]
     assert grids == [
         ("_delta_kernel", (64, 32, 8)),

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="
 
 
 @pytest.mark.parametrize(
-    "name", ["kernels", "packed", "cache", pytest.param("models", marks=pytest.mark.slow)]
+    "name", ["kernels", "packed", "cache", "drafts", pytest.param("models", marks=pytest.mark.slow)]
 )
 def test_in_the_interpreter(name, pytestconfig):
     path = Path(__file__).with_name(f"interpreted_{name}.py")

@@ -1,8 +1,13 @@
-"""The Gated DeltaNet layer of Qwen3.5: linear attention with a recurrent state."""
+"""The Gated DeltaNet layer of Qwen3.5: linear attention with a recurrent state.
+
+A state cannot be rewound, so it never takes in a draft. Draft rows run on a copy and go to a log,
+from which the sequence's next step replays those that were accepted.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +17,16 @@ from ...ops.types import DeltaParams, ForwardBatch
 from ..base import CacheSpec
 from ..config import DeltaShape, ModelConfig
 from ..weights import Parameter, Weights
+
+MAX_LOGGED_DRAFT = 15
+"""With a longer draft, a GPU would take the rows for a prompt, whose kernel keeps no log."""
+
+
+class DraftLogs(NamedTuple):
+    """A step's `Ops.count_drafts`, and the logs of the layers that are still to run."""
+
+    counts: Tensor
+    logs: Iterator[Tensor]
 
 
 class GatedDeltaNet:
@@ -50,11 +65,21 @@ class GatedDeltaNet:
             CacheSpec((count, shape.key_dim, shape.value_dim), torch.float32, ops.device, "slot"),
         ]
 
+    def draft_log_spec(self, longest: int) -> CacheSpec:
+        ops, query_width = self.ops, self.heads.key_heads * self.heads.key_dim
+        width = 2 * self.qkv.out_features - query_width + self.gates.out_features
+        return CacheSpec((longest, width), ops.activation_dtype, ops.device, "slot", draft_log=True)
+
     def __call__(
-        self, x: Tensor, angles: Tensor, caches: Iterator[Tensor], batch: ForwardBatch
+        self, x: Tensor, caches: Iterator[Tensor], batch: ForwardBatch, drafts: DraftLogs | None
     ) -> Tensor:
         ops, conv_state, recurrent_state = self.ops, next(caches), next(caches)
-        qkv = ops.causal_conv(ops.linear(x, self.qkv), self.conv, conv_state, batch)
-        mixed = ops.delta_rule(qkv, ops.linear(x, self.gates), self.heads, recurrent_state, batch)
+        log, counts = (None, None) if drafts is None else (next(drafts.logs), drafts.counts)
+        inputs = ops.linear(x, self.qkv)
+        qkv = ops.causal_conv(inputs, self.conv, conv_state, batch, log, counts)
+        gates = ops.linear(x, self.gates)
+        mixed = ops.delta_rule(qkv, gates, self.heads, recurrent_state, batch, log, counts)
+        if log is not None and counts is not None:
+            ops.log_drafts(inputs, qkv, gates, log, batch, counts)
         gated = ops.gated_rms_norm(mixed, ops.linear(x, self.output_gate), self.norm)
         return ops.linear(gated, self.output)

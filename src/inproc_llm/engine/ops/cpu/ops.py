@@ -11,7 +11,6 @@ from ...limits import PAGE_SIZE
 from ..replay import Replayer
 from ..types import (
     AttentionParams,
-    DeltaParams,
     Experts,
     ForwardBatch,
     LinearWeight,
@@ -23,12 +22,13 @@ from .checks import checked, indices, optional
 from .head_ops import CpuHeadOps
 from .matrices import FORMATS, PANEL, SIDE, Matrices
 from .program import Argument, CpuRuntime, ProgramReplayer
+from .recurrent_ops import CpuRecurrentOps
 from .step_ops import CpuStepOps, vector_fields
 
 assert PAGE_SIZE == SIDE
 
 
-class CpuOps(CpuStepOps, CpuHeadOps):
+class CpuOps(CpuStepOps, CpuHeadOps, CpuRecurrentOps):
     """Weights and the cache have the model's dtype. Activations are always float32."""
 
     name = "cpu"
@@ -119,34 +119,6 @@ class CpuOps(CpuStepOps, CpuHeadOps):
         out = self.runtime.empty(rows, width)
         inputs = (checked(x, rows, width), checked(router_logits, rows, experts.count))
         self.runtime.call("fused_moe", rows, out, *inputs, *self._matrices.of_experts(experts))
-        return out
-
-    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: ForwardBatch) -> Tensor:
-        rows, (taps, width) = len(x), weight.shape
-        out = self.runtime.empty(rows, width)
-        inputs = (checked(x, rows, width), checked(weight, taps, width))
-        sequences = _recurrent(state, (taps - 1, width), batch)
-        self.runtime.call("causal_conv", rows, out, *inputs, *sequences, taps, width)
-        return out
-
-    def delta_rule(
-        self, qkv: Tensor, gates: Tensor, heads: DeltaParams, state: Tensor, batch: ForwardBatch
-    ) -> Tensor:
-        rows, count = len(qkv), heads.value_heads
-        if count % heads.key_heads:
-            raise ValueError(f"{heads.key_heads} key heads cannot serve {count} value heads.")
-        out = self.runtime.empty(rows, count * heads.value_dim)
-        self.runtime.call(
-            "delta_rule",
-            rows,
-            out,
-            checked(qkv, rows, 2 * heads.key_heads * heads.key_dim + out.shape[1]),
-            checked(gates, rows, 2 * count),
-            checked(heads.A_log, count),
-            checked(heads.dt_bias, count),
-            *_recurrent(state, (count, heads.key_dim, heads.value_dim), batch),
-            *(heads.key_heads, count, heads.key_dim, heads.value_dim),
-        )
         return out
 
     def rope_cos_sin(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
@@ -240,13 +212,6 @@ class CpuOps(CpuStepOps, CpuHeadOps):
             raise ValueError(f"{heads.kv_heads} kv heads cannot serve {heads.query_heads} heads.")
         checked(cache, len(cache), *self.page_shape(heads), dtype=self.dtype)
         return cache, len(cache), self._format, heads.query_heads, heads.kv_heads, heads.head_dim
-
-
-def _recurrent(state: Tensor, shape: tuple[int, ...], batch: ForwardBatch) -> tuple[Argument, ...]:
-    count = len(batch.seq_lens)
-    by_sequence = (indices(batch.seq_lens, count), indices(batch.state_indices, count))
-    starts = indices(batch.query_start_loc, count + 1)
-    return checked(state, len(state), *shape), starts, *by_sequence, count, len(state)
 
 
 def _norm(norm: Norm | None, width: int) -> tuple[Argument, ...]:

@@ -91,13 +91,42 @@ class CudaOps(Ops):
     def fused_moe(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         return self._run("fused_moe", x, router_logits, experts)[0]
 
-    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: ForwardBatch) -> Tensor:
-        return self._run("causal_conv", x, weight, state, batch)[0]
+    def causal_conv(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        state: Tensor,
+        batch: ForwardBatch,
+        log: Tensor | None = None,
+        counts: Tensor | None = None,
+    ) -> Tensor:
+        return self._run("causal_conv", x, weight, state, batch, log, counts)[0]
 
     def delta_rule(
-        self, qkv: Tensor, gates: Tensor, heads: DeltaParams, state: Tensor, batch: ForwardBatch
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        heads: DeltaParams,
+        state: Tensor,
+        batch: ForwardBatch,
+        log: Tensor | None = None,
+        counts: Tensor | None = None,
     ) -> Tensor:
-        return self._run("delta_rule", qkv, gates, heads, state, batch)[0]
+        return self._run("delta_rule", qkv, gates, heads, state, batch, log, counts)[0]
+
+    def count_drafts(self, spans: Tensor, batch: ForwardBatch) -> Tensor:
+        return self._run("count_drafts", spans, batch)[0]
+
+    def log_drafts(
+        self,
+        x: Tensor,
+        qkv: Tensor,
+        gates: Tensor,
+        log: Tensor,
+        batch: ForwardBatch,
+        counts: Tensor,
+    ) -> None:
+        self._run("log_drafts", x, qkv, gates, log, batch, counts)
 
     def rotate_and_cache(
         self,

@@ -21,7 +21,7 @@ from ..types import (
     QuantFormat,
 )
 from . import cache as cache_entries
-from . import delta, moe, sampling, step
+from . import delta, draft_log, moe, sampling, step
 from .heads import HeadOps
 
 
@@ -109,26 +109,68 @@ class Ops(HeadOps):
         """
         return moe.mix(x, router_logits, experts)
 
-    def causal_conv(self, x: Tensor, weight: Tensor, state: Tensor, batch: ForwardBatch) -> Tensor:
+    def causal_conv(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        state: Tensor,
+        batch: ForwardBatch,
+        log: Tensor | None = None,
+        counts: Tensor | None = None,
+    ) -> Tensor:
         """A depthwise causal convolution of `[num_tokens, channels]` along each sequence, and SiLU.
 
         `weight` is `[taps, channels]`, and its last tap is the token's own. `state` is
         `[num_slots, taps - 1, channels]`: each sequence's latest inputs, oldest first, which are
         read as zero at position 0. Padding rows come out zero.
+
+        With a `log` and the `counts` of `count_drafts`, the state first takes in the log's accepted
+        rows, and is left as it was before this step's draft rows.
         """
-        return delta.causal_conv(x, weight, state, batch)
+        return delta.causal_conv(x, weight, state, batch, log, counts)
 
     def delta_rule(
-        self, qkv: Tensor, gates: Tensor, heads: DeltaParams, state: Tensor, batch: ForwardBatch
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        heads: DeltaParams,
+        state: Tensor,
+        batch: ForwardBatch,
+        log: Tensor | None = None,
+        counts: Tensor | None = None,
     ) -> Tensor:
         """The gated delta rule along each sequence, as `[num_tokens, value_heads * value_dim]`.
 
         A row of `qkv` is the query heads, the key heads and the value heads. A row of `gates` is
         each value head's `beta` and then each one's `dt`, before their activations. `state` is
         `[num_slots, value_heads, key_dim, value_dim]` in float32, and is read as zero at position
-        0. Padding rows come out zero.
+        0. Padding rows come out zero. `log` and `counts` are as for `causal_conv`.
         """
-        return delta.delta_rule(qkv, gates, heads, state, batch)
+        return delta.delta_rule(qkv, gates, heads, state, batch, log, counts)
+
+    def count_drafts(self, spans: Tensor, batch: ForwardBatch) -> Tensor:
+        """`[max_num_seqs, 2]`: each sequence's logged rows that were accepted, and its draft rows.
+
+        `spans` is `[num_slots, 2]`: the position of the first row in each slot's logs, and how many
+        rows they hold. The rows before the sequence's first position in this step were accepted.
+        The span is then set to this step's draft, so this is called once in a step.
+        """
+        return draft_log.count_drafts(spans, batch)
+
+    def log_drafts(
+        self,
+        x: Tensor,
+        qkv: Tensor,
+        gates: Tensor,
+        log: Tensor,
+        batch: ForwardBatch,
+        counts: Tensor,
+    ) -> None:
+        """Keep a layer's draft rows in `log`, which is `[num_slots, longest draft, width]`.
+
+        A logged row is the convolution's input `x`, then `qkv` without its queries, then `gates`.
+        """
+        draft_log.log_drafts(x, qkv, gates, log, batch, counts)
 
     def rope_cos_sin(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         """`[num_tokens, rotary_dim]` in float32: each position's cosines, and then its sines."""

@@ -1,35 +1,5 @@
 /* Gated DeltaNet, as reference/delta.py defines it. A prompt takes the same steps as decoding, a
- * token at a time, so the way it is chunked changes no bit. */
-
-typedef struct {
-    const int32_t *query_start_loc, *seq_lens, *state_indices;
-    int64_t max_sequences, max_slots;
-} Sequences;
-
-/* Checks the sequences, zeroes the rows of `out` after them, and returns how many there are. */
-static int64_t count_sequences(ThreadPool *pool, const Sequences *all, float *out, int64_t rows,
-                               int64_t width) {
-    int64_t count = 0, row = 0;
-    for (; count < all->max_sequences && all->query_start_loc[count + 1] != row; count++) {
-        int64_t end = all->query_start_loc[count + 1], slot = all->state_indices[count];
-        if (all->query_start_loc[count] != row || end < row || end > rows || slot < 0 ||
-            slot >= all->max_slots) {
-            worker_fail(pool_caller(pool), FAULT_INDEX);
-            return 0;
-        }
-        row = end;
-    }
-    memset(out + row * width, 0, 4 * (rows - row) * width);
-    return count;
-}
-
-INLINE int64_t rows_of(const Sequences *all, int64_t sequence) {
-    return all->query_start_loc[sequence + 1] - all->query_start_loc[sequence];
-}
-
-INLINE int begins_now(const Sequences *all, int64_t sequence) {
-    return all->seq_lens[sequence] == rows_of(all, sequence);
-}
+ * token at a time, and so do drafts and their replay. So neither chunks nor drafts change a bit. */
 
 typedef struct {
     float *out;
@@ -52,6 +22,13 @@ static void convolve_columns(const void *arguments, int64_t index, Worker *worke
     float *conv_state = args->state + all->state_indices[sequence] * kept * width + first;
     for (int64_t n = 0; begins_now(all, sequence) && n < kept; n++)
         memset(conv_state + n * width, 0, 4 * count);
+    const DraftCounts drafts = drafts_of(all, sequence);
+    for (int64_t n = 0; drafts.accepted && n < kept; n++) {
+        const int64_t place = n + drafts.accepted;
+        const float *input = place < kept ? conv_state + place * width
+                                          : logged_row(all, sequence, place - kept) + first;
+        memcpy(conv_state + n * width, input, 4 * count);
+    }
 
     /* The inputs are the conv_state, and then the rows. */
 #define INPUT(place) ((place) < kept ? conv_state + (place) * width : x + ((place) - kept) * width)
@@ -64,13 +41,15 @@ static void convolve_columns(const void *arguments, int64_t index, Worker *worke
             }
             store_upto(out + row * width + n, count - n, sum * sigmoid(sum));
         }
-    for (int64_t n = 0; n < kept; n++) memcpy(conv_state + n * width, INPUT(rows + n), 4 * count);
+    for (int64_t n = 0; n < kept; n++)
+        memcpy(conv_state + n * width, INPUT(rows - drafts.drafted + n), 4 * count);
 #undef INPUT
 }
 
 static void causal_conv(ThreadPool *pool, const void *arguments, int64_t rows) {
     const CausalConv *args = arguments;
-    int64_t count = count_sequences(pool, &args->sequences, args->out, rows, args->width);
+    int64_t count = count_sequences(pool, &args->sequences, rows);
+    zero_padding(&args->sequences, count, args->out, rows, args->width);
     pool_run(pool, convolve_columns, args, count * divide_up(args->width, CONV_COLUMNS));
 }
 
@@ -94,7 +73,7 @@ INLINE void scale_to_length(float *out, const float *x, int64_t size, float leng
 }
 
 typedef struct {
-    const float *query, *key, *value;
+    const float *query, *key, *value, *old_state;
     float *state, *out;
     float decay, beta;
     int64_t key_dim, value_dim;
@@ -108,7 +87,7 @@ INLINE void step_columns(DeltaStep step, int64_t first, int64_t count, int vecto
     Floats changes[DELTA_VECTORS] = {0}, results[DELTA_VECTORS] = {0};
     for (int64_t n = 0; n < step.key_dim; n++)
         UNROLLED for (int v = 0; v < vectors; v++) {
-            Floats old = load_upto(step.state + n * step.value_dim + first + v * LANES, count, 0);
+            Floats old = load_upto(step.old_state + n * step.value_dim + first + v * LANES, count, 0);
             changes[v] = fused(old, splat(step.key[n]), changes[v]);
         }
     UNROLLED for (int v = 0; v < vectors; v++) {
@@ -118,9 +97,10 @@ INLINE void step_columns(DeltaStep step, int64_t first, int64_t count, int vecto
     for (int64_t n = 0; n < step.key_dim; n++) {
         const Floats key = splat(step.key[n]), query = splat(step.query[n]);
         UNROLLED for (int v = 0; v < vectors; v++) {
-            float *place = step.state + n * step.value_dim + first + v * LANES;
-            Floats updated = fused(changes[v], key, load_upto(place, count, 0) * step.decay);
-            store_upto(place, count, updated);
+            const int64_t place = n * step.value_dim + first + v * LANES;
+            Floats old = load_upto(step.old_state + place, count, 0);
+            Floats updated = fused(changes[v], key, old * step.decay);
+            store_upto(step.state + place, count, updated);
             results[v] = fused(updated, query, results[v]);
         }
     }
@@ -134,23 +114,37 @@ static void delta_head(const void *arguments, int64_t index, Worker *worker) {
     const int64_t heads = args->value_heads, key_dim = args->key_dim, value_dim = args->value_dim;
     const int64_t sequence = index / heads, head = index % heads;
     const int64_t keys = args->key_heads * key_dim, own_key = head / (heads / args->key_heads) * key_dim;
-    float *query = worker_scratch(worker, 8 * key_dim);
-    if (!query) return;
-    float *key = query + key_dim;
-    DeltaStep step = {.query = query, .key = key, .key_dim = key_dim, .value_dim = value_dim};
-    step.state = args->state + (all->state_indices[sequence] * heads + head) * key_dim * value_dim;
-    if (begins_now(all, sequence)) memset(step.state, 0, 4 * key_dim * value_dim);
+    const int64_t size = key_dim * value_dim, first_row = all->query_start_loc[sequence];
+    const int64_t rows = rows_of(all, sequence);
+    const DraftCounts drafts = drafts_of(all, sequence);
+    float *draft_state = worker_scratch(worker, 4 * (size + 2 * key_dim + value_dim));
+    if (!draft_state) return;
+    float *query = draft_state + size, *key = query + key_dim, *unused_out = key + key_dim;
+    DeltaStep step = {.key = key, .key_dim = key_dim, .value_dim = value_dim};
+    step.state = args->state + (all->state_indices[sequence] * heads + head) * size;
+    if (begins_now(all, sequence)) memset(step.state, 0, 4 * size);
 
-    for (int64_t row = all->query_start_loc[sequence]; row < all->query_start_loc[sequence + 1]; row++) {
-        const float *qkv = args->qkv + row * (2 * keys + heads * value_dim);
-        const float *gates = args->gates + row * 2 * heads + head;
-        scale_to_length(query, qkv + own_key, key_dim, 1 / sqrtf(key_dim));
-        scale_to_length(key, qkv + keys + own_key, key_dim, 1);
-        const float raw = gates[heads] + args->dt_bias[head];
+    /* The negative offsets are the accepted rows of the log, whose results nobody needs. */
+    for (int64_t offset = -drafts.accepted; offset < rows; offset++) {
+        const float *kv, *gates;
+        if (offset < 0) {
+            gates = logged_row(all, sequence, drafts.accepted + offset + 1) - 2 * heads;
+            kv = gates - heads * value_dim - keys;
+            step.query = key, step.out = unused_out;
+        } else {
+            const int64_t row = first_row + offset;
+            const float *qkv = args->qkv + row * (2 * keys + heads * value_dim);
+            gates = args->gates + row * 2 * heads, kv = qkv + keys;
+            scale_to_length(query, qkv + own_key, key_dim, 1 / sqrtf(key_dim));
+            step.query = query, step.out = args->out + (row * heads + head) * value_dim;
+        }
+        step.old_state = step.state;
+        if (offset == rows - drafts.drafted) step.state = draft_state;
+        scale_to_length(key, kv + own_key, key_dim, 1);
+        const float raw = gates[heads + head] + args->dt_bias[head];
         step.decay = expf(-expf(args->A_log[head]) * (raw > 20 ? raw : log1pf(expf(raw))));
-        step.beta = 1 / (1 + expf(-gates[0]));
-        step.value = qkv + 2 * keys + head * value_dim;
-        step.out = args->out + (row * heads + head) * value_dim;
+        step.beta = 1 / (1 + expf(-gates[head]));
+        step.value = kv + keys + head * value_dim;
         int64_t n = 0;
         for (; n + DELTA_VECTORS * LANES <= value_dim; n += DELTA_VECTORS * LANES)
             step_columns(step, n, DELTA_VECTORS * LANES, DELTA_VECTORS);
@@ -160,7 +154,7 @@ static void delta_head(const void *arguments, int64_t index, Worker *worker) {
 
 static void delta_rule(ThreadPool *pool, const void *arguments, int64_t rows) {
     const DeltaRule *args = arguments;
-    int64_t width = args->value_heads * args->value_dim;
-    int64_t count = count_sequences(pool, &args->sequences, args->out, rows, width);
+    int64_t count = count_sequences(pool, &args->sequences, rows);
+    zero_padding(&args->sequences, count, args->out, rows, args->value_heads * args->value_dim);
     pool_run(pool, delta_head, args, count * args->value_heads);
 }

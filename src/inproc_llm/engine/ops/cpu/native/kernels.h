@@ -15,8 +15,11 @@
 #include "rowwise.h"
 #include "sampling.h"
 
+#include "sequences.h"
+
 #include "cache.h"
 #include "delta.h"
+#include "draft_log.h"
 #include "experts.h"
 #include "gates.h"
 #include "heads.h"
@@ -33,8 +36,10 @@ const Kernel KERNELS[] = {
     {"silu_and_mul", "PPq", silu_and_mul},
     {"sigmoid_gate", "PPPPqq", sigmoid_gate},
     {"gated_rms_norm", "PPPPddqq", gated_rms_norm},
-    {"causal_conv", "PPPP" "PPPqq" "qq", causal_conv},
-    {"delta_rule", "PPPPPP" "PPPqq" "qqqq", delta_rule},
+    {"causal_conv", "PPPP" "PPPqqPPqq" "qq", causal_conv},
+    {"delta_rule", "PPPPPP" "PPPqqPPqq" "qqqq", delta_rule},
+    {"count_drafts", "PPPq" "Pq", count_drafts},
+    {"log_drafts", "PPP" "PPPqqPPqq" "qq", log_drafts},
     {"gather_rows", "PPPqq", gather_rows},
     {"rope_cos_sin", "PPPdq", rope_cos_sin},
     {"rotate_and_cache", "PPPPq" "Pdd" "Pdd" "Pqqqqq", rotate_and_cache},

@@ -11,6 +11,7 @@ Triton compiles a kernel's annotations, so only its constants have them.
 from .cache import copy_entries, map_slots
 from .conv import causal_conv
 from .delta import delta_rule
+from .draft_log import count_drafts, log_drafts
 from .heads import prepare_context, prepare_pass, prepare_picks, spread_logits
 from .logits import edit_logits, logprobs
 from .matmul import gated_linear, linear
@@ -27,6 +28,7 @@ __all__ = [
     "attention",
     "causal_conv",
     "copy_entries",
+    "count_drafts",
     "delta_rule",
     "edit_logits",
     "fill_rows",
@@ -34,6 +36,7 @@ __all__ = [
     "gated_linear",
     "gated_rms_norm",
     "linear",
+    "log_drafts",
     "logprobs",
     "map_slots",
     "prepare_context",

@@ -3,6 +3,7 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 LAYOUT = ["query_start_loc", "seq_lens", "state_indices"]
 """For `do_not_specialize_on_alignment`. In a step these are views at any address, which must not
@@ -17,6 +18,11 @@ def load_sequence(query_start_loc, seq_lens, state_indices, sequence):
     count = tl.load(query_start_loc + sequence + 1) - start
     slot = tl.load(state_indices + sequence).to(tl.int64)
     return start.to(tl.int64), count, slot, tl.load(seq_lens + sequence) - count
+
+
+def log_shape(log: Tensor | None) -> tuple[int, ...]:
+    """The kernel's `LOG_ROWS` and `LOG_WIDTH`."""
+    return (0, 0) if log is None else tuple(log.shape[1:])
 
 
 def most_chunks(rows: int, sequences: int, short: int, size: int) -> int:
