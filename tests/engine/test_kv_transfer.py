@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inproc_llm.engine import kv_transfer
+from inproc_llm.engine.limits import pages_for
 from inproc_llm.engine.types import EngineRequest, RemotePrefill
 from inproc_llm.options import SamplingParams
 from tests.engine.runner.test_overlap import Drafts, assert_greedy
@@ -34,11 +35,17 @@ def fetch(prefill, decode, prompt, is_current=lambda: True):
     )
     prefill.drain()
     (update,) = output_queue.receive_blocking()
-    local_hit, pages = decode.core.transfers.find_local_prefix(prompt), -(-len(prompt) // 16)
-    entries = [
-        bytearray(entry[len(entry) // pages * len(local_hit.pages) :])
-        for entry in update.finish_info.exported_cache
-    ]
+    local_hit, layout = (
+        decode.core.transfers.find_local_prefix(prompt),
+        prefill.core.transfers.layout,
+    )
+    pages, entries = pages_for(len(prompt)) - len(local_hit.pages), []
+    for part, entry in zip(
+        layout.parts + layout.head_parts, update.finish_info.exported_cache, strict=True
+    ):
+        entries.append(bytearray(entry[-pages * part.entry_bytes :]))
+    if layout.head != decode.core.transfers.layout.head:
+        del entries[len(layout.parts) :]
     return RemotePrefill(
         local_hit, entries, [(update.token_ids[0], None)], is_current, lambda: None
     )

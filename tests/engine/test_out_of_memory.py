@@ -136,7 +136,7 @@ class Card:
         patch.setattr(kv_cache, "available_bytes", lambda device: self.reported - self.used())
         patch.setattr(torch.Tensor, "new_empty", lambda x, shape: self.allocate(shape))
         parts = [CacheSpec((1,), torch.float32, torch.device("cpu"))] * 2
-        self.cache = KVCache(parts, 10_000, 1, self.moved)
+        self.cache = KVCache(parts, {"page": 10_000}, self.moved)
 
     def used(self):
         return sum(tensor.nbytes for tensor in self.cache.tensors)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import heapq
 import itertools
 import logging
@@ -10,22 +9,25 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from ..errors import LLMError
 from ..settings import Settings
 from .drafter import DraftContext, Drafter
 from .kv_transfer import KVTransfers
+from .limits import CacheGroup
 from .memory import is_out_of_memory
-from .models.base import Model, is_hybrid
+from .models.base import Model
 from .output_queue import OutputQueue, wake
-from .outputs import Commit, finish_info_of, plan_inspections
+from .outputs import Commit, clear_callers, finish_info_of, plan_inspections
 from .runner.mapped_cache import MappedKVCache
 from .runner.model_runner import InFlightStep, ModelRunner
 from .runner.step_output import SpeculatedDraft
 from .runner.token_state import edit_flags
+from .scheduler.cache_groups import new_cache_manager
 from .scheduler.output import DraftPlan, ScheduledStep
-from .scheduler.page_pool import PUBLIC_SALT, PagePool
+from .scheduler.page_pool import PUBLIC_SALT
 from .scheduler.scheduler import Scheduler
 from .scheduler.sequence import Sequence, SequenceGroup
 from .sizing import Sizes
@@ -58,17 +60,17 @@ class EngineCore:
         self.model = model
         self.drafter = drafter
         speculator = drafter.speculator if drafter else None
-        self.runner = ModelRunner(model, sizes.step, sizes.max_pages, settings.graphs, speculator)
+        self.runner = ModelRunner(model, sizes.step, sizes.cache, settings.graphs, speculator)
         cache = self.runner.cache
         lookahead = speculator.lookahead if speculator else 0
-        self.pool = PagePool(
-            sizes.max_pages, sizes.idle_pages, cache.grow_pages, sizes.prefix_ceiling, lookahead
-        )
-        self.scheduler = Scheduler(self.pool, sizes.step, cache.grow_slots)
+        manager = new_cache_manager(sizes.cache, cache.grow, lookahead)
+        self.pool, self.pools = manager.pool, manager.pools
+        self.scheduler = Scheduler(manager, sizes.step, cache.grow_slots)
         self.groups: dict[OutputQueue, SequenceGroup] = {}
         self.totals: Counter[str] = Counter()
-        self.transfers = KVTransfers(self.scheduler, self.runner, self.totals)
-        self._is_hybrid = is_hybrid(model)
+        self.transfers = KVTransfers(
+            self.scheduler, self.runner, self.totals, sizes.cache.window, speculator
+        )
         self._prefix_cache = settings.prefix_cache
         self._on_end = on_end
         self._ids = itertools.count()
@@ -92,14 +94,15 @@ class EngineCore:
         cache = self.runner.cache
         assert isinstance(cache, MappedKVCache)
 
-        def move(moves: Mapping[int, int]) -> None:
-            cache.copy_pages(moves)
-            self.transfers.follow_moves(moves)
+        def move(per: CacheGroup, moves: Mapping[int, int]) -> None:
+            cache.copy_entries(per, moves)
+            self.transfers.follow_moves(per, moves)
 
         self.runner.host_io.attach()
         try:
-            self.pool.compact(move)
-            cache.shrink(self.pool.size)
+            for per, pool in self.pools.items():
+                pool.compact(partial(move, per))
+            cache.shrink({per: pool.size for per, pool in self.pools.items()})
         except (MemoryError, RuntimeError) as error:
             logger.warning("The idle KV cache could not give its memory back: %s", str(error))
 
@@ -109,7 +112,8 @@ class EngineCore:
         """Take on a request. It runs once it is given to `enqueue`."""
         # Without the prefix cache, samples still share their prompt, under a salt of their own.
         own_salt = private_salt or (os.urandom(16) if request.sampling.n > 1 else None)
-        salt = None if self._is_hybrid else PUBLIC_SALT if self._prefix_cache else own_salt
+        salt = PUBLIC_SALT if self._prefix_cache else own_salt
+        salt = salt if self.scheduler.cache.shares_prefixes else None
         group = self.groups[output_queue] = SequenceGroup(request, output_queue, salt)
         for index in range(request.sampling.n):
             group.new_sequence(index, next(self._ids), self.scheduler.limits.max_model_len)
@@ -222,6 +226,7 @@ class EngineCore:
         now = time.monotonic()
         commit = Commit(output, self.totals, now, self.scheduler.due, self._to_wake)
         commit.run(scheduled, dict(zip(inspected, step.inspected, strict=True)))
+        self.scheduler.cache.commit(scheduled)
         for seq in commit.cut_short:
             self.scheduler.resync(seq, following)
         for seq in commit.ended:
@@ -248,8 +253,7 @@ class EngineCore:
         logger.warning("Out of memory in a step of %d tokens: going on with %d.", rows, rows // 2)
         self.runner.recordings.make_room(rows // 2)
         self._set_speculated({})
-        # Writing a page twice is harmless, but recurrent state may have moved on.
-        self.scheduler.undo(scheduled, keep_running=not self._is_hybrid)
+        self.scheduler.undo(scheduled, keep_running=True)
         self.scheduler.shrink_steps(rows // 2)
 
     def _fail_step(self, scheduled: ScheduledStep, error: Exception) -> None:
@@ -275,7 +279,7 @@ class EngineCore:
         if seq.ended:  # Another sample has failed the request.
             return
         if seq.error is not None:
-            _clear_callers(seq.error)
+            clear_callers(seq.error)
             self.drop(group.output_queue, seq.error)
             return
         exports = group.request.exports_cache and output.index == 0
@@ -301,11 +305,3 @@ class EngineCore:
         self._on_end(seq.group.output_queue)
         if self.drafter is not None and seq.begun:
             self.drafter.release(seq)
-
-
-def _clear_callers(error: BaseException) -> None:
-    """A notebook keeps an error's frames and so their callers', which hold the weights."""
-    frame = error.__traceback__.tb_frame if error.__traceback__ else None
-    while frame := frame and frame.f_back:
-        with contextlib.suppress(RuntimeError):  # It still runs, and holds only the core.
-            frame.clear()

@@ -59,7 +59,6 @@ class Engine:
         self.vocab_size = model.vocab_size
         self.layer_count = model.layer_count
         self.hidden_size = model.hidden_size
-        self.cache_specs = tuple(model.cache_specs)
         self.asleep = False
         """While set, new requests are refused."""
         self.busy_since: float | None = None
@@ -76,6 +75,7 @@ class Engine:
         self._core: EngineCore | None = EngineCore(model, sizes, settings, drafter, self._forget)
         # Building the core tests the kernels and may fall back, so the name is read after it.
         self.backend = model.ops.name
+        self.transfer_layout = self._core.transfers.layout
         self._last_stats = Stats(0, 0, 0, 0, self.backend)
         self._updater = WeightUpdater(loaded, settings, self.fail)
         self._sleep_mode = SleepMode(self._updater)

@@ -3,12 +3,41 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 PAGE_SIZE = 16
+
+CacheGroup = Literal["page", "window", "slot", "saved"]
+"""What a cache tensor has an entry for: a page of full attention, a page of the sliding windows,
+a running sequence's recurrent state, or a saved copy of one."""
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
+
+
+def first_window_page(position: int, window: int) -> int:
+    """The index of the first page that the token at `position` sees through a sliding window."""
+    return max(position - window + 1, 0) // PAGE_SIZE
+
+
+class PoolSize(NamedTuple):
+    ceiling: int
+    idle_allowance: int
+    """The most pages that it grows for only to keep finished requests' prefixes."""
+    prefix_ceiling: int
+    """Past this size it grows only for live requests."""
+
+
+class CacheLimits(NamedTuple):
+    """The most entries in each cache group, beside a slot for each running sequence."""
+
+    pages: PoolSize
+    window: int = 0
+    """The target's widest sliding window, or 0 if its layers all use the one page table."""
+    window_pages: PoolSize = PoolSize(0, 0, 0)
+    saved_states: int | None = None
+    """None if the target has no recurrent layers."""
 
 
 @dataclass(frozen=True)

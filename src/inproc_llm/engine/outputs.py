@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter, abc
 from dataclasses import dataclass, field
 
@@ -184,3 +185,11 @@ def finish_info_of(
         hidden_states=hidden_states or None,
         exported_cache=exported_cache,
     )
+
+
+def clear_callers(error: BaseException) -> None:
+    """A notebook keeps an error's frames and so their callers', which hold the weights."""
+    frame = error.__traceback__.tb_frame if error.__traceback__ else None
+    while frame := frame and frame.f_back:
+        with contextlib.suppress(RuntimeError):  # It still runs, and holds only the core.
+            frame.clear()

@@ -11,9 +11,10 @@ import torch
 
 from ..errors import ContextLengthError, InvalidRequestError, ModelLoadError
 from ..settings import Settings
-from .limits import PAGE_SIZE, StepLimits, pages_for
+from .limits import PAGE_SIZE, CacheLimits, PoolSize, StepLimits, pages_for
 from .memory import available_bytes, format_bytes
-from .models.base import CacheSpec, Model, Network
+from .models.base import CacheSpec, Model, Network, is_hybrid, widest_window
+from .ops.request_table import MAX_DRAFT
 from .runner.token_state import token_state_shape
 from .types import EngineRequest
 
@@ -22,6 +23,10 @@ _MAX_PAGES = 2**31 // PAGE_SIZE - 2
 _DRAFT_OUTPUTS = 256
 _STATE_SHARE = 0.5
 """Of the cache's memory, the most that recurrent state may take."""
+_SAVED_SHARE = 1 / 8
+"""Of the pages' memory, what saved recurrent states get, within these two counts."""
+_FEWEST_SAVED, _MOST_SAVED = 4, 512
+_MOST_WINDOW_RATIO = 7
 _SAMPLING_SHARE = 0.5
 """Of free memory, the most that is set aside for sampling. With less, steps shrink to fit."""
 
@@ -48,10 +53,11 @@ class Sizes:
     step: StepLimits
     max_context: int
     """The model's or the user's limit. `step.max_model_len` is lower if the cache is smaller."""
-    max_pages: int
-    idle_pages: int
-    prefix_ceiling: int
-    """The most pages to which the cache grows only to keep prefixes."""
+    cache: CacheLimits
+
+    @property
+    def max_pages(self) -> int:
+        return self.cache.pages.ceiling
 
 
 def choose_sizes(
@@ -76,10 +82,8 @@ def choose_sizes(
             room[spec.device] -= (sequences + 1) * spec.entry_bytes
     if settings.kv_cache_tokens is None:
         max_pages = _entries_that_fit(specs, "page", room, defaults.cache_share)
-        idle_pages = int(max_pages * defaults.idle_share)
-        prefix_ceiling = int(max_pages * defaults.prefix_share)
     else:
-        max_pages = idle_pages = prefix_ceiling = pages_for(settings.kv_cache_tokens)
+        max_pages = pages_for(settings.kv_cache_tokens)
         if set_aside:  # The user's size is refused only if it cannot fit at all.
             room[model.ops.device] += set_aside
     if max_pages > (most := _entries_that_fit(specs, "page", room, 1.0)) or max_pages == 0:
@@ -88,9 +92,55 @@ def choose_sizes(
             f"{format_bytes(max(min(room.values()), 0))} of memory that the weights leave "
             f"hold {most * PAGE_SIZE:,}. Free some memory, or lower kv_cache_tokens."
         )
+    is_fixed = settings.kv_cache_tokens is not None
+
+    def pool_size(pages: int) -> PoolSize:
+        idle, prefix = (1, 1) if is_fixed else (defaults.idle_share, defaults.prefix_share)
+        return PoolSize(pages, int(pages * idle), int(pages * prefix))
+
+    cache = CacheLimits(pool_size(max_pages))
+    if is_hybrid(model):
+        saved, max_pages = _share_with_saved_states(specs, room, max_pages, is_fixed)
+        cache = CacheLimits(pool_size(max_pages), saved_states=saved)
+    elif 1 < (window := widest_window(model)) < min(context, max_pages * PAGE_SIZE):
+        # Each sequence holds a window and its drafts, and a prompt also its chunk.
+        live = sequences * (pages_for(window + 2 * MAX_DRAFT) + 3) + pages_for(tokens)
+        _, idle, prefix = cache.pages
+        own = PoolSize(most := min(live + idle, max_pages), idle, min(prefix, most))
+        max_pages = _pages_beside_windows(model, specs, max_pages, own.ceiling)
+        cache = CacheLimits(pool_size(max_pages), window, own)
     outputs = min(sequences + _DRAFT_OUTPUTS, tokens)
     step = StepLimits(tokens, sequences, outputs, min(context, max_pages * PAGE_SIZE))
-    return Sizes(step, context, max_pages, idle_pages, prefix_ceiling)
+    return Sizes(step, context, cache)
+
+
+def _share_with_saved_states(
+    specs: Sequence[CacheSpec],
+    room: Mapping[torch.device, int],
+    pages: int,
+    is_fixed: bool,
+) -> tuple[int, int]:
+    """How many states may be saved, and how many of `pages` that leaves."""
+    page, state = (sum(s.entry_bytes for s in specs if s.per == per) for per in ("page", "slot"))
+    wanted = min(max(int(pages * page * _SAVED_SHARE) // state, _FEWEST_SAVED), _MOST_SAVED)
+    if is_fixed:  # They come on top, and leave half of what remains for activations.
+        return min(wanted, (sum(room.values()) - pages * page) // 2 // state), pages
+    saved = min(wanted, pages // 2 * page // state)
+    return saved, pages - math.ceil(saved * state / max(page, 1))
+
+
+def _pages_beside_windows(
+    model: Model, specs: Sequence[CacheSpec], pages: int, window_pages: int
+) -> int:
+    """The other layers' pages, if they get what the window layers do not need of `pages`."""
+    windowed, full = Counter[torch.device](), Counter[torch.device]()
+    for index, spec in enumerate(specs):
+        is_windowed = spec.window and index < len(model.cache_specs)
+        (windowed if is_windowed else full)[spec.device] += spec.entry_bytes
+    spare = pages - window_pages
+    fits = (pages + spare * windowed[device] // size for device, size in full.items())
+    # If every layer has a window, these pages take no memory, and only name the prefixes.
+    return min([pages + spare * _MOST_WINDOW_RATIO, _MAX_PAGES, *fits])
 
 
 def _sampling_bytes(model: Model, draft_model: Network | None, sequences: int, tokens: int) -> int:

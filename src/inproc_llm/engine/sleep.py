@@ -30,7 +30,8 @@ class SleepMode:
         """No request may be running."""
         if core.drafter is not None:
             core.drafter.free_memory()
-        core.pool.shrink()
+        for pool in core.pools.values():
+            pool.shrink()
         core.runner.release_memory()
         self._released = True
         self._offload_weights(core.runner.models)

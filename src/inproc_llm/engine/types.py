@@ -118,8 +118,8 @@ class EngineOutput:
 @dataclass(eq=False)
 class ReservedPage:
     page: int
-    copy: list[Tensor] | None = None
-    """Its contents, once it has been evicted."""
+    copy: dict[int, Tensor] | None = None
+    """Its contents in each tensor of its cache group, once it has been evicted."""
 
 
 @dataclass(frozen=True)
@@ -131,6 +131,8 @@ class LocalPrefixHit:
 
     pages: list[ReservedPage]
     epoch: int
+    window_pages: list[ReservedPage]
+    """Those of the sliding-window layers for the same tokens, as far as a reply sees them."""
 
 
 @dataclass(eq=False)
@@ -139,7 +141,10 @@ class RemotePrefill:
 
     local_hit: LocalPrefixHit | None
     entries: list[bytearray]
-    """For each part of the cache: the pages after those of `local_hit`, or the state."""
+    """For each part of the cache: the pages after those of `local_hit`, or the state.
+
+    A head's parts come last, and are left out unless both engines have the same head.
+    """
     first_tokens: list[tuple[int, RawLogprob | None]]
     is_current: Callable[[], bool]
     """Whether this engine still has the weights that it was made with."""

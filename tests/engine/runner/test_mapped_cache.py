@@ -47,7 +47,9 @@ def memory(monkeypatch):
 
 
 def new_cache(parts=(PAGE, PAGE), wait=lambda: None):
-    return new_kv_cache(parts, 1000, 5, lambda: pytest.fail("The cache has moved."), wait)
+    return new_kv_cache(
+        parts, {"page": 1000, "slot": 5}, lambda: pytest.fail("The cache has moved."), wait
+    )
 
 
 def test_it_grows_in_small_steps_at_one_address(memory):
@@ -108,7 +110,7 @@ def test_shrinking_waits_for_the_device_and_undoes_part_of_a_large_growth(memory
     assert (cache.grow_pages(100), cache.grow_slots(5)) == (100, 5)
     cache.tensors[0][15] = 7
     full = memory.mapped
-    cache.shrink(15)
+    cache.shrink({"page": 15})
     assert seen == [full, full]
     assert memory.mapped == (21 + 2) * ENTRY
     assert cache.tensors[0][15, 0] == 7
@@ -127,7 +129,7 @@ def test_each_device_has_its_own_memory_and_the_host_none(memory, monkeypatch):
     assert first.mapped == second.mapped == 6 * ENTRY
     for tensor in cache.tensors:
         tensor[5] = 7
-    cache.copy_pages({5: 1})
+    cache.copy_entries("page", {5: 1})
     assert [tensor[1, 0] for tensor in cache.tensors] == [7, 7, 7]
     cache.release()
     assert first.mapped == second.mapped == ENTRY

@@ -11,9 +11,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from inproc_llm.engine.limits import PAGE_SIZE, StepLimits, pages_for
+from inproc_llm.engine.limits import PAGE_SIZE, CacheLimits, PoolSize, StepLimits, pages_for
+from inproc_llm.engine.scheduler.cache_groups import new_cache_manager
 from inproc_llm.engine.scheduler.output import DraftPlan, ScheduledSeq
-from inproc_llm.engine.scheduler.page_pool import PUBLIC_SALT, PagePool
+from inproc_llm.engine.scheduler.page_pool import PUBLIC_SALT
 from inproc_llm.engine.scheduler.scheduler import Scheduler
 from inproc_llm.engine.scheduler.sequence import SequenceGroup
 from inproc_llm.engine.types import EngineRequest
@@ -67,6 +68,7 @@ class Device:
                 assert self.place(slot, position) not in written
                 written.add(self.place(slot, position))
                 self.cache[self.place(slot, position)] = None if fails else runs[-1][position]
+        self.run_own_layers(step, entries, runs, fails)
         accepted = {}
         for (slot, start, _, logits, draft, _), states in zip(entries, runs, strict=True):
             read = [self.cache.get(self.place(slot, position)) for position in range(len(states))]
@@ -85,6 +87,9 @@ class Device:
                 self.cache[self.place(slot, position)] = "drafted"
         return accepted
 
+    def run_own_layers(self, step, entries, runs, fails):
+        """For the layers of another cache group."""
+
 
 class Scheduling(RuleBasedStateMachine):
     @initialize(
@@ -98,12 +103,16 @@ class Scheduling(RuleBasedStateMachine):
         sequences = min(sequences, tokens)
         outputs = min(sequences + spare_outputs, tokens)
         self.limits = StepLimits(tokens, sequences, outputs, pages * PAGE_SIZE)
-        self.pool = PagePool(pages, pages // 2, lambda wanted: wanted)
-        self.scheduler = Scheduler(self.pool, self.limits, lambda wanted: wanted)
-        self.prefix_cache = prefix_cache
+        self.device = Device()
+        cache = new_cache_manager(self.cache_limits(pages), lambda group, wanted: wanted)
+        self.pool = cache.pool
+        self.scheduler = Scheduler(cache, self.limits, lambda wanted: wanted)
+        self.prefix_cache = prefix_cache and cache.shares_prefixes
         self.ids = itertools.count()
         self.open = []
-        self.device = Device()
+
+    def cache_limits(self, pages):
+        return CacheLimits(PoolSize(pages, pages // 2, pages))
 
     @rule(prompt=PROMPTS, max_tokens=st.sampled_from([0, 1, 2, 20, 40]), n=st.integers(1, 3))
     def submit(self, prompt, max_tokens, n):
@@ -187,6 +196,7 @@ class Scheduling(RuleBasedStateMachine):
         return self.device.run(step.output, prompts, fails)
 
     def commit(self, step, accepted, following=None, most=99):
+        finished, cut_short = [], []
         for seq, slot in step.slots.items():
             if seq.ended or seq in step.discarded:
                 continue
@@ -203,11 +213,16 @@ class Scheduling(RuleBasedStateMachine):
                 prompt = seq.group.request.prompt
                 due = continuation(prompt, seq.max_length - len(prompt))
                 assert seq.tokens == prompt + (due[: due.index(STOP) + 1] if STOP in due else due)
-                self.remove(seq)
+                finished.append(seq)
             elif taken != accepted[slot]:
-                self.scheduler.resync(seq, following)
+                cut_short.append(seq)
             elif taken and len(seq.tokens) >= seq.due_at:
                 self.scheduler.due[seq] = None
+        self.scheduler.cache.commit(step)
+        for seq in cut_short:
+            self.scheduler.resync(seq, following)
+        for seq in finished:
+            self.remove(seq)
 
     def remove(self, seq):
         seq.ended = True
@@ -217,14 +232,18 @@ class Scheduling(RuleBasedStateMachine):
     @invariant()
     def accounts_agree(self):
         running, waiting = self.scheduler.running, self.scheduler.waiting
-        # Nobody is lost, and nobody overtakes.
-        assert [*running, *waiting] == self.open
+        assert sorted([*running, *waiting], key=lambda seq: seq.id) == self.open
+        self.check_order()
         assert self.pool.used == len({page for seq in running for page in seq.page_table})
         # Pages that were taken for drafts are kept until another sequence needs them.
         assert all(len(seq.page_table) <= pages_for(seq.max_length + 3) for seq in running)
         assert not any(seq.page_table for seq in waiting)
         slots = {seq.slot for seq in running}
         assert len(slots) == len(running) and slots <= set(range(1, self.limits.max_num_seqs + 1))
+
+    def check_order(self):
+        """Nobody overtakes."""
+        assert [*self.scheduler.running, *self.scheduler.waiting] == self.open
 
     def teardown(self):
         if hasattr(self, "open") and sys.exc_info()[0] is None:

@@ -51,7 +51,8 @@ def test_recurrent_state_travels_too(pair, tmp_path):
     for ids in (PROMPT, PROMPT, PROMPT[:1]):
         for done in run_pair(prefill, decode, ids, n=3, return_logprob=True):
             assert_is_greedy(done, oracle, ids)
-    assert decode.llm.stats().transferred_tokens == 75
+    stats = decode.llm.stats()
+    assert (stats.transferred_tokens, stats.cached_tokens) == (43, 32)
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])

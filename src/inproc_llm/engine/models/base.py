@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from ..limits import CacheGroup
 from ..ops import Ops
-from ..ops.types import ForwardBatch
+from ..ops.types import ForwardBatch, LinearWeight
 from .weights import Weights
 
 
@@ -19,17 +20,18 @@ from .weights import Weights
 class CacheSpec:
     """Describes one cache tensor: an entry of `shape` for each page, or for each state slot.
 
-    A state slot holds one running sequence's recurrent state, which cannot be rewound or shared. So
-    a model that has any runs without drafts and prefix caching. The model must read a slot as zero
-    when its sequence is at position 0.
+    A state slot holds one running sequence's recurrent state. The model must read a slot as zero
+    when its sequence is at position 0. The other cache groups are the runner's to assign.
     """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
-    per: Literal["page", "slot"] = "page"
+    per: CacheGroup = "page"
     draft_log: bool = False
     """A slot's record of draft tokens that its state has not taken in yet. Zeros mean none."""
+    window: int = 0
+    """The sliding window of the layers that read it. They must use `ForwardBatch.for_window`."""
 
     @property
     def entry_bytes(self) -> int:
@@ -54,6 +56,14 @@ class Model(Network, Protocol):
     layer_count: int
     hidden_size: int
 
+    @property
+    def embedding(self) -> LinearWeight | None:
+        """The matrix of input embeddings, if `ops` can read it."""
+
+    @property
+    def lm_head(self) -> LinearWeight | None:
+        """The output matrix, if `ops` can read it."""
+
     def forward(
         self,
         batch: ForwardBatch,
@@ -71,5 +81,10 @@ class Model(Network, Protocol):
 
 
 def is_hybrid(model: Model) -> bool:
-    """Whether it has recurrent layers, whose state cannot be rewound or shared."""
+    """Whether it has recurrent layers."""
     return any(spec.per == "slot" for spec in model.cache_specs)
+
+
+def widest_window(model: Model) -> int:
+    """The most tokens that a layer with a sliding window sees, or 0 if there is none."""
+    return max((spec.window for spec in model.cache_specs), default=0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from torch import Tensor
@@ -41,6 +41,12 @@ class ForwardBatch:
     """The page tables of all sequences."""
     schedule: Tensor | None = None
     """Of a step of the target: which sequences decode, as `request_table.py` lays it out."""
+    windowed: ForwardBatch | None = field(default=None, kw_only=True)
+    """The same step through the page table of the sliding-window layers, if they have their own."""
+
+    def for_window(self, window: int) -> ForwardBatch:
+        """The batch of a layer with this sliding window, which is 0 if it has none."""
+        return self.windowed if window and self.windowed is not None else self
 
 
 @dataclass(frozen=True)

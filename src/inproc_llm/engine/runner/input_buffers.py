@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from dataclasses import replace
 
 import torch
 
@@ -22,7 +23,8 @@ _PAGES_AT_ONCE = 4096
 class InputBuffers:
     """The fixed tensors from which a step's stages take their inputs."""
 
-    def __init__(self, limits: StepLimits, ops: Ops, host_io: HostIO) -> None:
+    def __init__(self, limits: StepLimits, ops: Ops, host_io: HostIO, has_window: bool) -> None:
+        """With `has_window`, a row has a second page table, for the sliding-window layers."""
         self._ops = ops
         seqs, logits = limits.max_num_seqs, limits.max_num_logits
         self._width = width = aligned(seqs + 1)
@@ -39,7 +41,9 @@ class InputBuffers:
         self.prompt_ids = regions["prompt_ids"]
         self.draft_schedule = regions["draft_schedule"].view(4, width)
         # A speculator's passes may run past the longest sequence.
-        columns = rt.PAGE_TABLE + pages_for(limits.max_model_len + rt.MAX_DRAFT)
+        pages = pages_for(limits.max_model_len + rt.MAX_DRAFT)
+        self._window_offset = aligned(pages) if has_window else 0
+        columns = rt.PAGE_TABLE + self._window_offset + pages
         self.table, self.logits_indices, self.settings = (
             torch.zeros(shape, dtype=torch.int32, device=ops.device)
             for shape in ((seqs + 1, columns), (logits,), (logits, rt.SAMPLE_ROW_WORDS))
@@ -47,7 +51,7 @@ class InputBuffers:
         self._counting = array("i", range(width))
 
     def upload(self, step: SchedulerOutput) -> None:
-        regions, updates = self._regions, _table_updates(step)
+        regions, updates = self._regions, _table_updates(step, self._window_offset)
         while len(updates) > self._max_updates:
             words = regions.transfer.begin_upload()
             end = regions.write_list(words, "updates", updates[-self._max_updates :], 3)
@@ -104,6 +108,13 @@ class InputBuffers:
             schedule=schedule,
         )
 
+    def with_window(self, ops: Ops, batch: ForwardBatch) -> ForwardBatch:
+        """In a stage: the target's batch, which also leads to its sliding-window layers' pages."""
+        if not (offset := self._window_offset):
+            return batch
+        pages, slot_mapping = batch.kv_indices[offset:], ops.map_slots(batch, offset)
+        return replace(batch, windowed=replace(batch, slot_mapping=slot_mapping, kv_indices=pages))
+
     def _write_schedule(self, words: memoryview, name: str, *rows: array[int]) -> None:
         for index, values in enumerate(rows):
             padding = values[-1:] if index <= rt.LOGITS_START_LOC else array("i", [0])
@@ -111,11 +122,12 @@ class InputBuffers:
             self._regions.write(words, name, padded, index * self._width)
 
 
-def _table_updates(step: SchedulerOutput) -> array[int]:
+def _table_updates(step: SchedulerOutput, window_offset: int) -> array[int]:
     updates = array("i")
-    for slot, first_index, pages in step.new_pages:
-        for column, page in enumerate(pages, rt.PAGE_TABLE + first_index):
-            updates.extend((slot, column, page))
+    for offset, changes in ((0, step.new_pages), (window_offset, step.new_window_pages)):
+        for slot, first_index, pages in changes:
+            for column, page in enumerate(pages, rt.PAGE_TABLE + offset + first_index):
+                updates.extend((slot, column, page))
     for seq in step.new_sequences:
         updates += cell_updates(seq.slot, range(rt.DRAFT), _header(seq))
     for slot, start, _, num_logits, draft, next_token in step.others:

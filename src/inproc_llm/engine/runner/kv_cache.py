@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from ..limits import CacheGroup, CacheLimits
 from ..memory import available_bytes, is_out_of_memory, reserve
 from ..models.base import CacheSpec
 
@@ -21,6 +23,13 @@ def is_accelerator(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
+def target_parts(specs: Sequence[CacheSpec], limits: CacheLimits) -> list[CacheSpec]:
+    """The target's tensors, each in its cache group, and then those of its saved states."""
+    own = [replace(spec, per="window") if limits.window and spec.window else spec for spec in specs]
+    slots = [spec for spec in specs if spec.per == "slot" and limits.saved_states]
+    return own + [replace(spec, per="saved") for spec in slots]
+
+
 class KVCache:
     """A tensor for each part, with entry 0 set aside for padding.
 
@@ -32,29 +41,55 @@ class KVCache:
     def __init__(
         self,
         parts: Sequence[CacheSpec],
-        max_pages: int,
-        max_slots: int,
+        most: Mapping[CacheGroup, int],
         on_move: Callable[[], None],
         wait: Callable[[], None] = lambda: None,
     ) -> None:
         self.parts = parts
-        self._most = {"page": max_pages, "slot": max_slots}
+        self._most = most
         self._on_move = on_move
         self._wait = wait
         self._refused: dict[str, tuple[int, int]] = {}  # A size wanted, and the size that fitted.
         self._known_sizes: dict[str, int] = {}  # Asked for each new page, so kept at hand.
         self.tensors = [self._smallest(part) for part in parts]
 
+    def indices(self, per: CacheGroup) -> list[int]:
+        """Where the tensors of one cache group stand in `tensors`."""
+        return [index for index, part in enumerate(self.parts) if part.per == per]
+
+    def grow(self, per: CacheGroup, wanted: int, aim: int = 0) -> int:
+        """Try to make room for entries 1 to `wanted`, and return how many may be used."""
+        if max(wanted, aim) <= self._known_sizes.get(per, 0):
+            return wanted
+        if not (indices := self.indices(per)):
+            return wanted
+        size = self._size(indices)
+        if size < max(wanted, aim):
+            fits = self._size_that_fits(indices, size)
+            refused, fitted = self._refused.get(per, (0, 0))
+            # An attempt moves tensors even if it fails, so wait for a reason to try again.
+            if fits >= wanted > size and (wanted < refused or fits > fitted):
+                first = _FIRST_SIZE["page" if per in ("page", "window") else "slot"]
+                aim = min(max(wanted, aim, 2 * size, first), self._most[per], fits)
+                while not self._resize(indices, aim) and aim > wanted:
+                    aim = (aim + wanted) // 2
+                self._refused.pop(per, None)
+                if self._size(indices) < wanted:
+                    self._resize(indices, size)
+                    self._refused[per] = wanted, self._size_that_fits(indices, size)
+                self._return_memory()
+        size = self._known_sizes[per] = self._size(indices)
+        return min(wanted, size)
+
     def grow_pages(self, wanted: int) -> int:
-        """Try to make room for pages 1 to `wanted`, and return how many may be used."""
-        return self._grow("page", wanted)
+        return self.grow("page", wanted)
 
     def grow_slots(self, wanted: int) -> int:
-        return self._grow("slot", wanted)
+        return self.grow("slot", wanted)
 
     def grow_fully(self) -> None:
-        for per in ("slot", "page"):
-            self._grow(per, 1, aim=self._most[per])
+        for per, most in self._most.items():
+            self.grow(per, 1, aim=most)
 
     def release(self) -> None:
         """Give the memory back. The contents are lost, and recordings must be gone already."""
@@ -68,29 +103,6 @@ class KVCache:
         if is_accelerator(part.device):
             return torch.zeros((1, *part.shape), dtype=part.dtype, device=part.device)
         return reserve((self._most[part.per] + 1, *part.shape), part.dtype)
-
-    def _grow(self, per: str, wanted: int, aim: int = 0) -> int:
-        if max(wanted, aim) <= self._known_sizes.get(per, 0):
-            return wanted
-        indices = [index for index, part in enumerate(self.parts) if part.per == per]
-        if not indices:
-            return wanted
-        size = self._size(indices)
-        if size < max(wanted, aim):
-            fits = self._size_that_fits(indices, size)
-            refused, fitted = self._refused.get(per, (0, 0))
-            # An attempt moves tensors even if it fails, so wait for a reason to try again.
-            if fits >= wanted > size and (wanted < refused or fits > fitted):
-                aim = min(max(wanted, aim, 2 * size, _FIRST_SIZE[per]), self._most[per], fits)
-                while not self._resize(indices, aim) and aim > wanted:
-                    aim = (aim + wanted) // 2
-                self._refused.pop(per, None)
-                if self._size(indices) < wanted:
-                    self._resize(indices, size)
-                    self._refused[per] = wanted, self._size_that_fits(indices, size)
-                self._return_memory()
-        size = self._known_sizes[per] = self._size(indices)
-        return min(wanted, size)
 
     def _size(self, indices: list[int]) -> int:
         return min(len(self.tensors[index]) for index in indices) - 1

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..limits import CacheGroup
 from ..memory import available_bytes, in_pieces
 from ..models.base import CacheSpec
 from ..ops.cuda.address_range import AddressRange
@@ -27,8 +28,7 @@ _BYTES_MOVED_AT_ONCE = 32 * 2**20
 
 def new_kv_cache(
     parts: Sequence[CacheSpec],
-    max_pages: int,
-    max_slots: int,
+    most: Mapping[CacheGroup, int],
     on_move: Callable[[], None],
     wait: Callable[[], None],
 ) -> KVCache:
@@ -36,7 +36,7 @@ def new_kv_cache(
     if devices := {part.device for part in parts if kv_cache.is_accelerator(part.device)}:
         try:
             memories = {device: VirtualMemory(device) for device in devices}
-            return MappedKVCache(parts, max_pages, max_slots, on_move, wait, memories)
+            return MappedKVCache(parts, most, on_move, wait, memories)
         except (OSError, AttributeError, RuntimeError, MemoryError) as error:
             if any(device.type == "cuda" for device in devices):
                 logger.warning(
@@ -44,7 +44,7 @@ def new_kv_cache(
                     "That takes more memory, and graphs are made again after each growth.",
                     str(error),
                 )
-    return KVCache(parts, max_pages, max_slots, on_move, wait)
+    return KVCache(parts, most, on_move, wait)
 
 
 class MappedKVCache(KVCache):
@@ -53,41 +53,42 @@ class MappedKVCache(KVCache):
     def __init__(
         self,
         parts: Sequence[CacheSpec],
-        max_pages: int,
-        max_slots: int,
+        most: Mapping[CacheGroup, int],
         on_move: Callable[[], None],
         wait: Callable[[], None],
         memories: Mapping[torch.device, VirtualMemory],
     ) -> None:
         self._memories = memories
-        self._ranges: dict[str, list[tuple[CacheSpec, AddressRange]]] = {"page": [], "slot": []}
+        self._ranges: dict[CacheGroup, list[tuple[CacheSpec, AddressRange]]] = {
+            per: [] for per in most
+        }
         # A size that did not fit, and the memory that each device had then.
         self._refusals: dict[str, tuple[int, list[int]]] = {}
-        super().__init__(parts, max_pages, max_slots, on_move, wait)
+        super().__init__(parts, most, on_move, wait)
 
-    def copy_pages(self, moves: Mapping[int, int]) -> None:
-        """Copy each key's page to its value's. No page may be both."""
+    def copy_entries(self, per: CacheGroup, moves: Mapping[int, int]) -> None:
+        """Copy each key's entry to its value's. No entry may be both."""
         for part, tensor in zip(self.parts, self.tensors, strict=True):
-            if part.per == "page" and moves:
+            if part.per == per and moves:
                 pairs = torch.tensor([list(moves), list(moves.values())], device=tensor.device)
                 at_once = max(_BYTES_MOVED_AT_ONCE // part.entry_bytes, 1)
                 for first in range(0, len(moves), at_once):
                     some = range(first, min(first + at_once, len(moves)))
                     in_pieces(partial(_copy_rows, tensor, pairs), some)
 
-    def shrink(self, pages: int) -> None:
-        """Give back the memory of later pages, and of every slot. No sequence may be running."""
+    def shrink(self, kept: Mapping[CacheGroup, int]) -> None:
+        """Give back all memory but that of these first entries. No sequence may be running."""
         self._wait()
         for memory in self._memories.values():
             memory.wait()
         self._refusals.clear()
         self._known_sizes.clear()
-        for per, size in (("page", pages), ("slot", 0)):
-            for part, addresses in self._ranges[per]:
-                addresses.shrink((size + 1) * part.entry_bytes)
+        for per, ranges in self._ranges.items():
+            for part, addresses in ranges:
+                addresses.shrink((kept.get(per, 0) + 1) * part.entry_bytes)
 
     def release(self) -> None:
-        self.shrink(0)
+        self.shrink({})
         for index, part in enumerate(self.parts):
             if part.device not in self._memories:
                 self.tensors[index] = self._smallest(part)
@@ -107,18 +108,18 @@ class MappedKVCache(KVCache):
         tensor[0].zero_()
         return tensor
 
-    def _grow(self, per: str, wanted: int, aim: int = 0) -> int:
-        if (most := max(wanted, aim)) > self._known_sizes.get(per, 0):
+    def grow(self, per: CacheGroup, wanted: int, aim: int = 0) -> int:
+        if (most := max(wanted, aim)) > self._known_sizes.setdefault(per, 0):
             if most > self._mapped_size(per) and self._may_fit(per, most):
                 self._enlarge(per, most)
             self._known_sizes[per] = self._mapped_size(per)
         return min(wanted, self._known_sizes[per])
 
-    def _mapped_size(self, per: str) -> int:
+    def _mapped_size(self, per: CacheGroup) -> int:
         sizes = (own.mapped_bytes // part.entry_bytes - 1 for part, own in self._ranges[per])
         return min([self._most[per], *sizes])
 
-    def _may_fit(self, per: str, wanted: int) -> bool:
+    def _may_fit(self, per: CacheGroup, wanted: int) -> bool:
         """A failure empties torch's cache and so stalls the device: wait for a reason to retry."""
         if per not in self._refusals:
             return True
@@ -130,7 +131,7 @@ class MappedKVCache(KVCache):
     def _rooms(self) -> list[int]:
         return [available_bytes(device) for device in self._memories]
 
-    def _enlarge(self, per: str, wanted: int) -> None:
+    def _enlarge(self, per: CacheGroup, wanted: int) -> None:
         size = self._mapped_size(per)
         entry_bytes = sum(part.entry_bytes for part, _ in self._ranges[per])
         step = max(_STEP_BYTES // entry_bytes, int(size * _STEP_SHARE))
@@ -141,7 +142,7 @@ class MappedKVCache(KVCache):
             if not (self._map(per, aim) or (wanted < aim and self._map(per, wanted))):
                 self._refusals[per] = wanted, self._rooms()
 
-    def _map(self, per: str, size: int) -> bool:
+    def _map(self, per: CacheGroup, size: int) -> bool:
         """Give every tensor memory for `size` entries, or else leave them all as they were."""
         needs = [(own, (size + 1) * part.entry_bytes) for part, own in self._ranges[per]]
         missing: Counter[VirtualMemory] = Counter()

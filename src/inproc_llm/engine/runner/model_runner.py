@@ -16,7 +16,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..limits import StepLimits
+from ..limits import CacheGroup, CacheLimits, StepLimits
 from ..memory import when_dropped
 from ..models.base import Model, Network
 from ..models.placement import without_callers_modes
@@ -25,9 +25,11 @@ from ..ops.replay import Stage
 from ..scheduler.output import NewPages, ScheduledSeq, SchedulerOutput
 from .input_buffers import InputBuffers
 from .inspection import Inspected, Inspection, Inspector
+from .kv_cache import target_parts
 from .mapped_cache import MappedKVCache, new_kv_cache
 from .recordings import Recordings
 from .sampler import Sampler, Steering, all_variants
+from .saved_states import StateCopier
 from .speculator import Speculator, SpeculatorContext
 from .step_output import MAX_RECORDED_LOGPROBS, OutputBuffers, StepOutput, unpack_logprobs
 
@@ -60,7 +62,7 @@ class ModelRunner:
         self,
         model: Model,
         limits: StepLimits,
-        max_pages: int,
+        cache_limits: CacheLimits,
         graphs: str | None,
         speculator: Speculator | None = None,
     ) -> None:
@@ -71,11 +73,19 @@ class ModelRunner:
         self.host_io = host_io = select_host_io(ops.device)
         self.recordings = Recordings(self.models, graphs, captures=host_io.overlaps)
         self.replayers = self.recordings.replayers
-        specs = [spec for own in self.models for spec in own.cache_specs]
-        self.cache = new_kv_cache(
-            specs, max_pages, limits.max_num_seqs, self.recordings.lose, host_io.wait
-        )
-        self._inputs = inputs = InputBuffers(limits, ops, host_io)
+        parts = target_parts(model.cache_specs, cache_limits)
+        parts += speculator.model.cache_specs if speculator else ()
+        most: dict[CacheGroup, int] = {
+            "slot": limits.max_num_seqs,
+            "window": cache_limits.window_pages.ceiling,
+            "page": cache_limits.pages.ceiling,
+            "saved": cache_limits.saved_states or 0,
+        }
+        self.cache = new_kv_cache(parts, most, self.recordings.lose, host_io.wait)
+        self._states = None
+        if cache_limits.saved_states:
+            self._states = StateCopier(ops, host_io, self.cache, limits.max_num_seqs)
+        self._inputs = inputs = InputBuffers(limits, ops, host_io, bool(cache_limits.window))
         self._outputs = OutputBuffers(
             limits, speculator.max_draft_tokens if speculator else 0, host_io
         )
@@ -115,7 +125,7 @@ class ModelRunner:
             variants = [variant for variant in all_variants() if not variant.penalties]
         else:
             return
-        own = [self._forward, *map(self.sampler.stage, variants)]
+        own = [self._forward, *map(self.sampler.stage, variants), *self._state_stages]
         self._upload_padding()
         with torch.no_grad():
             record([own, self._speculator.all] if self._speculator else [own])
@@ -135,14 +145,20 @@ class ModelRunner:
         self._inputs.upload(scheduled)
         if self._speculator is not None:
             self._speculator.before_forward(self.replayers[1], scheduled)
+        saves = []
+        if (states := self._states) and (scheduled.restores or scheduled.saves):
+            states.upload(scheduled)
+            step.stages += [(states.restore, 1)] if scheduled.restores else []
+            saves = [(states.save, 1)] if scheduled.saves else []
         layers = {n % (self.model.layer_count + 1) for one in inspections for n in one.layers}
         if layers:  # A recording keeps no layer's output.
             step.hidden_states = dict.fromkeys(layers, self._hidden)
+            self._replay(step)
             self._run_forward(scheduled.num_tokens, step.hidden_states)
-            return step
-        step.stages = [
-            (self._forward, self.replayers[0].padded(self._forward, scheduled.num_tokens))
-        ]
+        else:
+            rows = self.replayers[0].padded(self._forward, scheduled.num_tokens)
+            step.stages.append((self._forward, rows))
+        step.stages += saves
         # On the CPU nothing runs beside the host, and each replay has to wait for the GIL again.
         if self.host_io.overlaps:
             self._replay(step)
@@ -199,6 +215,10 @@ class ModelRunner:
             self._inputs.upload(step)
             self._speculator.before_forward(self.replayers[1], step)
 
+    @property
+    def _state_stages(self) -> Sequence[Stage]:
+        return (self._states.restore, self._states.save) if self._states else ()
+
     def _replay(self, step: InFlightStep) -> None:
         stages, step.stages = step.stages, []
         if stages:
@@ -210,6 +230,8 @@ class ModelRunner:
     def _upload_padding(self) -> None:
         self._inputs.upload(_PADDING)
         self.sampler.upload(_PADDING, None)
+        if self._states is not None:
+            self._states.upload(_PADDING)
 
     def _warm_up(self) -> None:
         """Run a row of padding, so that kernels are compiled and checked before any request."""
@@ -217,7 +239,7 @@ class ModelRunner:
         self._run_forward(1)
         self.sampler.warm_up()
         self._inspector.inspect([Inspection(range(1), (), [0], 1)], self._hidden, {})
-        for stage in self._speculator.all if self._speculator else ():
+        for stage in (*self._state_stages, *(self._speculator.all if self._speculator else ())):
             stage.run(1)
 
 
@@ -234,7 +256,7 @@ def _forward(
     ops = model.ops
     layers = {} if hidden_states is None else hidden_states
     layers.update(aux_buffers)
-    batch = inputs.prepare(ops, rows, model.vocab_size)
+    batch = inputs.with_window(ops, inputs.prepare(ops, rows, model.vocab_size))
     ops.copy(hidden[:rows], model.forward(batch, cache[: len(model.cache_specs)], layers))
     for layer, buffer in aux_buffers.items():
         ops.copy(buffer[:rows], layers[layer])

@@ -67,12 +67,17 @@ class SchedulerOutput:
     others: list[ScheduledSeq]
     num_tokens: int
     num_logits: int
-    new_pages: list[NewPages]
+    new_pages: list[NewPages] = field(default_factory=list)
     new_sequences: list[NewSequence] = field(default_factory=list)
     speculated_slots: array[int] = field(default_factory=lambda: array("i"))
     num_passes: int = 0
     speculator_follows: bool = True
     """Whether the speculator has to run all the step's tokens. Its passes cover only its own."""
+    new_window_pages: list[NewPages] = field(default_factory=list)
+    restores: list[tuple[int, int]] = field(default_factory=list)
+    """Each saved state to copy, with the slot that gets it before the forward pass."""
+    saves: list[tuple[int, int]] = field(default_factory=list)
+    """Each slot to copy after the forward pass, with the entry that gets it."""
 
 
 @dataclass
@@ -102,3 +107,8 @@ class ScheduledStep:
                 yield seq, scheduled, row, logits_row
             row += scheduled.num_tokens
             logits_row += scheduled.num_logits
+
+
+def length_after(seq: Sequence, in_flight: ScheduledStep | None) -> int:
+    """The most tokens that a sequence can have once the step in flight has run."""
+    return len(seq.tokens) + (0 if in_flight is None else in_flight.num_pending(seq))

@@ -54,6 +54,22 @@ class _Directory:
         self.entries.clear()
 
 
+class Dependent:
+    """Drops another pool's entries with the pages of the same hash, without which none is hit."""
+
+    def __init__(self, pool: PagePool) -> None:
+        self._pool = pool
+
+    def stored(self, page_hash: bytes, parent: bytes, tokens: Sequence[int]) -> None:
+        pass
+
+    def removed(self, page_hash: bytes) -> None:
+        self._pool.discard(page_hash)
+
+    def cleared(self) -> None:
+        self._pool.forget_prefixes()
+
+
 class PagePool:
     """Allocates pages 1 to `ceiling`, with reference counts, and is the prefix cache.
 
@@ -91,6 +107,12 @@ class PagePool:
     def used(self) -> int:
         return len(self._ref_counts)
 
+    def __contains__(self, page_hash: bytes) -> bool:
+        return page_hash in self._page_of
+
+    def is_held(self, page: int) -> bool:
+        return page in self._ref_counts
+
     def take(self, count: int) -> list[int] | None:
         """Fresh pages, or None if there are not that many."""
         if self.used + count > self.ceiling:
@@ -118,7 +140,7 @@ class PagePool:
             pages.append(page)
         return pages
 
-    def share(self, pages: Iterable[int]) -> None:
+    def share(self, pages: Sequence[int]) -> None:
         for page in pages:
             self._evictable.pop(page, None)
             self._ref_counts[page] = self._ref_counts.get(page, 0) + 1
@@ -142,6 +164,14 @@ class PagePool:
         self._page_of[page_hash] = page
         self._hash_of[page] = page_hash
         return True
+
+    def discard(self, page_hash: bytes) -> None:
+        """Forget one prefix, if it is known. Whoever holds its page keeps that."""
+        if (page := self._page_of.get(page_hash)) is not None:
+            if page in self._evictable:
+                del self._evictable[page]
+                self._free.append(page)
+            self._forget(page)
 
     def subscribe(self, listener: CacheListener) -> None:
         """Add a listener, and tell it of every public prefix there is, parents first."""
@@ -197,8 +227,11 @@ class PagePool:
 
     def _evict(self) -> int:
         page, _ = self._evictable.popitem(last=False)
+        self._forget(page)
+        return page
+
+    def _forget(self, page: int) -> None:
         page_hash = self._hash_of.pop(page)
         del self._page_of[page_hash]
         for listener in self.listeners:
             listener.removed(page_hash)
-        return page

@@ -9,9 +9,16 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from ..limits import PAGE_SIZE, StepLimits
-from .output import DraftPlan, NewSequence, ScheduledSeq, ScheduledStep, SchedulerOutput
-from .page_pool import PagePool
-from .page_tables import PageTables
+from .cache_manager import CacheManager
+from .draft_rows import reserve_for_speculator, schedule_drafts
+from .output import (
+    DraftPlan,
+    NewSequence,
+    ScheduledSeq,
+    ScheduledStep,
+    SchedulerOutput,
+    length_after,
+)
 from .sequence import Sequence
 
 # After running out of memory, twice the tokens are tried once this many steps have run.
@@ -26,10 +33,10 @@ class Scheduler:
     """
 
     def __init__(
-        self, pool: PagePool, limits: StepLimits, grow_slots: Callable[[int], int]
+        self, cache: CacheManager, limits: StepLimits, grow_slots: Callable[[int], int]
     ) -> None:
         """`grow_slots(count)` asks for state behind that many slots, and says how many have it."""
-        self.pool = pool
+        self.cache = cache
         self.limits = limits
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # Oldest first.
@@ -43,7 +50,6 @@ class Scheduler:
         self._prefilling: dict[Sequence, None] = {}
         self._seen_by_host: dict[Sequence, None] = {}  # They are steered, or give hidden states.
         self._unknown_to_device: dict[Sequence, None] = {}
-        self._pages = PageTables(pool)
         self._steps_since_resize = 0
         self._grow_slots = grow_slots
         self._free_slots = list(range(1, limits.max_num_seqs + 1))
@@ -85,20 +91,26 @@ class Scheduler:
             plan = DraftPlan()
         decodes = self.decoding.copy()
         for seq in self.due:
-            if _length(seq, in_flight) >= seq.max_length:
+            if length_after(seq, in_flight) >= seq.max_length:
                 del decodes[seq]
         others = self._schedule_drafts(plan, decodes, in_flight)
         budget = self.step_tokens - len(decodes) - sum(s.num_tokens for s in others.values())
         admitted: list[Sequence] = []
         # After a preemption, a newcomer would only take the pages that were just freed.
         for seq in self._prompts(admitted, not (is_short and self.running)) if budget else ():
-            others[seq] = chunk = self._schedule_chunk(seq, budget)
+            if (chunk := self._schedule_chunk(seq, budget)) is None:
+                break
+            others[seq] = chunk
             budget -= chunk.num_tokens
             if not budget:
                 break
         if not decodes and not others:
-            return None
-        speculated = self._reserve_for_speculator(plan, decodes, others, in_flight)
+            if in_flight is not None or not self._prefilling:
+                return None
+            # Only prompts run, and the oldest lacks pages that the others hold.
+            self._preempt(next(reversed(self.running)))
+            return self.schedule(plan, None) if self.running else None
+        speculated = reserve_for_speculator(plan, decodes, others, in_flight, self.cache)
         most_passes = self.limits.max_num_logits // len(speculated) if speculated else 0
         unknown, self._unknown_to_device = self._unknown_to_device, {}
         output = SchedulerOutput(
@@ -106,7 +118,6 @@ class Scheduler:
             others=list(others.values()),
             num_tokens=self.step_tokens - budget,
             num_logits=len(decodes) + sum(scheduled.num_logits for scheduled in others.values()),
-            new_pages=self._pages.take_changes(),
             new_sequences=[
                 NewSequence(s.slot, s.tokens, s.prompt_length, s.sampling, s.seed, s.stop_tokens)
                 for s in unknown
@@ -116,7 +127,9 @@ class Scheduler:
             speculator_follows=len(speculated) < len(decodes) + len(others)
             or any(scheduled.token_ids for scheduled in others.values()),
         )
-        return ScheduledStep(output, decodes, others, speculated, admitted)
+        step = ScheduledStep(output, decodes, others, speculated, admitted)
+        self.cache.complete(step, in_flight)
+        return step
 
     def admit_remote_prefill(self, in_flight: ScheduledStep | None) -> Sequence | None:
         """Admit the next in line, if another engine has run its prompt and there is room.
@@ -130,24 +143,34 @@ class Scheduler:
 
     def skip_prompt(self, seq: Sequence) -> None:
         """Account for a prompt whose cache was written from outside."""
-        self._pages.cache_full_pages(seq, seq.prompt_length)
+        self.cache.cache_full_pages(seq, seq.prompt_length)
         self._start_decoding(seq)
+
+    def requeue(self, seq: Sequence) -> None:
+        """Send a running sequence back to the front of the queue. It keeps its tokens."""
+        self._stop_running(seq)
+        self.waiting[seq] = None
+        self.waiting.move_to_end(seq, last=False)
 
     def resync(self, seq: Sequence, in_flight: ScheduledStep | None) -> None:
         """Set the device back to the host's tokens, of which it has accepted too many."""
         self._unknown_to_device[seq] = self.due[seq] = None
         if in_flight is not None:
             in_flight.discarded.add(seq)
+            if not self.cache.can_rewind:
+                self._preempt(seq)
 
     def undo(self, step: ScheduledStep, keep_running: bool = False) -> None:
         """After a step failed midway, start everyone again, or only those that it admitted.
 
         The step has prefix-cached pages that it never wrote, and its newcomers may hold them.
         """
+        # Writing a page twice is harmless, but recurrent state may have moved on.
+        keep_running &= self.cache.can_rewind
         for seq in reversed(step.admitted if keep_running else list(self.running)):
             if seq in self.running:
                 self._preempt(seq)
-        self.pool.forget_prefixes()
+        self.cache.pool.forget_prefixes()
         for seq, scheduled in step.others.items():
             if seq in self.running and scheduled.start is not None:
                 seq.num_prefilled = scheduled.start
@@ -159,7 +182,7 @@ class Scheduler:
         )
         for seq in self.running:
             seq.num_cached_pages = 0
-            self._pages.send_again(seq)
+            self.cache.send_again(seq)
 
     def shrink_steps(self, tokens: int) -> None:
         """Plan at most this many tokens a step, for a while."""
@@ -174,11 +197,11 @@ class Scheduler:
     def _visit_due(self, in_flight: ScheduledStep | None) -> bool:
         """Cache the due sequences' full pages, and say whether each got a page for its next row."""
         for seq in list(self.due):
-            known, length = len(seq.tokens), _length(seq, in_flight)
-            self._pages.cache_full_pages(seq, known - 1)
+            known, length = len(seq.tokens), length_after(seq, in_flight)
+            self.cache.advance(seq)
             if length >= seq.max_length:
                 continue
-            if not self._pages.extend(seq, length):
+            if not self.cache.extend(seq, length):
                 return False
             # One token earlier than it would have to be, since one may be in flight by then.
             runs_out = min(len(seq.page_table) * PAGE_SIZE, seq.max_length - 1)
@@ -190,7 +213,7 @@ class Scheduler:
     def _make_room(self) -> None:
         """Take back the pages that were kept for drafts, and then preempt the newest sequences."""
         for seq in self.decoding:
-            if self._pages.trim(seq, len(seq.tokens)):
+            if self.cache.trim(seq, len(seq.tokens)):
                 self.due[seq] = None
         while not self._visit_due(None):
             self._preempt(next(reversed(self.running)))
@@ -206,28 +229,20 @@ class Scheduler:
             budget // 2 if self._prefilling or may_admit else budget,
             self.limits.max_num_logits - len(self.running) - may_admit,
         )
-        others = {}
-        for seq, draft in plan.drafts.items():
-            length = _length(seq, in_flight)
-            # Checking a draft gives one token more, which must fit too.
-            count = min(len(draft), room, seq.max_length - length - 1) if seq in decodes else 0
-            if count > 0 and not self._pages.extend(seq, length + count):
-                count = len(seq.page_table) * PAGE_SIZE - length
-            if count > 0:
-                token_ids = () if seq in plan.on_device else draft[:count]
-                others[seq] = ScheduledSeq(decodes.pop(seq), None, count + 1, count + 1, token_ids)
-                self.due[seq] = None
-                room -= count
+        others = schedule_drafts(plan, room, decodes, in_flight, self.cache)
+        self.due.update(dict.fromkeys(others))
         for seq in self._seen_by_host:
             if seq in decodes:
                 others[seq] = ScheduledSeq(decodes.pop(seq), None, 1, 1, ())
         return others
 
-    def _schedule_chunk(self, seq: Sequence, budget: int) -> ScheduledSeq:
+    def _schedule_chunk(self, seq: Sequence, budget: int) -> ScheduledSeq | None:
         start = seq.num_prefilled
-        seq.num_prefilled = end = min(seq.prefill_length, start + budget)
+        seq.num_prefilled = end = self.cache.fit_chunk(seq, min(seq.prefill_length, start + budget))
+        if end == start:
+            return None
         # Later sequences may read these pages in this very step: writes come before reads.
-        self._pages.cache_full_pages(seq, end)
+        self.cache.cache_full_pages(seq, end)
         samples = end == len(seq.tokens) < seq.max_length
         if samples:
             self._start_decoding(seq)
@@ -236,48 +251,36 @@ class Scheduler:
         token_ids, next_token = seq.tokens[start:end], seq.tokens[end : end + 1]
         return ScheduledSeq(seq.slot, start, end - start, int(samples), token_ids, *next_token)
 
-    def _reserve_for_speculator(
-        self,
-        plan: DraftPlan,
-        decodes: dict[Sequence, int],
-        others: dict[Sequence, ScheduledSeq],
-        in_flight: ScheduledStep | None,
-    ) -> dict[Sequence, int]:
-        """The sequences that get pages for the speculator's passes, with their slots."""
-        speculated = {}
-        for seq in (*decodes, *others) if plan.num_passes else ():
-            scheduled = others.get(seq)
-            num_logits = 1 if scheduled is None else scheduled.num_logits
-            can_use_draft = len(seq.tokens) + 2 < seq.max_length and seq not in plan.not_speculated
-            needed = _length(seq, in_flight) + num_logits + (plan.block_size or plan.num_passes) - 1
-            if num_logits and can_use_draft and self._pages.extend(seq, needed):
-                speculated[seq] = seq.slot
-        return speculated
-
     def _prompts(self, admitted: list[Sequence], admit: bool) -> Iterator[Sequence]:
         """Sequences with a prompt to run. Each newcomer is admitted only when it is asked for."""
         yield from list(self._prefilling)
-        while admit and (seq := self._next_to_admit()) and not seq.remote_prefill:
+        deferred = 0
+        while admit and (seq := self._next_to_admit(deferred)) and not seq.remote_prefill:
+            if self.cache.must_wait(seq):
+                deferred += 1
+                continue
             if not self._admit(seq):
                 return
             admitted.append(seq)
             yield seq
 
-    def _next_to_admit(self) -> Sequence | None:
-        has_room = self._free_slots and len(self.running) < self.step_tokens
-        return next(iter(self.waiting), None) if has_room else None
+    def _next_to_admit(self, deferred: int = 0) -> Sequence | None:
+        """The `deferred` first in line let others pass, but a slot stays free for each."""
+        room = min(len(self._free_slots), self.step_tokens - len(self.running))
+        return next(islice(self.waiting, deferred, None), None) if room > deferred else None
 
     def _admit(self, seq: Sequence) -> bool:
-        """Give a sequence pages for all its tokens at once, so that its prefill never stalls."""
         if self._grow_slots(self._free_slots[0]) < self._free_slots[0]:
             return False
-        if not self._pages.allocate(seq, seq.prefill_length + bool(seq.remote_prefill)):
+        if not self.cache.allocate(seq, self.waiting):
             return False
         seq.num_prefilled = seq.num_cached_pages * PAGE_SIZE
         seq.slot = heapq.heappop(self._free_slots)
         if not seq.begun:
             seq.cached_tokens = seq.num_prefilled
             seq.begin()
+        elif not seq.first_token_at:
+            seq.cached_tokens = min(seq.cached_tokens, seq.num_prefilled)
         del self.waiting[seq]
         self.running[seq] = self._prefilling[seq] = None
         if seq.is_steered or seq.hidden_states:
@@ -290,22 +293,15 @@ class Scheduler:
         self.due[seq] = self._unknown_to_device[seq] = None
 
     def _preempt(self, seq: Sequence) -> None:
-        self._stop_running(seq)
-        self.waiting[seq] = None
-        self.waiting.move_to_end(seq, last=False)
+        self.requeue(seq)
         self.preemptions += 1
 
     def _stop_running(self, seq: Sequence) -> None:
         del self.running[seq]
         if self.decoding.pop(seq, None):
-            self._pages.cache_full_pages(seq, len(seq.tokens) - 1)
+            self.cache.cache_full_pages(seq, len(seq.tokens) - 1)
         for members in (self._prefilling, self.due, self._seen_by_host, self._unknown_to_device):
             members.pop(seq, None)
-        self._pages.trim(seq, 0)
+        self.cache.free(seq)
         heapq.heappush(self._free_slots, seq.slot)
         seq.num_prefilled = seq.slot = 0
-
-
-def _length(seq: Sequence, in_flight: ScheduledStep | None) -> int:
-    """The most tokens that a sequence can have once the step in flight has run."""
-    return len(seq.tokens) + (0 if in_flight is None else in_flight.num_pending(seq))

@@ -94,6 +94,8 @@ class Sequence:
     # These belong to the scheduler.
     slot: int = 0
     page_table: array[int] = field(default_factory=lambda: array("i"))
+    window_table: array[int] = field(default_factory=lambda: array("i"))
+    """The pages of the sliding-window layers, if they have their own. Those passed are 0."""
     page_hashes: list[bytes] = field(default_factory=list)
     num_cached_pages: int = 0
     num_prefilled: int = 0

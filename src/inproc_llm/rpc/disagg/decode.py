@@ -131,9 +131,14 @@ class DecodeRole(DisaggRole):
         first_tokens = _first_tokens(
             header["first_tokens"], engine_request, self._engine.vocab_size
         )
+        # An older prefill worker sends every page of the sliding-window layers, and no head's.
+        agreed = {
+            "windows": header.get("windows") is True,
+            "head": header.get("head") == self._layout.head,
+        }
         # Reserve memory for the whole prompt. Pages of the local prefix hit are not fetched, but
         # they are copied to host memory too if they are evicted before the request is admitted.
-        share = self._budget.ask(sum(self._layout.sizes(len(prompt))))
+        share = self._budget.ask(sum(self._layout.sizes(len(prompt), windows=agreed["windows"])))
         cleanup.callback(share.release)
         await wire.beat_until(share.granted, call)
         lookup = asyncio.wrap_future(self._engine.find_local_prefix(prompt))
@@ -141,8 +146,9 @@ class DecodeRole(DisaggRole):
         await wire.beat_until(lookup, call)
         local_hit = lookup.result()
 
-        started, sizes = time.monotonic(), self._layout.sizes(len(prompt), len(local_hit.pages))
-        await wire.send_json(call, first_page=len(local_hit.pages))
+        started, first_page = time.monotonic(), len(local_hit.pages)
+        sizes = self._layout.sizes(len(prompt), first_page, **agreed)
+        await wire.send_json(call, first_page=first_page, **agreed)
         entries = await wire.receive_entries(call, sizes)
         self._fetched += 1
         self._fetched_bytes += sum(sizes)

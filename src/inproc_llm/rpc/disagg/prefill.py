@@ -6,6 +6,7 @@ import asyncio
 import dataclasses
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import grpc
@@ -137,6 +138,8 @@ class PrefillRole(DisaggRole):
             header = {
                 "layout": layout,
                 "prompt": wire.prompt_hash(engine_request.prompt),
+                "windows": True,
+                "head": self._layout.head,
                 "first_tokens": [
                     [out.token_ids[0], out.logprobs and list(out.logprobs)] for out in outputs
                 ],
@@ -196,11 +199,19 @@ class PrefillRole(DisaggRole):
 
     async def _hand_over(self, payload: _KVPayload, context: Any) -> None:
         await wire.send_json(context, **payload.header)
-        first_page = (await wire.receive_json(context, first_page=int))["first_page"]
+        wanted = await wire.receive_json(context, first_page=int)
+        first_page, head = wanted["first_page"], wanted.get("head") is True
         if not 0 <= first_page < pages_for(payload.prompt_tokens):
             raise wire.broken(f"the prompt has no page {first_page}")
-        sizes = self._layout.sizes(payload.prompt_tokens, first_page)
-        tails = (entry[-size:] for entry, size in zip(payload.entries, sizes, strict=True))
+        sizes_of = partial(self._layout.sizes, payload.prompt_tokens, first_page, head=head)
+        if (sizes := sizes_of()) != sizes_of(windows=wanted.get("windows") is True):
+            # With this code an older decode worker computes the prompt itself.
+            raise CallError(
+                grpc.StatusCode.OUT_OF_RANGE,
+                "Only the last window of the sliding-window layers is kept. Upgrade the decode "
+                "worker.",
+            )
+        tails = (entry[-size:] for entry, size in zip(payload.entries, sizes, strict=False))
         for piece in wire.pieces(tails):
             await send(context, piece)
 

@@ -18,6 +18,7 @@ from typing import Any
 import grpc
 
 from ...engine.limits import PAGE_SIZE, pages_for
+from ...engine.models.base import CacheSpec
 from ...frontend.runtime import Runtime
 from .. import calls
 from ..protocols import CallError
@@ -45,10 +46,11 @@ class KVLayout:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        specs = runtime.engine.cache_specs
-        self._specs = [(spec.per, str(spec.dtype), spec.shape, spec.entry_bytes) for spec in specs]
-        whole_cache = sum(self.sizes(runtime.engine.sizes.max_pages * PAGE_SIZE))
-        self.budget_bytes = min(whole_cache, _MAX_BUDGET_BYTES)
+        self._layout = layout = runtime.engine.transfer_layout
+        self.head = layout.head and f"{layout.head} {_shapes(layout.head_parts)}"
+        """Equal on two engines if the keys and values of one's trained head serve the other's."""
+        whole_cache = self.sizes(runtime.engine.sizes.max_pages * PAGE_SIZE, windows=False)
+        self.budget_bytes = min(sum(whole_cache), _MAX_BUDGET_BYTES)
 
     def describe(self) -> dict[str, str]:
         """The facts to compare. Causes come first: another dtype also changes the weights' id."""
@@ -64,15 +66,38 @@ class KVLayout:
             "back end": runtime.engine.backend,
             "byte order": sys.byteorder,
             "page size": str(PAGE_SIZE),
-            "cache shapes": json.dumps(self._specs),
+            "cache shapes": _shapes(self._layout.parts),
             "position encoding": json.dumps(positions, sort_keys=True, default=str),
             "weights": runtime.engine.weights_id,
         }
 
-    def sizes(self, prompt_tokens: int, first_page: int = 0) -> list[int]:
-        """The bytes of each cache tensor that a prompt uses from `first_page` on."""
-        pages = pages_for(prompt_tokens) - first_page
-        return [size * (pages if per == "page" else 1) for per, _, _, size in self._specs]
+    def sizes(
+        self, prompt_tokens: int, first_page: int = 0, *, windows: bool = True, head: bool = True
+    ) -> list[int]:
+        """The bytes of each cache tensor that a prompt uses from `first_page` on.
+
+        With `windows`, a sliding-window layer has only the pages that the reply will see.
+        """
+        layout, sizes = self._layout, []
+        for part in (*layout.parts, *(layout.head_parts if head else ())):
+            first = max(first_page, layout.first_page(part.per, prompt_tokens) if windows else 0)
+            entries = 1 if part.per == "slot" else pages_for(prompt_tokens) - first
+            sizes.append(entries * part.entry_bytes)
+        return sizes
+
+
+def _shapes(parts: Iterable[CacheSpec]) -> str:
+    return json.dumps(
+        [
+            (
+                "slot" if part.per == "slot" else "page",
+                str(part.dtype),
+                part.shape,
+                part.entry_bytes,
+            )
+            for part in parts
+        ]
+    )
 
 
 def prompt_hash(prompt: list[int]) -> str:

@@ -61,7 +61,9 @@ class Attention:
                     ops, f"{name}.k_norm", size, model_config.norm_eps, model_config.norm_offset
                 ),
             )
-        self.cache_specs = [CacheSpec(ops.page_shape(self.heads), ops.dtype, ops.device)]
+        self.cache_specs = [
+            CacheSpec(ops.page_shape(self.heads), ops.dtype, ops.device, window=window)
+        ]
 
     def _new_gate(self, weights: Weights, name: str) -> LinearWeight:
         """In a checkpoint, each head's gate follows its query in the query projection."""
@@ -88,7 +90,7 @@ class Attention:
     def __call__(
         self, x: Tensor, angles: Tensor, caches: Iterator[Tensor], batch: ForwardBatch
     ) -> Tensor:
-        ops, cache = self.ops, next(caches)
+        ops, cache, batch = self.ops, next(caches), batch.for_window(self.heads.window)
         queries = self.store(x, angles, cache, batch.slot_mapping)
         mixed = ops.attention(queries, self.heads, cache, batch)
         if self.gate is not None:

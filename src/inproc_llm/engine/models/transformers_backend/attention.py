@@ -127,7 +127,7 @@ class AttentionTracer:
             query.shape[1], key.shape[1], size, float(scale), self._windows[mask], float(soft_cap)
         )
         ops = self._ops[query.device]
-        spec = CacheSpec(ops.page_shape(heads), ops.dtype, ops.device)
+        spec = CacheSpec(ops.page_shape(heads), ops.dtype, ops.device, window=heads.window)
         earlier = [
             index
             for index, (old_key, old_value) in enumerate(self._cached)
@@ -167,7 +167,7 @@ class PagedAttentionHandler:
         ops, heads, cache = call.ops, call.heads, self._cache[call.cache_index]
         if ops.device not in self._copies:
             self._copies[ops.device] = _copy_to(self._batch, ops.device)
-        batch = self._copies[ops.device]
+        batch = self._copies[ops.device].for_window(heads.window)
         if (sinks := keywords.get("s_aux")) is not None:
             heads = dataclasses.replace(heads, sinks=sinks.to(ops.activation_dtype))
         value_size = value.shape[-1]
@@ -188,4 +188,7 @@ def _copy_to(batch: ForwardBatch, device: torch.device) -> ForwardBatch:
     # The page table has room for every sequence at full length, and little of it is in use.
     used = int((batch.kv_indptr + batch.seq_lens // PAGE_SIZE + 1).max())
     fields = vars(batch) | {"kv_indices": batch.kv_indices[:used]}
-    return ForwardBatch(**{name: tensor.to(device) for name, tensor in fields.items()})
+    copies: dict[str, Any] = {
+        name: x.to(device) for name, x in fields.items() if isinstance(x, Tensor)
+    }
+    return ForwardBatch(**copies, windowed=batch.windowed and _copy_to(batch.windowed, device))

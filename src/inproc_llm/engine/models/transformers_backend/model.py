@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...ops import Ops
-from ...ops.types import ForwardBatch
+from ...ops.types import ForwardBatch, LinearWeight
 from ..base import CacheSpec
 from ..placement import Placement
 from ..weights import Weights
@@ -28,7 +28,7 @@ from .device_map import placed_modules
 from .meta_model import MetaModel
 from .model_types import RECORDABLE, TESTED, refusal
 from .parity import compare_with_eager
-from .weight_proxy import Allocator
+from .weight_proxy import Allocator, WeightProxy
 
 
 class TransformersModel:
@@ -76,6 +76,14 @@ class TransformersModel:
         self.cache_specs: Sequence[CacheSpec] = ()
         self.hidden_size = self.vocab_size = 0
 
+    @property
+    def embedding(self) -> LinearWeight | None:
+        return self._matrix_of(self._module.get_input_embeddings())
+
+    @property
+    def lm_head(self) -> LinearWeight | None:
+        return self._matrix_of(self._module.get_output_embeddings())
+
     def prepare(self, context: int) -> None:
         """Learn the model's shapes, and refuse it unless it will run right."""
         try:
@@ -111,6 +119,10 @@ class TransformersModel:
     def logits(self, hidden: Tensor) -> Tensor:
         # Run the whole model without its decoder, since it applies soft caps and logit scales.
         return self._as_rows(self._lm_head(inputs_embeds=hidden[None], use_cache=False).logits)
+
+    def _matrix_of(self, module: Any) -> LinearWeight | None:
+        weight = getattr(module, "weight", None)
+        return weight.matrix_on(self.ops) if isinstance(weight, WeightProxy) else None
 
     def _run_decoder(self, token_ids: Tensor, positions: Tensor, all_layers: bool) -> Any:
         return self._decoder(

@@ -37,6 +37,9 @@ class WeightProxy:
         sizes = (matrix.out_features, matrix.in_features)
         self.shape = torch.Size(reversed(sizes) if transposed else sizes)
 
+    def matrix_on(self, ops: Ops) -> LinearWeight | None:
+        return self._matrix if ops is self._ops else None
+
     def write(self, values: Tensor) -> None:
         write_weights(self._ops, self._matrix, 0, values.T if self._transposed else values)
 

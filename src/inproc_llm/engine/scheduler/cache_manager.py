@@ -1,0 +1,125 @@
+"""Gives sequences their part of the cache, and puts their full pages into the prefix cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import islice, takewhile
+from operator import attrgetter, eq
+
+from ..limits import PAGE_SIZE, CacheGroup
+from .output import ScheduledStep
+from .page_pool import PUBLIC_SALT, PagePool, extend_page_hashes
+from .page_tables import PageTables
+from .sequence import Sequence
+
+# How far into the queue to look for another request that begins like a newcomer.
+_QUEUE_LOOKAHEAD = 64
+
+
+class CacheManager:
+    """Manages the pages of full attention, which every model has a table of.
+
+    The managers of sliding windows and of recurrent state extend it with a pool of their own.
+    """
+
+    can_rewind = True
+    """Whether a sequence can go on from fewer tokens than the device has run."""
+    shares_prefixes = True
+
+    def __init__(self, pool: PagePool) -> None:
+        self.pool = pool
+        self.pools: dict[CacheGroup, PagePool] = {"page": pool}
+        self._tables = PageTables(pool, attrgetter("page_table"))
+
+    def must_wait(self, seq: Sequence) -> bool:
+        """Whether a waiting sequence would compute what another is about to put into the cache."""
+        return False
+
+    def allocate(self, seq: Sequence, waiting: Iterable[Sequence]) -> bool:
+        """Give a waiting sequence its first pages, from the prefix cache as far as it has them.
+
+        It gets pages of full attention for all its tokens at once.
+        """
+        found = self.pool.lookup(self._page_hashes(seq, seq.reusable_tokens // PAGE_SIZE))
+        seq.num_cached_pages = hits = self._usable_pages(seq, len(found))
+        # The rest count as used too, since the pages that follow will be known through them.
+        self.pool.share(found)
+        self.pool.release(found[hits:])
+        seq.page_table.extend(found[:hits])
+        num_tokens = seq.prefill_length + bool(seq.remote_prefill)
+        if not self._tables.extend(seq, num_tokens) or not self._allocate_own(seq, num_tokens):
+            self.trim(seq, 0)
+            return False
+        self.send_again(seq)
+        self._admitted(seq, len(found), waiting)
+        return True
+
+    def fit_chunk(self, seq: Sequence, end: int) -> int:
+        """Where a prompt's next chunk ends, at most at `end`. It is empty if pages are short."""
+        return end
+
+    def advance(self, seq: Sequence) -> None:
+        """Catch up with a decoding sequence's tokens, before a step is planned."""
+        self.cache_full_pages(seq, len(seq.tokens) - 1)
+
+    def extend(self, seq: Sequence, num_tokens: int) -> bool:
+        """Make room for a decoding sequence. It has as much as its `page_table` is long."""
+        return self._tables.extend(seq, num_tokens)
+
+    def trim(self, seq: Sequence, num_tokens: int) -> bool:
+        """Release the pages past `num_tokens`, and say whether there were any."""
+        return self._tables.trim(seq, num_tokens)
+
+    def cache_full_pages(self, seq: Sequence, num_tokens: int) -> None:
+        full = min(num_tokens, len(seq.tokens) - self.pool.lookahead) // PAGE_SIZE
+        if full <= seq.num_cached_pages:
+            return
+        hashes = self._page_hashes(seq, full)
+        listeners = self.pool.listeners if seq.group.cache_salt == PUBLIC_SALT else ()
+        for index in range(seq.num_cached_pages, len(hashes)):
+            if self.pool.cache_full_page(seq.page_table[index], hashes[index]):
+                parent = hashes[index - 1] if index else PUBLIC_SALT
+                for listener in listeners:
+                    tokens = seq.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]
+                    listener.stored(hashes[index], parent, tokens)
+        seq.num_cached_pages = full
+
+    def send_again(self, seq: Sequence) -> None:
+        self._tables.send_again(seq)
+
+    def complete(self, step: ScheduledStep, in_flight: ScheduledStep | None) -> None:
+        """Add to a step whose rows are chosen what the device has to know of the cache."""
+        step.output.new_pages = self._tables.take_changes()
+
+    def commit(self, step: ScheduledStep) -> None:
+        """The step's tokens have been appended, and its finished sequences are not yet freed."""
+
+    def free(self, seq: Sequence) -> None:
+        self.trim(seq, 0)
+
+    def _usable_pages(self, seq: Sequence, found: int) -> int:
+        """After how many of the `found` cached pages every layer can go on."""
+        return found
+
+    def _allocate_own(self, seq: Sequence, num_tokens: int) -> bool:
+        """Give a newcomer what it needs of another pool. On a failure it is trimmed."""
+        return True
+
+    def _admitted(self, seq: Sequence, found: int, waiting: Iterable[Sequence]) -> None:
+        pass
+
+    def _branch_points(self, seq: Sequence, found: int, waiting: Iterable[Sequence]) -> set[int]:
+        """After how many pages a newcomer parts from the cache, and from the next request."""
+        for other in islice(waiting, _QUEUE_LOOKAHEAD):
+            if other.group is not seq.group:
+                both = (self._page_hashes(s, s.reusable_tokens // PAGE_SIZE) for s in (seq, other))
+                return {found, sum(takewhile(bool, map(eq, *both)))}
+        return {found}
+
+    def _page_hashes(self, seq: Sequence, num_pages: int) -> list[bytes]:
+        """The hashes of a sequence's first pages; none if it may not use the prefix cache."""
+        if (salt := seq.group.cache_salt) is None:
+            return []
+        hashes = seq.page_hashes
+        extend_page_hashes(hashes, salt, seq.tokens, num_pages, self.pool.lookahead)
+        return hashes if num_pages == len(hashes) else hashes[:num_pages]
