@@ -4,6 +4,7 @@ import importlib.util
 import json
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -33,8 +34,14 @@ def train(model, folder, prompts, options):
 
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
+    """Random layers at full strength are too chaotic to learn from a few replies."""
     folder = tmp_path_factory.mktemp("target")
-    return folder, save_tiny(folder, num_hidden_layers=6)
+    model = save_tiny(folder, num_hidden_layers=6)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.data *= 0.02
+        layer.mlp.down_proj.weight.data *= 0.02
+    model.save_pretrained(folder)
+    return folder, model
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +66,18 @@ def test_the_folder_has_the_published_layout(trained):
     ids = (torch.arange(100) + tensors["d2t"]).tolist()
     assert ids == tensors["t2d"].nonzero()[:, 0].tolist() == head.vocabulary.tolist()
     assert tensors["d2t"].any()
+
+
+@torch.no_grad()
+def test_it_trains_on_the_layers_that_the_config_names(target, trained, tmp_path):
+    model, tokens = target[1], random_prompt(9)
+    reply = SimpleNamespace(prompt_token_ids=tokens[:4], token_ids=tokens[4:])
+    text = load_file(script.record(model, trained[1], reply, tmp_path / "states"))
+    whole = model(torch.tensor([tokens]), output_hidden_states=True)
+    taps = torch.cat([whole.hidden_states[i][0] for i in (1, 4, 5)], -1)
+    assert torch.equal(text["taps"], taps.bfloat16())
+    logits = model.lm_head(text["final"].float())
+    torch.testing.assert_close(logits, whole.logits[0], atol=0.05, rtol=0)
 
 
 @torch.no_grad()
@@ -132,14 +151,14 @@ def test_the_model_is_never_overwritten(target, tmp_path, capsys):
 def test_training_raises_the_acceptance_and_changes_no_token(target, tmp_path, make_llm):
     known = words(100)
     unseen = [word for word in words(16, seed=1) if word not in known]
-    options = {"max_tokens": 32, "temperature": 0}
+    options = {"max_tokens": 16, "temperature": 0}
     plain = make_llm(target[0], speculate=None).sync.chat_batch(unseen, **options)
     accepted = []
     for training in ("--epochs=1 --rate=1e-9", "--epochs=6 --rate=0.01"):
-        train(target[0], tmp_path, known, f"--max-tokens=32 --vocab-size=200 {training}")
+        train(target[0], tmp_path, known, f"--max-tokens=16 --vocab-size=200 {training}")
         llm = make_llm(target[0], speculate=DraftModel(tmp_path / "head"), draft_tokens=3)
         replies = llm.sync.chat_batch(unseen, **options)
         assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in plain]
         accepted.append(sum(reply.usage.accepted_tokens for reply in replies))
     # Lookup drafts in both runs, so the untrained head's count is not zero.
-    assert accepted[1] > 1.5 * accepted[0] + 20
+    assert accepted[1] > 3 * accepted[0] + 20
