@@ -4,6 +4,7 @@ Each maker saves a head for the transformers model `target` in `folder`. It retu
 a sequence's tokens and its draft so far to the logits of the next draft token, in the target's ids.
 """
 
+import functools
 import sys
 from unittest import mock
 
@@ -42,10 +43,13 @@ def _randomise(head):
     return head.eval()
 
 
+@functools.lru_cache(8)
+def _all_states(target, tokens):
+    return target(torch.tensor([tokens]), output_hidden_states=True, use_cache=False).hidden_states
+
+
 def _states(target, tokens, layers):
-    states = target(
-        torch.tensor([tokens]), output_hidden_states=True, use_cache=False
-    ).hidden_states
+    states = _all_states(target, tuple(tokens))
     return torch.cat([states[layer] for layer in layers], dim=-1)
 
 
@@ -148,7 +152,7 @@ def dflash(folder, target, block_size=6, layer_ids=(0, 2), **settings):
     head.save_pretrained(folder)
 
     def logits(tokens, draft):
-        states = target(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
+        states = _all_states(target, tuple(tokens[:-1]))
         context = extract_context_feature(states, head.target_layer_ids)
         hidden = head(target_hidden=context, **_block(target, tokens, block_size))
         return head.compute_logits(hidden, target.lm_head)[0, 1 + len(draft)]

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from inproc_llm import LLM, DraftModel
 from tests.conftest import assert_idle
+from tests.spec.heads import save_dflash, save_eagle3
 from tests.tiny import END, VOCAB, oracle_logprobs, random_prompt, save_tiny
 
 BUDGET = 24
@@ -57,6 +58,11 @@ def step_sizes(llm):
 def engines(request, tiny_folder, tmp_path_factory):
     other = tmp_path_factory.mktemp("other")
     save_tiny(other, "qwen3", seed=5, head_dim=8, max_position_embeddings=48, vocab_size=260)
+    heads = [
+        save_eagle3(other / "eagle3", tiny_folder),
+        save_dflash(other / "dflash", tiny_folder),
+        save_dflash(other / "dspark", tiny_folder, markov_rank=8),
+    ]
     proposer = Scripted()
     tight = {"dtype": request.param, "max_batch_tokens": BUDGET, "kv_cache_tokens": 144}
     plain = LLM(tiny_folder, dtype=request.param, speculate=None, prefix_cache=False)
@@ -66,6 +72,8 @@ def engines(request, tiny_folder, tmp_path_factory):
         LLM(tiny_folder, draft_tokens=5, **tight),
         LLM(tiny_folder, speculate=DraftModel(tiny_folder), draft_tokens=4, **tight),
         LLM(tiny_folder, speculate=DraftModel(other), draft_tokens=3, **tight),
+        *(LLM(tiny_folder, speculate=DraftModel(head), draft_tokens=3, **tight) for head in heads),
+        LLM(tiny_folder, speculate=DraftModel(heads[0]), **tight),
     ]
     yield plain, proposer, [(llm, step_sizes(llm)) for llm in drafting]
     for llm in (plain, *drafting):
@@ -75,7 +83,7 @@ def engines(request, tiny_folder, tmp_path_factory):
 OPTIONS = st.fixed_dictionaries(
     {"max_tokens": st.integers(1, 40), "seed": st.integers(0, 9)},
     optional={
-        "temperature": st.sampled_from([0.3, 1.0]),
+        "temperature": st.sampled_from([0.3, 1.0, 5.0]),
         "top_p": st.just(0.8),
         "top_k": st.just(5),
         "n": st.integers(2, 3),

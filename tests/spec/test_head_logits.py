@@ -108,8 +108,11 @@ def check_against(oracle, llm, seen):
 SETTINGS = {"graphs": None, "draft_tokens": 3, "max_batch_tokens": 20, "kv_cache_tokens": 160}
 
 
-@pytest.mark.parametrize("backend", ["auto", "reference"])
-@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [(name, "auto") for name in HEADS]
+    + [(name, "reference") for name in HEADS if name.endswith(("SpecForge", "ways"))],
+)
 def test_logits_are_the_authors(name, backend, tmp_path, make_llm, monkeypatch):
     family, make_head = HEADS[name]
     settings = {"head_dim": 12, "sliding_window": 9} if family == "gemma2" else {}

@@ -31,10 +31,8 @@ Passes = tuple[tuple[int, int], ...]
 """The speculator's forward passes in a step: how many there were, of how many rows."""
 
 
-def passes_of(speculator: Speculator | None, followed: int, seqs: int, length: int) -> Passes:
+def passes_of(speculator: Speculator, followed: int, seqs: int, length: int) -> Passes:
     """What it takes to keep the cache whole over `followed` rows, and draft `length` for `seqs`."""
-    if speculator is None:
-        return ()
     if speculator.block_size:
         return ((1, seqs * speculator.block_size),) if length else ()
     # A head's cache costs the same in every step, so it counts as a part of the target's pass.

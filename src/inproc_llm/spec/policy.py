@@ -13,7 +13,7 @@ from ..engine.runner.step_output import SpeculatedDraft
 from ..engine.scheduler.output import DraftPlan, SchedulerOutput
 from ..engine.scheduler.sequence import Sequence
 from .base import Draft, DraftBudget, DraftSource
-from .cost import StepCost, passes_of
+from .cost import Passes, StepCost, passes_of
 from .speculated import SpeculatedDrafts
 
 logger = logging.getLogger(__name__)
@@ -96,8 +96,10 @@ class Policy:
         return plan
 
     def observe(self, step: SchedulerOutput, seconds: float) -> None:
-        followed = step.num_tokens if step.speculator_follows else 0
-        passes = passes_of(self.speculator, followed, len(step.speculated_slots), step.num_passes)
+        passes: Passes = ()
+        if self.speculator is not None:
+            followed, seqs = step.num_tokens * step.speculator_follows, len(step.speculated_slots)
+            passes = passes_of(self.speculator, followed, seqs, step.num_passes)
         self._cost.observe(step.num_tokens, seconds, passes)
         self._steps_since_draft += 1
         self._resting_steps -= 1
