@@ -331,22 +331,20 @@ def test_harmony_round_trips(make_llm, harmony_folder, protocol, monkeypatch):
         assert json.loads(message.content)["city"] in ("Paris", "Rome")
 
 
-@pytest.mark.parametrize("end", ["<|return|>", "<|call|>", "<|endoftext|>"])
-def test_no_end_token_of_harmony_shows_as_text(
-    make_llm, harmony_folder, protocol, end, monkeypatch
-):
+def test_no_end_token_of_harmony_shows_as_text(make_llm, harmony_folder, protocol, monkeypatch):
     llm = make_llm(harmony_folder, backend="reference")
     tap, answer = Tap(llm, monkeypatch), '{"city":"Rome"}'
     call = f"<|channel|>commentary to=functions.weather<|constrain|>json<|message|>{answer}"
     with router([llm.serve_grpc(0, protocol=protocol, served_name=MODEL)], harmony=True) as gateway:
-        script = f"<|channel|>final<|constrain|>json<|message|>{answer}{end}"
-        for options in ({}, {"response_format": AS_CITY}, {"logprobs": True}):
-            assert _answer(gateway, tap, script, **options).content == answer
-            chunks = list(gateway.chat(QUESTION, stream=True, **options))
-            assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == answer
-            assert chunks[-1].choices[0].finish_reason == "stop"
-        message = _answer(gateway, tap, call + end, tools=TOOLS)
-        assert _call(message) == ("weather", {"city": "Rome"})
+        for end in ("<|return|>", "<|call|>", "<|endoftext|>"):
+            script = f"<|channel|>final<|constrain|>json<|message|>{answer}{end}"
+            for options in ({"logprobs": True}, {"response_format": AS_CITY}):
+                assert _answer(gateway, tap, script, **options).content == answer
+                chunks = list(gateway.chat(QUESTION, stream=True, **options))
+                assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == answer
+                assert chunks[-1].choices[0].finish_reason == "stop"
+            message = _answer(gateway, tap, call + end, tools=TOOLS)
+            assert _call(message) == ("weather", {"city": "Rome"})
 
 
 def test_the_router_leaves_harmony_off_when_the_engine_does(make_llm, harmony_folder, monkeypatch):

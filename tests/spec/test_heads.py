@@ -12,6 +12,8 @@ from inproc_llm import DraftModel, InvalidRequestError, ModelLoadError, Unsuppor
 from inproc_llm.engine.loader.load import load_model
 from inproc_llm.settings import Settings
 from inproc_llm.spec import make_drafter
+from inproc_llm.spec.cost import StepCost
+from inproc_llm.spec.ngram import NgramProposer
 from tests.families import rewrite, save_family
 from tests.pretend_gpu import Rig, put_on_gpu, tokens_of
 from tests.spec.heads import add_mtp, save_dflash, save_eagle3
@@ -27,7 +29,9 @@ HOT = {"temperature": 4.0, "seed": 1, "max_tokens": 40, "ignore_eos": True}
 
 
 @pytest.fixture(params=SAVERS)
-def head(request, tmp_path, tiny_folder):
+def head(request, tmp_path, tiny_folder, monkeypatch):
+    """It drafts alone: lookup remembers earlier replies, and would take over."""
+    monkeypatch.setattr(NgramProposer, "propose", lambda self, seqs, budget: [None] * len(seqs))
     return DraftModel(SAVERS[request.param](tmp_path / request.param, tiny_folder))
 
 
@@ -78,7 +82,8 @@ def rig_with(head, folder, patch, on_gpu, **drafting):
     settings = Settings(device="cpu", backend="reference", speculate=head, **drafting)
     loaded = load_model(folder, settings)
     drafter = make_drafter(loaded, settings)
-    observe = drafter.observe
+    # Real heads are small beside their targets, which these are not.
+    drafter._cost, observe = StepCost(0.05), drafter.observe
     drafter.observe = lambda step, seconds: observe(step, 1 + 0.02 * step.num_passes)
     return Rig(loaded.model, put_on_gpu(loaded.model, patch) if on_gpu else None, drafter)
 
@@ -197,7 +202,7 @@ def test_a_head_that_cannot_be_used_is_a_clear_error(
 
 def test_a_head_used_wrongly_is_a_clear_error(make_llm, tiny_folder, tmp_path):
     folder = save_dflash(tmp_path, tiny_folder)
-    with pytest.raises(UnsupportedModelError, match="cannot run alone.*speculate=DraftModel"):
+    with pytest.raises(UnsupportedModelError, match=r"cannot run alone.*speculate=DraftModel"):
         make_llm(folder)
     with pytest.raises(InvalidRequestError, match="draft_tokens=6 is more than the 5"):
         make_llm(speculate=DraftModel(folder), draft_tokens=6)

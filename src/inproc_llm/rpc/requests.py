@@ -47,6 +47,8 @@ class Generation:
     counts_reasoning: bool
     chunk_tokens: int
     """A stream holds a sample's tokens back until there are this many."""
+    unsent_ends: frozenset[int]
+    """End tokens that the router would show as text, and so are left out of a reply's ids."""
 
 
 def is_quick(request: Any) -> bool:
@@ -97,8 +99,16 @@ def read_generate(
     runtime.engine.check_fits(engine_request)
     chunk_tokens = checks.integer("stream_interval", getattr(params, "stream_interval", 0))
     return Generation(
-        protocol, request.request_id, engine_request, prompt, logprobs_from, reasons, chunk_tokens
+        *(protocol, request.request_id, engine_request, prompt, logprobs_from, reasons),
+        *(chunk_tokens, _unsent_ends(runtime, params)),
     )
+
+
+def _unsent_ends(runtime: Runtime, params: Any) -> frozenset[int]:
+    """The router's Harmony parser knows only the end tokens that it names, not <|endoftext|>."""
+    ends = runtime.chat_processor.end_token_ids
+    is_parsed = runtime.chat_processor.format_name == "harmony" and ends & {*params.stop_token_ids}
+    return ends.difference(params.stop_token_ids) if is_parsed else frozenset()
 
 
 def refuse_unsupported(message: Any) -> None:

@@ -9,6 +9,7 @@ from ..engine.loader.files import ModelFiles
 from ..engine.loader.heads import load_head, load_mtp
 from ..engine.loader.load import LoadedModel
 from ..engine.models.heads.config import head_variant
+from ..engine.runner.speculator import Speculator
 from ..errors import ModelLoadError, UnsupportedModelError
 from ..settings import DraftModel, Settings
 from .base import DraftSource
@@ -30,7 +31,7 @@ def make_drafter(target: LoadedModel, settings: Settings) -> Drafter | None:
     if not (longest := allow_drafts(target, settings)):
         return None
     sources: list[DraftSource] = [JumpForwardProposer()]
-    speculator: DraftModelSpeculator | HeadSpeculator | None
+    speculator: Speculator | None
     if isinstance(speculate, DraftModel):
         speculator = _load_speculator(speculate, target, settings)
     elif speculate == "auto":
@@ -42,9 +43,7 @@ def make_drafter(target: LoadedModel, settings: Settings) -> Drafter | None:
     return Policy([*sources, NgramProposer()], length, speculator, share, longest)
 
 
-def _load_speculator(
-    source: DraftModel, target: LoadedModel, settings: Settings
-) -> DraftModelSpeculator | HeadSpeculator:
+def _load_speculator(source: DraftModel, target: LoadedModel, settings: Settings) -> Speculator:
     files = ModelFiles(source.model, source.revision, settings.token)
     if head_variant(files.read_config()) is None:
         return DraftModelSpeculator(source, target, settings)
@@ -52,7 +51,7 @@ def _load_speculator(
     return HeadSpeculator(head, target.info.context, settings.draft_tokens)
 
 
-def _own_head(target: LoadedModel, settings: Settings) -> HeadSpeculator | None:
+def _own_head(target: LoadedModel, settings: Settings) -> Speculator | None:
     try:
         head = load_mtp(target, settings.quantize)
     except (ModelLoadError, UnsupportedModelError) as error:

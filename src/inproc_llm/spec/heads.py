@@ -41,21 +41,21 @@ class HeadSpeculator:
                 f"draft_tokens={draft_tokens} is more than the {most} that this head's block holds."
             )
         self.max_draft_tokens = draft_tokens or most
-
-    @property
-    def bytes_of_a_pass(self) -> int:
-        """The weights that one pass reads, of which the output matrix may be the target's."""
-        vocabulary = self.model.vocabulary
-        tensors = {id(tensor): tensor for tensor in self.model.weights.tensors}
-        tensors.pop(id(vocabulary.embedding.data), None)
-        tensors[id(vocabulary.lm_head.data)] = vocabulary.lm_head.data
-        return sum(tensor.nbytes for tensor in tensors.values())
+        self.bytes_of_a_pass = _bytes_of_a_pass(head)
 
     def build(self, context: SpeculatorContext) -> SpeculatorStages:
         if isinstance(self.model, DFlashHead):
             return _BlockStages(self.model, context, self.max_draft_tokens)
         assert isinstance(self.model, AutoregressiveHead)
         return _TokenStages(self.model, context)
+
+
+def _bytes_of_a_pass(head: Head) -> int:
+    """Of the embedding it reads one row, and the output matrix may be the target's."""
+    tensors = {id(tensor): tensor for tensor in head.weights.tensors}
+    tensors.pop(id(head.vocabulary.embedding.data), None)
+    tensors[id(head.vocabulary.lm_head.data)] = head.vocabulary.lm_head.data
+    return sum(tensor.nbytes for tensor in tensors.values())
 
 
 class _Buffers:

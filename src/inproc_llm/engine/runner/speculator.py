@@ -48,6 +48,8 @@ class Speculator(Protocol):
     """Equal for two heads only if they make the same keys and values of the same states."""
     max_context: int
     max_draft_tokens: int
+    bytes_of_a_pass: int
+    """The weights that one pass reads, from which its cost is first guessed."""
     block_size: int
     """The rows that a sequence has in its one pass, or 0 if each draft token takes a pass."""
     lookahead: int
