@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,8 +48,8 @@ class Generation:
     counts_reasoning: bool
     chunk_tokens: int
     """A stream holds a sample's tokens back until there are this many."""
-    unsent_ends: frozenset[int]
-    """End tokens that the router would show as text, and so are left out of a reply's ids."""
+    sent_ends: Mapping[int | str | None, int]
+    """For each end token that the router would show as text, the one that it is sent instead."""
 
 
 def is_quick(request: Any) -> bool:
@@ -100,15 +101,19 @@ def read_generate(
     chunk_tokens = checks.integer("stream_interval", getattr(params, "stream_interval", 0))
     return Generation(
         *(protocol, request.request_id, engine_request, prompt, logprobs_from, reasons),
-        *(chunk_tokens, _unsent_ends(runtime, params)),
+        *(chunk_tokens, _sent_ends(runtime, set(params.stop_token_ids))),
     )
 
 
-def _unsent_ends(runtime: Runtime, params: Any) -> frozenset[int]:
-    """The router's Harmony parser knows only the end tokens that it names, not <|endoftext|>."""
+def _sent_ends(runtime: Runtime, named: set[int]) -> dict[int | str | None, int]:
+    """The router's Harmony parser ends a message only at the tokens that it names.
+
+    It would show <|endoftext|> as text, and with no end token at all it would lose a tool call.
+    """
     ends = runtime.chat_processor.end_token_ids
-    is_parsed = runtime.chat_processor.format_name == "harmony" and ends & {*params.stop_token_ids}
-    return ends.difference(params.stop_token_ids) if is_parsed else frozenset()
+    if runtime.chat_processor.format_name != "harmony" or ends.isdisjoint(named):
+        return {}
+    return dict.fromkeys(ends - named, min(ends & named))
 
 
 def refuse_unsupported(message: Any) -> None:

@@ -23,8 +23,7 @@ class _Sample:
 class Responder:
     """Builds and sends the responses to one Generate request.
 
-    The ids include the token that stopped the sample, which the router hides or not, unless it is
-    one of the generation's `unsent_ends`.
+    The ids always include the token that stopped the sample: the router hides it or not.
     """
 
     def __init__(self, generation: Generation) -> None:
@@ -56,9 +55,9 @@ class Responder:
             sample = self._samples[output.sample]
             sample.token_ids += output.token_ids
             sample.logprobs += output.logprobs or ()
-            sample.finish_info = finish_info = output.finish_info
-            if finish_info and finish_info.matched_stop in self._generation.unsent_ends:
-                del sample.token_ids[-1], sample.logprobs[-1:]
+            sample.finish_info = end = output.finish_info
+            if end is not None and end.matched_stop in self._generation.sent_ends:
+                sample.token_ids[-1] = self._generation.sent_ends[end.matched_stop]
             if output.finish_info is not None and output.sample == 0:
                 packed = output.finish_info.prompt_logprobs
                 self._prompt_logprobs = None if packed is None else list(packed)
@@ -92,8 +91,6 @@ class Responder:
         finish_info = sample.finish_info
         assert finish_info is not None
         stop = finish_info.matched_stop
-        is_unsent = stop in self._generation.unsent_ends
-        has_end_token = isinstance(stop, int) and not is_unsent
         complete = self._protocol.build(
             "GenerateComplete",
             index=index,
@@ -102,9 +99,9 @@ class Responder:
             matched_token_id=stop if isinstance(stop, int) else None,
             matched_stop_str=stop if isinstance(stop, str) else None,
             prompt_tokens=len(self._engine_request.prompt),
-            completion_tokens=len(sample.token_ids) + is_unsent,
+            completion_tokens=len(sample.token_ids),
             cached_tokens=finish_info.cached_tokens,
-            reasoning_tokens=self._reasoning_tokens(sample.token_ids, has_end_token),
+            reasoning_tokens=self._reasoning_tokens(sample.token_ids, isinstance(stop, int)),
             spec_draft_tokens=finish_info.drafted_tokens,
             spec_accepted_tokens=finish_info.accepted_tokens,
             output_logprobs=self._output_logprobs(sample.logprobs),

@@ -28,8 +28,7 @@ def make_drafter(target: LoadedModel, settings: Settings) -> Drafter | None:
     speculate, length = settings.speculate, settings.draft_tokens
     if speculate is None or length == 0:
         return None
-    if not (longest := allow_drafts(target, settings)):
-        return None
+    longest = allow_drafts(target, settings)
     sources: list[DraftSource] = [JumpForwardProposer()]
     speculator: Speculator | None
     if isinstance(speculate, DraftModel):

@@ -137,8 +137,8 @@ def _vocabulary(
             )
         return weights.matrix(model.ops, {own: outputs}, hidden)
 
-    embedding = matrix("embed_tokens", model.vocab_size, getattr(model, "embedding", None))
-    lm_head = matrix("lm_head", config.draft_vocab_size, getattr(model, "lm_head", None))
+    embedding = matrix("embed_tokens", model.vocab_size, model.embedding)
+    lm_head = matrix("lm_head", config.draft_vocab_size, model.lm_head)
     columns = _columns(name, tensors, config.draft_vocab_size, model.vocab_size)
     on_device = None if columns is None else columns.to(model.ops.device)
     return Vocabulary(embedding, lm_head, on_device), shared
