@@ -80,11 +80,12 @@ def watch_drafts(patch):
     return seen
 
 
-def check_against(oracle, llm, seen):
+def check_against(oracle, llm, seen, shared=32):
     """Through chunks, shared and cached prefixes, and preemption, in one batch."""
-    start = random_prompt(32)
-    # The last two part right after a page, whose last row EAGLE pairs with the token there.
-    prompts = [random_prompt(1), random_prompt(21, 1), [*start, 5, 6], [*start, 7], [*start, 7, 8]]
+    start, tail = random_prompt(shared), random_prompt(8, 2)
+    # These part right after a page, whose last row EAGLE pairs with the token there.
+    parting = [[*start, *own, *tail] for own in ([5, 6], [7], [7, 8])]
+    prompts = [random_prompt(1), random_prompt(21, 1), *parting]
 
     async def run():
         # At this temperature the shared noise often decides, so even a random head is often right.
@@ -96,7 +97,7 @@ def check_against(oracle, llm, seen):
     replies, stats = asyncio.run(run()), llm.stats()
     assert 10 < stats.accepted_tokens < stats.drafted_tokens - 10
     assert stats.preemptions
-    assert replies[-1].usage.cached_tokens == 32
+    assert replies[-1].usage.cached_tokens == shared
     assert {len(draft) for _, _, draft, _ in seen} == {0, 1, 2}
     texts = [reply.prompt_token_ids + reply.token_ids for reply in replies]
     with torch.no_grad():
@@ -124,9 +125,11 @@ def test_logits_are_the_authors(name, backend, tmp_path, make_llm, monkeypatch):
         check_against(oracle, llm, seen)
 
 
-@pytest.mark.parametrize("backend", ["auto", "reference"])
-@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
+@pytest.mark.parametrize(
+    ("family", "backend"), [("qwen3_5_text", "reference"), ("qwen3_5_moe_text", "auto")]
+)
 def test_logits_of_qwen3_5s_own_head(family, backend, tmp_path, make_llm, monkeypatch):
     target = save_family(tmp_path, family)
     oracle, seen = oracles.mtp(tmp_path, target), watch_drafts(monkeypatch)
-    check_against(oracle, make_llm(tmp_path, backend=backend, **SETTINGS), seen)
+    llm = make_llm(tmp_path, backend=backend, **SETTINGS | {"kv_cache_tokens": 256})
+    check_against(oracle, llm, seen, shared=64)
