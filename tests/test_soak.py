@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.families import save_family
+from tests.spec.heads import add_mtp, save_dflash, save_eagle3
 from tests.tiny import save_tiny
 
 pytestmark = pytest.mark.slow
@@ -27,7 +29,25 @@ def test_mixed_calls_and_faults_end_well(drafts, length, tiny_folder, tmp_path):
     if drafts == "draft model":
         save_tiny(tmp_path, num_hidden_layers=1)
         arguments += ["--draft", tmp_path, "--seed", 1]
-    counts = soak(*arguments)
+    assert_all_has_happened(soak(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("family", "head"),
+    [("qwen3_5_text", None), ("qwen3_5_text", "mtp"), ("gpt_oss", "eagle3"), ("mistral", "dflash")],
+)
+def test_saved_states_windows_and_heads_end_well(family, head, tmp_path):
+    save_family(tmp_path, family, **({"sliding_window": 24} if family == "mistral" else {}))
+    arguments = ["--model", tmp_path, "--rounds", 4, "--draft-tokens", 3, "--faults", 0.02]
+    if head == "mtp":
+        add_mtp(tmp_path)
+    elif head:
+        save_head = save_eagle3 if head == "eagle3" else save_dflash
+        arguments += ["--draft", save_head(tmp_path / "head", tmp_path)]
+    assert_all_has_happened(soak(*arguments, "--compare", 0.5))
+
+
+def assert_all_has_happened(counts):
     assert counts["calls with a result"] > 200
     for happened in (
         *("compared with a solo run", "calls that were bad", "calls cancelled", "calls timed out"),

@@ -92,12 +92,11 @@ class Soak:
         while (stats := llm.stats()).running or stats.waiting:
             time.sleep(0.01)
         for runtime in (llm._runtime, self.solo.llm._runtime):
-            runtime.engine._call(_empty_caches, "accepted").result()
+            if held := runtime.engine._call(_empty_caches, "accepted").result():
+                self.problems.append(f"The idle engine holds entries of the cache: {held}")
             # The texts of tokens are kept once seen, so all are seen before anything is counted.
             for token in range(runtime.engine.vocab_size):
                 runtime.chat_processor.token_text(token)
-        if held := llm.stats().kv_tokens_used:
-            self.problems.append(f"The idle engine holds pages for {held} tokens.")
         return Footprint.now()
 
     def close_during_work(self, llm: LLM) -> None:
@@ -144,12 +143,16 @@ class Soak:
         return "calls that were bad" if type(error) is call.must_raise else None
 
 
-def _empty_caches(core: EngineCore) -> None:
-    """How full they are varies from round to round, so whatever is left after this has leaked."""
+def _empty_caches(core: EngineCore) -> dict[str, int]:
+    """How full they are varies from round to round, so whatever is left after this has leaked.
+
+    Returns how many entries are held in each cache group that has any.
+    """
     core.pool.forget_prefixes()
     core.runner.recordings.clear()
     if core.drafter is not None:
         core.drafter.free_memory()
+    return {group: pool.used for group, pool in core.pools.items() if pool.used}
 
 
 def expect_progress() -> None:
@@ -161,7 +164,7 @@ def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.soak", description=__doc__)
     add = parser.add_argument
     add("--model", default="135M")
-    add("--draft", help="a draft model, beside lookup drafts")
+    add("--draft", help="a draft model or a trained head, beside lookup drafts")
     add("--draft-tokens", type=int, help="fix the draft length, so that drafts always run")
     add("--rounds", type=int, default=8)
     add("--requests", type=int, default=250, help="in each round")

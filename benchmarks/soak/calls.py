@@ -13,6 +13,8 @@ from torch import Tensor
 from inproc_llm import ContextLengthError, InvalidRequestError, LLMError
 
 CONTEXT = 384
+# The longer ones reach a saved state, in their prompt or in their reply.
+_STEMS = (0, 16, 31, 64, 100)
 _SENTENCES = [
     "Name a river.",
     "Count: one, two, one, two,",
@@ -92,7 +94,7 @@ def random_call(rng: random.Random, grpc: bool) -> Call:
     ways = ["generate", "chat", "stream", "left_stream", "blocking", "score", "embed", "grpc"]
     (way,) = rng.choices(ways, [5, 3, 4, 1, 2, 1, 1, 4 * grpc])
     # A few stems, so that prompts share pages, and tails that repeat, so that lookup drafts.
-    stem = random.Random(rng.randrange(4)).choices(range(32, 127), k=rng.choice([0, 16, 31, 64]))
+    stem = random.Random(rng.randrange(4)).choices(range(32, 127), k=rng.choice(_STEMS))
     prompt: Any = stem + rng.choices(range(32, 127), k=rng.randint(1, 6)) * rng.randint(1, 5)
     if way == "chat":
         prompt = " ".join(rng.choices(_SENTENCES, k=3))

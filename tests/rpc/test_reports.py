@@ -15,9 +15,11 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from smg_grpc_proto.generated import common_pb2
 from transformers import AutoTokenizer
 
+from inproc_llm import DraftModel
 from inproc_llm.rpc import health, kv_events
 from tests.conftest import wait_until
 from tests.rpc.client import completions, fails_with, held
+from tests.spec.heads import save_eagle3
 from tests.tiny import END, VOCAB, random_prompt
 
 SERVING, NOT_SERVING = (
@@ -160,6 +162,22 @@ def test_events_follow_the_cache_from_before_the_subscription(connect, make_llm,
                 common_pb2.SubscribeKvEventsRequest(start_sequence_number=2)
             )
         )
+
+
+def test_pages_that_differ_only_for_a_head_are_one_page_to_a_router(
+    connect, make_llm, tiny_folder, tmp_path
+):
+    head = DraftModel(save_eagle3(tmp_path, tiny_folder))
+    worker = connect(make_llm(speculate=head, kv_cache_tokens=128))
+    first, branch = (random_prompt(32) + random_prompt(17, seed) for seed in (1, 2))
+    mirror, other = Mirror(worker), random_prompt(65, seed=3)
+    for prompt, cached in ((first, 0), (branch, 16)):
+        assert worker.complete(prompt, max_new_tokens=1).cached_tokens == cached
+    mirror.read_until(first, branch)
+    assert len(mirror.prefixes) == 4
+    worker.complete(other, max_new_tokens=1)  # This evicts the two pages that only `first` has.
+    mirror.read_until(branch, other)
+    assert worker.complete(branch, max_new_tokens=1).cached_tokens == 48
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,8 @@ class Engine:
         # Building the core tests the kernels and may fall back, so the name is read after it.
         self.backend = model.ops.name
         self.transfer_layout = self._core.transfers.layout
+        self.lookahead = self._core.pool.lookahead
+        """The tokens past a page that its hash covers."""
         self._last_stats = Stats(0, 0, 0, 0, self.backend)
         self._updater = WeightUpdater(loaded, settings, self.fail)
         self._sleep_mode = SleepMode(self._updater)

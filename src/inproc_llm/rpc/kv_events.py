@@ -6,15 +6,15 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import grpc
 from smg_grpc_proto.generated import common_pb2
 
 from ..engine.engine import Engine
-from ..engine.scheduler.page_pool import PUBLIC_SALT
+from ..engine.scheduler.page_pool import PUBLIC_SALT, hash_page
 from ..errors import EngineClosedError, QueueFullError
 from .calls import Calls, send
 from .protocols import CallError
@@ -57,6 +57,37 @@ class _Backlog:
             self.changes.append(change)
 
 
+class _ByTokens:
+    """Reports as one the pages that have the same tokens after the same prefix.
+
+    With some heads a page's hash also covers the token after it. A router knows pages only by their
+    tokens, so it would forget all such twins when the first is removed.
+    """
+
+    def __init__(self) -> None:
+        self._names: dict[bytes, bytes] = {}
+        self._twins: Counter[bytes] = Counter()
+
+    def merge(self, changes: Iterable[_Change]) -> Iterator[_Change]:
+        names, twins = self._names, self._twins
+        for change in changes:
+            if change.kind == "stored":
+                name = names[change.page_hash] = hash_page(change.parent, change.tokens)
+                twins[name] += 1
+                if twins[name] == 1:
+                    parent = names.get(change.parent, change.parent)
+                    yield change._replace(page_hash=name, parent=parent)
+            elif change.kind == "cleared":
+                names.clear()
+                twins.clear()
+                yield change
+            elif known := names.pop(change.page_hash, None):
+                twins[known] -= 1
+                if not twins[known]:
+                    del twins[known]
+                    yield change._replace(page_hash=known)
+
+
 class KVEvents:
     """Streams the prefix cache's changes to subscribers.
 
@@ -85,8 +116,9 @@ class KVEvents:
                 self._engine.unsubscribe_from_cache(backlog)
 
     async def _forward(self, backlog: _Backlog, context: Any) -> None:
-        event_ids = itertools.count(1)
-        for number in itertools.count(1):
+        event_ids, numbers = itertools.count(1), itertools.count(1)
+        by_tokens = _ByTokens() if self._engine.lookahead else None
+        while True:
             while not (backlog.changes or self._calls.draining):
                 await asyncio.sleep(_POLL_SECONDS)
             self._calls.check_serving()
@@ -94,11 +126,13 @@ class KVEvents:
                 details = "The subscriber fell too far behind. Subscribe again from 0."
                 raise CallError(grpc.StatusCode.DATA_LOSS, details)
             count = min(len(backlog.changes), _BATCH_CHANGES)
-            events = _events(backlog.changes.popleft() for _ in range(count))
+            changes = (backlog.changes.popleft() for _ in range(count))
+            if not (events := _events(by_tokens.merge(changes) if by_tokens else changes)):
+                continue
             for event in events:
                 event.event_id = next(event_ids)
             batch = common_pb2.KvEventBatch(
-                sequence_number=number, timestamp=time.time(), events=events
+                sequence_number=next(numbers), timestamp=time.time(), events=events
             )
             await send(context, batch)
 
