@@ -69,7 +69,9 @@ def test_a_long_request_holds_much_less_memory(tmp_path, make_llm, monkeypatch, 
         assert ours.usage.cached_tokens == theirs.usage.cached_tokens
         prompt += [*ours.token_ids, 1, 2, 3]
     assert ours.usage.cached_tokens == 4048
-    assert bytes_written(llm) < 0.6 * bytes_written(whole)
+    share = bytes_written(llm) / bytes_written(whole)
+    print(f"{family} holds {share:.0%}")
+    assert share < 0.6
 
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])

@@ -26,7 +26,8 @@ _STATE_SHARE = 0.5
 _SAVED_SHARE = 1 / 8
 """Of the pages' memory, what saved recurrent states get, within these two counts."""
 _FEWEST_SAVED, _MOST_SAVED = 4, 512
-_MOST_WINDOW_RATIO = 7
+_MOST_PAGES_FOR_A_SPARE = 7
+"""If every layer has a window, full pages only name the prefixes, and memory sets no limit."""
 _SAMPLING_SHARE = 0.5
 """Of free memory, the most that is set aside for sampling. With less, steps shrink to fit."""
 
@@ -92,41 +93,44 @@ def choose_sizes(
             f"{format_bytes(max(min(room.values()), 0))} of memory that the weights leave "
             f"hold {most * PAGE_SIZE:,}. Free some memory, or lower kv_cache_tokens."
         )
-    is_fixed = settings.kv_cache_tokens is not None
-
-    def pool_size(pages: int) -> PoolSize:
-        idle, prefix = (1, 1) if is_fixed else (defaults.idle_share, defaults.prefix_share)
-        return PoolSize(pages, int(pages * idle), int(pages * prefix))
-
-    cache = CacheLimits(pool_size(max_pages))
+    fixed = settings.kv_cache_tokens is not None
+    shares = (1.0, 1.0) if fixed else (defaults.idle_share, defaults.prefix_share)
+    cache = CacheLimits(_pool_size(max_pages, *shares))
     if is_hybrid(model):
-        saved, max_pages = _share_with_saved_states(specs, room, max_pages, is_fixed)
-        cache = CacheLimits(pool_size(max_pages), saved_states=saved)
+        saved, max_pages = _share_with_saved_states(specs, room, max_pages, fixed)
+        cache = CacheLimits(_pool_size(max_pages, *shares), saved_states=saved)
     elif 1 < (window := widest_window(model)) < min(context, max_pages * PAGE_SIZE):
-        # Each sequence holds a window and its drafts, and a prompt also its chunk.
-        live = sequences * (pages_for(window + 2 * MAX_DRAFT) + 3) + pages_for(tokens)
-        _, idle, prefix = cache.pages
-        own = PoolSize(most := min(live + idle, max_pages), idle, min(prefix, most))
-        max_pages = _pages_beside_windows(model, specs, max_pages, own.ceiling)
-        cache = CacheLimits(pool_size(max_pages), window, own)
+        window_pages = _window_pool_size(window, sequences, tokens, cache.pages)
+        if not fixed:
+            max_pages = _pages_beside_windows(model, specs, max_pages, window_pages.ceiling)
+        cache = CacheLimits(_pool_size(max_pages, *shares), window, window_pages)
     outputs = min(sequences + _DRAFT_OUTPUTS, tokens)
     step = StepLimits(tokens, sequences, outputs, min(context, max_pages * PAGE_SIZE))
     return Sizes(step, context, cache)
 
 
+def _pool_size(pages: int, idle_share: float, prefix_share: float) -> PoolSize:
+    return PoolSize(pages, int(pages * idle_share), int(pages * prefix_share))
+
+
 def _share_with_saved_states(
-    specs: Sequence[CacheSpec],
-    room: Mapping[torch.device, int],
-    pages: int,
-    is_fixed: bool,
+    specs: Sequence[CacheSpec], room: Mapping[torch.device, int], pages: int, fixed: bool
 ) -> tuple[int, int]:
     """How many states may be saved, and how many of `pages` that leaves."""
     page, state = (sum(s.entry_bytes for s in specs if s.per == per) for per in ("page", "slot"))
     wanted = min(max(int(pages * page * _SAVED_SHARE) // state, _FEWEST_SAVED), _MOST_SAVED)
-    if is_fixed:  # They come on top, and leave half of what remains for activations.
+    if fixed:  # They come on top of the user's size, and leave half the rest for activations.
         return min(wanted, (sum(room.values()) - pages * page) // 2 // state), pages
     saved = min(wanted, pages // 2 * page // state)
     return saved, pages - math.ceil(saved * state / max(page, 1))
+
+
+def _window_pool_size(window: int, sequences: int, tokens: int, whole: PoolSize) -> PoolSize:
+    """Enough for all that may run and for the idle allowance, or else as much as `whole`."""
+    # A sequence holds its window, two steps' drafts and pages to spare, and a prompt its chunk.
+    live = sequences * (pages_for(window + 2 * MAX_DRAFT) + 3) + pages_for(tokens)
+    ceiling = min(live + whole.idle_allowance, whole.ceiling)
+    return PoolSize(ceiling, whole.idle_allowance, min(whole.prefix_ceiling, ceiling))
 
 
 def _pages_beside_windows(
@@ -139,8 +143,7 @@ def _pages_beside_windows(
         (windowed if is_windowed else full)[spec.device] += spec.entry_bytes
     spare = pages - window_pages
     fits = (pages + spare * windowed[device] // size for device, size in full.items())
-    # If every layer has a window, these pages take no memory, and only name the prefixes.
-    return min([pages + spare * _MOST_WINDOW_RATIO, _MAX_PAGES, *fits])
+    return min([pages + spare * _MOST_PAGES_FOR_A_SPARE, _MAX_PAGES, *fits])
 
 
 def _sampling_bytes(model: Model, draft_model: Network | None, sequences: int, tokens: int) -> int:
