@@ -51,10 +51,10 @@ class AcceptanceStats:
     def count(self, kind: int, hit: bool) -> None:
         self._update(kind, self._hits[kind] * _KEPT + hit, self._trials[kind] * _KEPT + 1)
 
-    def fade(self) -> None:
+    def fade(self, kept: float = _KEPT) -> None:
         """Drift back to the priors, so that a source that is not asked gets another try."""
         for kind, (hits, trials) in enumerate(zip(self._hits, self._trials, strict=True)):
-            self._update(kind, hits * _KEPT, trials * _KEPT)
+            self._update(kind, hits * kept, trials * kept)
 
     def _update(self, kind: int, hits: float, trials: float) -> None:
         self._hits[kind], self._trials[kind] = hits, trials

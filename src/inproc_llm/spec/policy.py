@@ -26,6 +26,7 @@ _ROW_OVERHEAD = 0.04
 # Waiting for a step's tokens leaves the device idle while the host plans the next.
 _WORTH_LOSING_OVERLAP = 1.2
 _STEPS_BETWEEN_PROBES = 64
+_SHARE_FOR_PROBES = 0.005
 _SMALL_GAIN = 1.15
 _STEPS_BETWEEN_CHECKS = 16
 # After a plan with no gain, drafting is skipped for the batch size divided by this many steps.
@@ -73,11 +74,12 @@ class Policy:
         self._steps_of_small_gain = 0
         self._resting_steps = 0
         self._found_no_gain = False
+        self._was_probing = False
         self._has_warned = False
 
     def plan(self, context: DraftContext) -> DraftPlan:
         # The cost of wider steps is learnt only from wider steps.
-        probing = self._steps_since_draft >= _STEPS_BETWEEN_PROBES
+        probing = self._is_time_to_probe(max(len(context.decoding), 1))
         plan = DraftPlan()
         if context.decoding and context.room > 0:
             if self._fixed_length is None:
@@ -92,7 +94,9 @@ class Policy:
             limit = self.speculator.max_context
             plan.not_speculated.update(seq for seq in context.decoding if len(seq.tokens) >= limit)
             passes = self._fixed_length or self._best_passes(context, plan, self.speculator)
-            plan.num_passes, plan.block_size = max(passes, probing), self.speculator.block_size
+            self._was_probing = probing and self._steps_since_draft > 0
+            plan.num_passes = max(passes, self._was_probing)
+            plan.block_size = self.speculator.block_size
         return plan
 
     def observe(self, step: SchedulerOutput, seconds: float) -> None:
@@ -118,6 +122,14 @@ class Policy:
     def free_memory(self) -> None:
         for source in self._sources:
             source.free_memory()
+
+    def _is_time_to_probe(self, seqs: int) -> bool:
+        """A probe takes a speculator's pass, so the dearer that is, the rarer they are."""
+        if self._steps_since_draft < _STEPS_BETWEEN_PROBES or self.speculator is None:
+            return self._steps_since_draft >= _STEPS_BETWEEN_PROBES
+        relative = self._cost.relative
+        extra = relative(seqs, passes_of(self.speculator, 0, seqs, 1)) / relative(seqs) - 1
+        return self._steps_since_draft * _SHARE_FOR_PROBES >= extra
 
     def _row_price(self, rows: int) -> float:
         """The acceptance probability at which one more draft token breaks even.
@@ -167,7 +179,8 @@ class Policy:
             self._resting_steps = len(context.decoding) // _SAMPLES_FOR_A_STEP_OF_REST
         for index, length in Counter(index for _, index in ranked[:count]).items():
             _add(plan, candidates[index], length)
-        if plan.drafts or probing:
+        # A speculator first has to draft, so its probe ends a step later.
+        if plan.drafts or (probing and (self.speculator is None or self._was_probing)):
             self._steps_since_draft = 0
 
     def _best_prefix(self, accept_probs: list[float], rows: int) -> tuple[float, int]:

@@ -16,6 +16,8 @@ from .base import Draft
 _KIND_LOGPROBS = [math.log(probability) for probability in (0.2, 0.4, 0.6, 0.8, 0.95)]
 _PRIORS = (0.3, 0.45, 0.6, 0.75, 0.88, 0.96)
 _OVERALL_PRIOR = (0.7,)
+# Each new try costs a pass, so a bad record is forgotten slowly.
+_KEPT_AT_REST = 0.994
 
 
 class SpeculatedDrafts:
@@ -37,7 +39,7 @@ class SpeculatedDrafts:
                 stats.add(token, bisect_right(_KIND_LOGPROBS, logprob))
             self._latest[seq] = stats.latest
         if not drafts:
-            self._overall.fade()
+            self._overall.fade(_KEPT_AT_REST)
 
     def expected(self, length: int) -> Draft:
         """A draft whose tokens the host has not seen. Zeros stand in for them."""
