@@ -168,7 +168,7 @@ def test_the_cost_of_a_speculators_pass_is_learnt_from_whole_steps(share):
     ("batch", "share", "drafts"), [(1, 0.1, True), (200, 0.1, False), (1, 1, False)]
 )
 def test_a_speculator_is_asked_for_drafts_only_where_they_pay(batch, share, drafts):
-    speculator = SimpleNamespace(max_context=10**6, max_draft_tokens=8)
+    speculator = SimpleNamespace(block_size=0, aux_layers=(), max_context=10**6, max_draft_tokens=8)
     live = [Sample(id, whole) for id, whole in enumerate(texts(batch, 0))]
     plan = Policy([], None, speculator, share).plan(DraftContext(live, 256, 0))
     assert plan.num_passes >= 2 if drafts else plan.num_passes <= (batch == 1)
