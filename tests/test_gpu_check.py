@@ -60,6 +60,8 @@ def test_the_dry_run_from_a_bare_source_tree(pytestconfig, tmp_path):
         assert all(float(cell.replace(",", "")) > 0 for cell in cells[row])
     for row in (rows.SECOND_BATCH_ROW, rows.prefill_row(8192), rows.decode_row(64, 512)):
         assert float(cells[row][0].replace(",", "")) > 0
+    for drafter in (rows.EAGLE3, rows.DFLASH, "7 given drafts"):
+        assert float(cells[rows.draft_cost_row(drafter)][0].replace(",", "")) > 0
     for count in rows.BATCH_SIZES:
         assert float(cells[rows.option_row("a penalty", count)][0].replace(",", "")) > 0
 
@@ -118,6 +120,8 @@ def test_the_summary_computes_shares_and_judges_targets():
         rows.READ_ROW: 8,
         rows.BATCH_ROW: 9000,
         rows.START_ROW: 9,
+        rows.draft_cost_row(rows.EAGLE3): 135,
+        rows.draft_cost_row(rows.DFLASH): 145,
     }
     report = summarize(
         [
@@ -136,6 +140,8 @@ def test_the_summary_computes_shares_and_judges_targets():
     assert f"| {rows.START_ROW} | at most 10 | 9 | met |" in report
     assert f"| {rows.COLD_START_ROW} | at most 15 |  | not measured |" in report
     assert f"| {rows.prefill_row(4096)} | at least 30,000 | 31,000 | met |" in report
+    assert f"| {rows.draft_cost_row(rows.EAGLE3)} | at most 140 | 135 | met |" in report
+    assert f"| {rows.draft_cost_row(rows.DFLASH)} | at most 140 | 145 | MISSED |" in report
     assert "FAILED parity Qwen3-4B: generate" in report
 
 

@@ -41,7 +41,7 @@ _FAMILIES: dict[str, tuple[Callable[[Path], Any], str | None]] = {
 
 
 @dataclass
-class _Subject:
+class Subject:
     context: Context
     folder: Path
     oracle: Any
@@ -88,7 +88,7 @@ class _Subject:
         assert stats.accepted_tokens > 0.9 * stats.drafted_tokens, stats
 
     def training_loop(self) -> None:
-        trained = _Subject(self.context, self.folder, random_model("qwen3", seed=1, **_WIDE))
+        trained = Subject(self.context, self.folder, random_model("qwen3", seed=1, **_WIDE))
         weights = trained.oracle.state_dict()
         with self.load() as llm:
             self.run(llm, 4)
@@ -199,7 +199,7 @@ def _meddle(device: str, done: threading.Event) -> Counter[str]:
 
 def features(context: Context) -> Checks:
     folder = context.folder / "features"
-    subject = _Subject(context, folder, save_tiny(folder, "qwen3", **_WIDE))
+    subject = Subject(context, folder, save_tiny(folder, "qwen3", **_WIDE))
     yield "overlapped graphs on a growing cache", subject.batches
     yield (
         "chunks and preemption",
@@ -222,7 +222,7 @@ def families(context: Context) -> Checks:
         oracle = save(folder)
         if quantize:
             round_to_int8(oracle)
-        _Subject(context, folder, oracle).batches(quantize=quantize, max_batch_tokens=600)
+        Subject(context, folder, oracle).batches(quantize=quantize, max_batch_tokens=600)
 
     for name in _FAMILIES:
         yield name, partial(check, name)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import random
 from functools import partial
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -41,20 +40,23 @@ def _draw(weights: Weights, *_: Any) -> None:
             parameter.write(torch.ones(parameter.shape))
 
 
-def _load(context: Context, folder: Path) -> LLM:
+def load_drawn(context: Context, **settings: Any) -> LLM:
+    """Every call draws the same weights."""
+    folder = context.model_folder
     config = AutoConfig.for_model(**context.scale.large_models[context.model], dtype="bfloat16")
     config.save_pretrained(folder)
     new_tokenizer(min(config.vocab_size, 151_936) - 1).save_pretrained(folder)
     # By a name of this kind, the loader knows that a checkpoint's MXFP4 is still packed.
     save_file({"unused_blocks": torch.zeros(1)}, folder / "model.safetensors")
+    torch.manual_seed(0)
     with mock.patch.object(Weights, "fill", _draw):
-        llm: LLM = context.load(folder, speculate=None)
+        llm: LLM = context.load(folder, **settings)
     return llm
 
 
 def measure(context: Context) -> Checks:
     rng, shrink, peak = random.Random(0), context.scale.shrink, PeakMemory()
-    llm = _load(context, context.model_folder)
+    llm = load_drawn(context, speculate=None)
 
     def decode(count: int, prompt_tokens: int) -> Figures:
         sizes = (max(count // shrink, 1), max(prompt_tokens // shrink, 1), max(128 // shrink, 4))

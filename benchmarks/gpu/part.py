@@ -22,10 +22,12 @@ _PARTS = {
     "times": "kernels.measure",
     "families": "features.families",
     "features": "features.features",
+    "speculation": "speculation.check",
     "parity": "parity.compare",
     OURS: "ours.measure",
     "large": "large_models.measure",
     "options": "options.measure",
+    "draft-cost": "draft_cost.measure",
     GENERATE: "peers.measure_generate",
     CONTINUOUS: "peers.measure_continuous",
 }

@@ -16,10 +16,12 @@ PART_NAMES = (
     "kernels",
     "families",
     "features",
+    "speculation",
     "parity",
     OURS,
     "options",
     "large",
+    "draft-cost",
     CONTINUOUS,
     GENERATE,
     "times",
@@ -58,6 +60,11 @@ _LARGE_MODELS: dict[str, dict[str, Any]] = {
     },
 }
 _TINY = _qwen3(2, 32, 64, 2, num_key_value_heads=1, head_dim=16, vocab_size=30_080)
+_TINY_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 16),
+}
 
 
 @dataclass(frozen=True)
@@ -91,7 +98,10 @@ DRY_RUN = Scale(
     "dry",
     "cpu",
     {"tiny": _TINY},
-    {"tiny gpt-oss": {**_LARGE_MODELS["gpt-oss-20b"], **_TINY, "num_local_experts": 4}},
+    {
+        "tiny gpt-oss": {**_LARGE_MODELS["gpt-oss-20b"], **_TINY, "num_local_experts": 4},
+        "tiny Qwen3.5": {**_LARGE_MODELS["Qwen3.5-9B"], **_TINY, **_TINY_HYBRID},
+    },
     shrink=32,
     seconds=3600,
     patience=10,
@@ -113,10 +123,12 @@ def phases(scale: Scale, wanted: Collection[str]) -> list[list[Part]]:
 
     If time runs out, it is the peers that go unmeasured.
     """
-    together = [Part(name, 150) for name in ("kernels", "families", "features")]
+    together = [Part(name, 180) for name in ("kernels", "families", "features", "speculation")]
     alone = [Part(name, 120, model) for model in scale.models for name in ("parity", OURS)]
     alone.append(Part("options", 120, next(iter(scale.models))))
     alone += [Part("large", 120, model) for model in scale.large_models]
+    hybrids = [name for name, sizes in scale.large_models.items() if "linear_key_head_dim" in sizes]
+    alone += [Part("draft-cost", 120, model) for model in (next(iter(scale.models)), *hybrids)]
     alone += [Part(name, 150, model) for model in scale.models for name in (CONTINUOUS, GENERATE)]
     together, alone = (
         [part for part in parts if part.name in wanted]

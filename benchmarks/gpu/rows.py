@@ -12,6 +12,7 @@ CUT_BATCH_ROW = "batch, cut off (tokens/s)"
 
 
 BATCH_SIZES = (1, 256)
+EAGLE3, DFLASH = "EAGLE-3 with 3 drafts", "DFlash with 15 drafts"
 
 
 def option_row(option: str, count: int) -> str:
@@ -24,3 +25,7 @@ def prefill_row(tokens: int) -> str:
 
 def decode_row(count: int, prompt_tokens: int) -> str:
     return f"{count} at once, after {prompt_tokens:,} tokens (tokens/s)"
+
+
+def draft_cost_row(drafter: str) -> str:
+    return f"{drafter}: a step's time (% of a plain step's)"

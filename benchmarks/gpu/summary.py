@@ -14,12 +14,15 @@ from .rows import (
     BATCH_SIZES,
     COLD_START_ROW,
     CUT_BATCH_ROW,
+    DFLASH,
+    EAGLE3,
     PEAK_ROW,
     READ_ROW,
     SAMPLED_ROW,
     SECOND_BATCH_ROW,
     START_ROW,
     decode_row,
+    draft_cost_row,
     option_row,
     prefill_row,
 )
@@ -91,6 +94,7 @@ _TARGETS: dict[str, dict[str, tuple[str, int]]] = {
         prefill_row(8192): ("at least", 53_000),
         START_ROW: ("at most", 10),
         COLD_START_ROW: ("at most", 15),
+        **{draft_cost_row(head): ("at most", 140) for head in (EAGLE3, DFLASH)},
         **{
             option_row(option, count): ("at least", share)
             for option, share in (("logprobs", 95), ("a penalty", 95), ("a JSON schema", 85))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from inproc_llm import LLM
+from inproc_llm import LLM, DraftModel
 from inproc_llm.engine.loader import load
 from inproc_llm.engine.ops.cuda import kernels, packed_trials, self_test
 from inproc_llm.engine.ops.cuda.kernels import paged_attention
@@ -13,6 +13,7 @@ from inproc_llm.engine.runner import model_runner
 from inproc_llm.settings import Settings
 from tests.families import round_to_int8, save_family, save_mxfp4
 from tests.pretend_gpu import PretendGpu, Rig, put_on_gpu, tokens_of
+from tests.spec.heads import add_mtp, save_dflash
 from tests.tiny import assert_greedy_matches, oracle_logprobs, random_prompt
 from tests.transformers_families import CHECKPOINTS
 
@@ -116,4 +117,22 @@ def test_padded_replayed_overlapped_steps_match_transformers(tmp_path, monkeypat
         assert output == expected.tolist()
     assert "launch" in gpu.log
     assert model.ops.name == "cuda"
+    assert not [record for record in caplog.records if record.name.startswith("inproc_llm")]
+
+
+@pytest.mark.parametrize("head", ["MTP", "DFlash"])
+def test_a_hybrid_with_a_head_accepts_and_rejects_drafts(tmp_path, caplog, head):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value_head_dim": 16}
+    oracle = save_family(tmp_path, "qwen3_5_text", **NARROW, **layers, **heads)
+    add_mtp(tmp_path)
+    speculate = "auto" if head == "MTP" else DraftModel(save_dflash(tmp_path / "head", tmp_path))
+    with LLM(tmp_path, graphs=None, speculate=speculate, draft_tokens=3, max_running=2) as llm:
+        # The grammar's drafts are accepted, and the random head's are not.
+        reply = llm.sync.generate([1, 2], regex="[a-z]{3}12345[a-z]{3}", logprobs=0)
+        assert llm.stats().backend == "cuda"
+    assert 0 < reply.usage.accepted_tokens < reply.usage.drafted_tokens
+    expected = oracle_logprobs(oracle, [1, 2, *reply.token_ids])[1:-1]
+    chosen = expected[range(len(expected)), reply.token_ids].tolist()
+    assert [entry.logprob for entry in reply.logprobs] == pytest.approx(chosen, abs=1e-3)
     assert not [record for record in caplog.records if record.name.startswith("inproc_llm")]
