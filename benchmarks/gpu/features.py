@@ -72,6 +72,15 @@ class Subject:
             self.assert_greedy(self.run(llm))  # With no logprobs to read, steps overlap.
             self.assert_greedy(self.run(llm, 8, logprobs=2))
 
+    def second_turn(self, **settings: Any) -> None:
+        """It begins from a saved state, or from the pages of a window, where the model has them."""
+        options = {"max_tokens": 60, "ignore_eos": True, "logprobs": 0}
+        with self.load(max_running=4, **settings) as llm:
+            first = llm.sync.generate(random_prompt(100), **options)
+            second = llm.sync.generate([*first.prompt_token_ids, *first.token_ids, 1], **options)
+        self.assert_greedy([first, second])
+        assert second.usage.cached_tokens >= 144, second.usage
+
     def sampling(self) -> None:
         drawn = {"temperature": 0.9, "seed": 1}
         modes = [{**drawn, "top_p": 0.9, "top_k": 50}, {**drawn, "repetition_penalty": 1.3}]
@@ -216,13 +225,15 @@ def features(context: Context) -> Checks:
 
 
 def families(context: Context) -> Checks:
-    def check(name: str) -> None:
+    def check(name: str, scenario: Callable[..., None]) -> None:
         save, quantize = _FAMILIES[name]
         folder = context.folder / name
         oracle = save(folder)
         if quantize:
             round_to_int8(oracle)
-        Subject(context, folder, oracle).batches(quantize=quantize, max_batch_tokens=600)
+        scenario(Subject(context, folder, oracle), quantize=quantize, max_batch_tokens=600)
 
     for name in _FAMILIES:
-        yield name, partial(check, name)
+        yield name, partial(check, name, Subject.batches)
+    for name in ("gpt-oss in MXFP4", "Qwen3.5-MoE"):
+        yield f"{name}, a second turn", partial(check, name, Subject.second_turn)

@@ -69,6 +69,7 @@ def _check_far_page(device: torch.device) -> None:
     batch = random_batch([(0, 1)], 1, device)
     batch.kv_indices[0], batch.slot_mapping[0] = page, page * 16
     qkv = torch.randn(1, 48 * 128, device=device).to(_DTYPE)
+    qkv[:, : 32 * 128] = 0  # So that the key's weight is exactly 1, however products are rounded.
     queries = kernels.rotate_and_cache(qkv, None, None, heads, cache, batch.slot_mapping)
     values = qkv.view(48, 128)[40:]
     assert cache[page, 1, :, 0].equal(values)

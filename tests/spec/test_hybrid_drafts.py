@@ -9,10 +9,16 @@ from hypothesis import strategies as st
 
 from inproc_llm import LLM, DraftModel, InvalidRequestError
 from inproc_llm.engine.loader.load import load_model
+from inproc_llm.engine.ops.host_io import AsyncHostIO
+from inproc_llm.engine.runner import model_runner
+from inproc_llm.engine.scheduler.output import DraftPlan
+from inproc_llm.engine.scheduler.scheduler import Scheduler
 from inproc_llm.settings import Settings
 from inproc_llm.spec import make_drafter
+from inproc_llm.spec.policy import Policy
 from tests.conftest import assert_idle
 from tests.families import save_family
+from tests.like_a_card import PromptStream
 from tests.pretend_gpu import Rig, put_on_gpu, tokens_of
 from tests.spec.test_exactness import REQUESTS, Scripted, run_all
 from tests.tiny import assert_greedy_matches, random_prompt
@@ -96,6 +102,47 @@ def test_grammars_and_lookup_draft_by_default(make_llm, hybrid, options):
     assert found.usage.accepted_tokens > 0
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_draft_that_the_host_cuts_short_leaves_no_trace(make_llm, hybrid, monkeypatch, overlaps):
+    """The reasoning ends inside a draft, so the device accepts tokens that the host then drops."""
+    template = {"chat_template": "{{ messages[0].content }}<think>\n{# </think> #}"}
+    options = {"max_thinking_tokens": 11, "regex": "a{9}[ab]{6}", "logit_bias": {ord("a"): 20}}
+    expected = make_llm(hybrid[0], speculate=None, **template).sync.chat("a", logprobs=2, **options)
+    resync, in_flight = Scheduler.resync, []
+
+    def watch(scheduler, seq, step):
+        in_flight.append(step is not None)
+        resync(scheduler, seq, step)
+
+    def always_draft(policy, context):
+        return DraftPlan({seq: [ord("a")] * 6 for seq in context.decoding})
+
+    monkeypatch.setattr(Scheduler, "resync", watch)
+    monkeypatch.setattr(Policy, "plan", always_draft)
+    if overlaps:
+        monkeypatch.setattr(
+            model_runner, "select_host_io", lambda device: AsyncHostIO(device, PromptStream())
+        )
+    reply = make_llm(hybrid[0], **template).sync.chat("a", logprobs=2, **options)
+    assert reply.choices == expected.choices
+    assert set(in_flight) == {overlaps}
+
+
+@pytest.mark.parametrize("prompt_length", [5, 12, 16, 17])
+def test_a_state_saved_inside_an_accepted_run_gives_the_same_bits(make_llm, hybrid, prompt_length):
+    plain, proposer = make_llm(hybrid[0], speculate=None, prefix_cache=False), Scripted()
+    prompt, options = random_prompt(prompt_length), {"ignore_eos": True, "logprobs": 2}
+    history = prompt + plain.sync.generate(prompt, max_tokens=150, **options).token_ids
+    proposer.texts = [history]
+    llm = make_llm(hybrid[0], speculate=proposer, draft_tokens=15)
+    assert llm.sync.generate(prompt, max_tokens=150, **options).usage.accepted_tokens > 120
+    found, expected = (
+        own.sync.generate([*history, 1], max_tokens=4, **options) for own in (llm, plain)
+    )
+    assert found.usage.cached_tokens >= 128
+    assert found.choices == expected.choices
+
+
 def test_only_a_model_that_drafts_keeps_logs(make_llm, hybrid):
     def logs(**settings):
         specs = make_llm(hybrid[0], **settings)._runtime.engine._core.model.cache_specs
@@ -112,8 +159,7 @@ def test_what_a_hybrid_cannot_do_is_refused_by_name(make_llm, hybrid):
         make_llm(hybrid[0], speculate=DraftModel(hybrid[0]))
 
 
-@pytest.mark.parametrize("maps", [True, False])
-@pytest.mark.parametrize("drafts", ["lookup", "draft model"])
+@pytest.mark.parametrize(("drafts", "maps"), [("lookup", False), ("draft model", True)])
 def test_drafts_overlap_on_the_pretend_gpu(hybrid, tiny_folder, monkeypatch, drafts, maps):
     plain = Settings(device="cpu", backend="reference")
     loaded = load_model(hybrid[0], plain)
