@@ -59,6 +59,7 @@ def test_a_second_turn_computes_little_of_its_history(
     assert_as_uncached(make_llm(folder, **ALONE), reply, max_tokens=5, **EXACT)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 def test_hits_match_transformers(folder, oracle, make_llm, backend):
     llm, prompt = make_llm(folder, backend=backend, max_batch_tokens=50), random_prompt(90)
@@ -118,6 +119,7 @@ def test_hidden_states_come_after_a_hit_too(folder, make_llm):
     assert rows == [192, 8, 8]
 
 
+@pytest.mark.any_device
 def test_sleep_and_new_weights_drop_the_states(folder, make_llm):
     llm, other = make_llm(folder), random_family("qwen3_5_text", seed=1, **LONG)
 

@@ -74,6 +74,7 @@ def test_a_long_request_holds_much_less_memory(tmp_path, make_llm, monkeypatch, 
     assert share < 0.6
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 def test_a_crowd_with_hits_and_preemptions_matches_transformers(folder, oracle, make_llm, backend):
     llm = make_llm(folder, backend=backend, kv_cache_tokens=256, max_batch_tokens=40)
@@ -132,6 +133,19 @@ def test_overlapped_drafts_and_a_cache_that_grows_and_shrinks(model, oracle, mon
         shrink(rig)
     assert run(rig, text[:142], oracle).cached_tokens == 128
     assert not rig.core.pools["window"].used
+
+
+def test_less_memory_is_mapped_for_a_long_request(model, monkeypatch):
+    def mapped():
+        rig = Rig(
+            model, gpu := put_on_gpu(model, monkeypatch), max_context=2048, max_batch_tokens=96
+        )
+        rig.run([(random_prompt(2000), {"max_tokens": 0})])
+        return gpu.memory.mapped
+
+    ours = mapped()
+    monkeypatch.setattr(sizing, "widest_window", lambda model: 0)
+    assert ours < 0.6 * mapped()
 
 
 def test_chunks_shrink_to_the_memory_that_can_be_mapped(model, oracle, monkeypatch):

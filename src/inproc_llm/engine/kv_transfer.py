@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .limits import PAGE_SIZE, CacheGroup, first_window_page, pages_for
+from .limits import PAGE_SIZE, PAGED_GROUPS, CacheGroup, first_window_page, pages_for
 from .models.base import CacheSpec
 from .outputs import count_prompt
 from .runner.kv_cache import KVCache
@@ -76,7 +76,7 @@ class KVTransfers:
         self._savers: dict[CacheGroup, _EvictionSaver] = {
             per: _EvictionSaver(cache, per, pool)
             for per, pool in scheduler.cache.pools.items()
-            if per != "saved"
+            if per in PAGED_GROUPS
         }
 
     def export(self, seq: Sequence) -> list[memoryview] | None:

@@ -10,6 +10,7 @@ PAGE_SIZE = 16
 CacheGroup = Literal["page", "window", "slot", "saved"]
 """What a cache tensor has an entry for: a page of full attention, a page of the sliding windows,
 a running sequence's recurrent state, or a saved copy of one."""
+PAGED_GROUPS: tuple[CacheGroup, ...] = ("page", "window")
 
 
 def pages_for(tokens: int) -> int:

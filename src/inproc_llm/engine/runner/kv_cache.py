@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..limits import CacheGroup, CacheLimits
+from ..limits import PAGED_GROUPS, CacheGroup, CacheLimits
 from ..memory import available_bytes, is_out_of_memory, reserve
 from ..models.base import CacheSpec
 
@@ -69,7 +69,7 @@ class KVCache:
             refused, fitted = self._refused.get(per, (0, 0))
             # An attempt moves tensors even if it fails, so wait for a reason to try again.
             if fits >= wanted > size and (wanted < refused or fits > fitted):
-                first = _FIRST_SIZE["page" if per in ("page", "window") else "slot"]
+                first = _FIRST_SIZE["page" if per in PAGED_GROUPS else "slot"]
                 aim = min(max(wanted, aim, 2 * size, first), self._most[per], fits)
                 while not self._resize(indices, aim) and aim > wanted:
                     aim = (aim + wanted) // 2

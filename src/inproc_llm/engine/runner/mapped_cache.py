@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..limits import CacheGroup
+from ..limits import PAGED_GROUPS, CacheGroup
 from ..memory import available_bytes, in_pieces
 from ..models.base import CacheSpec
 from ..ops.cuda.address_range import AddressRange
@@ -133,7 +133,9 @@ class MappedKVCache(KVCache):
 
     def _enlarge(self, per: CacheGroup, wanted: int) -> None:
         size = self._mapped_size(per)
-        entry_bytes = sum(part.entry_bytes for part, _ in self._ranges[per])
+        # The two groups of pages grow side by side, so they share one step's bytes.
+        groups = PAGED_GROUPS if per in PAGED_GROUPS else (per,)
+        entry_bytes = sum(part.entry_bytes for g in groups for part, _ in self._ranges.get(g, ()))
         step = max(_STEP_BYTES // entry_bytes, int(size * _STEP_SHARE))
         aim = min(max(wanted, size + step), self._most[per])
         self._refusals.pop(per, None)
