@@ -3,7 +3,7 @@
 Whatever is free in a pool is wiped before each step, so a read of it shows even without a reuse.
 """
 
-import itertools
+import functools
 import random
 
 import pytest
@@ -41,6 +41,11 @@ class WindowDevice(Device):
             assert fails or read == states[seen.start :], "a window's page holds another prefix"
 
 
+def state_at(start, taken, state, log):
+    assert taken <= start <= taken + len(log), "the state is for another position"
+    return functools.reduce(chained, log[: start - taken], state)
+
+
 class RecurrentDevice(Device):
     """A slot has how many tokens its state has taken in, that state, and the logged draft."""
 
@@ -58,9 +63,7 @@ class RecurrentDevice(Device):
         self.slots.update({slot: self.saved[entry] for entry, slot in step.restores})
         for entry, states in zip(entries, runs, strict=True):
             if start := len(states) - entry.num_tokens:
-                taken, state, log = self.slots[entry.slot]
-                assert taken <= start <= taken + len(log), "the state is for another position"
-                *_, state = itertools.accumulate(log[: start - taken], chained, initial=state)
+                state = state_at(start, *self.slots[entry.slot])
                 assert state == states[start - 1], "the state is of another prefix"
             log = list(entry.token_ids) if entry.start is None else []
             taken = len(states) - len(log)
@@ -82,9 +85,29 @@ class Scheduling(plain.Scheduling):
         own = rng.choice([pages, min(pages, pages_for(window) + rng.choice([3, 6]))])
         return CacheLimits(size, window, PoolSize(own, own // 2, own))
 
+    def refuse_some_saves(self):
+        """As when a step's other saves hold every entry."""
+        states = self.scheduler.cache.pools["saved"]
+        take = states.take
+        states.take = lambda count: take(count) if self.rng.random() < 0.6 else None
+
     def run(self, step, fails=False):
         self.device.wipe(self.scheduler.cache.pools)
         return super().run(step, fails)
+
+    def commit(self, *arguments):
+        super().commit(*arguments)
+        if self.kind == "recurrent":
+            self.check_saved_states()
+
+    def check_saved_states(self):
+        """Few of them are ever hit, so each is tried here."""
+        states = self.scheduler.cache.pools["saved"]
+        for seq in self.scheduler.running:
+            for pages, page_hash in enumerate(seq.page_hashes, 1):
+                for entry in states.lookup([page_hash]):
+                    due = functools.reduce(chained, seq.tokens[: pages * PAGE_SIZE], 0)
+                    assert state_at(pages * PAGE_SIZE, *self.device.saved[entry]) == due
 
     def check_order(self):
         """Samples that wait for a saved state let others pass."""
@@ -134,6 +157,8 @@ def test_no_page_or_entry_is_leaked_or_read_once_free(kind, monkeypatch):
         machine = Scheduling(rng, kind)
         sizes = rng.choice([4, 9, 14, 40]), rng.choice([3, 16, 23, 200]), rng.randint(1, 5)
         machine.create(*sizes, rng.choice([0, 3, 50]), rng.random() < 0.9)
+        if kind == "recurrent" and seed % 2:
+            machine.refuse_some_saves()
         machine.texts, seen = [], set()
         for _ in range(25):
             random_step(machine, rng)
