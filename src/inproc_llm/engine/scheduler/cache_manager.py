@@ -64,7 +64,7 @@ class CacheManager:
 
     def extend(self, seq: Sequence, num_tokens: int) -> bool:
         """Make room for a decoding sequence. It has as much as its `page_table` is long."""
-        return self._tables.extend(seq, num_tokens)
+        return num_tokens <= len(seq.page_table) * PAGE_SIZE or self._tables.extend(seq, num_tokens)
 
     def trim(self, seq: Sequence, num_tokens: int) -> bool:
         """Release the pages past `num_tokens`, and say whether there were any."""
