@@ -54,7 +54,8 @@ def step_calls(
     drafts = (words(seqs, 8), words(seqs, 8).float())
     yield "append_drafts", (tokens, floors[:, None], settings, table.clone(), *drafts, vocab_size)
 
-    ends, drafting = words(seqs + 1), schedule[rt.SLOTS, :-1]
+    # The engine pads its schedule so that each row is aligned, and kernels are compiled for that.
+    ends, drafting = words(seqs + 1), schedule[rt.SLOTS, :-1].clone()
     columns = torch.arange(vocab_size + 3, dtype=torch.int32, device=device) % (vocab_size + 1) - 1
     for bias, mapping in ((None, columns), (logits, None), (logits, columns)):
         yield "spread_logits", (logits, bias, mapping)
