@@ -41,7 +41,7 @@ class MetaOps(Ops):
         super().__init__(META, torch.float32)
 
     def attention(self, queries, heads, cache, batch):
-        assert all(tensor.is_meta for tensor in (queries, cache, *vars(batch).values()))
+        assert all(x.is_meta for x in (queries, cache, *vars(batch).values()) if x is not None)
         return queries
 
 
