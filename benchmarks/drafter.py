@@ -103,6 +103,7 @@ def main() -> int:
     add("prompts", type=Path, help="a JSON object on each line, none of which the head has seen")
     add("--field", default="question", help="the key of the prompt in those objects")
     add("--model", default="135M")
+    add("--quantize", choices=["int8"], help="the head's weights alone")
     add("--singles", type=int, default=24, help="requests to send one at a time")
     add("--batches", type=int, default=3)
     add("--max-tokens", type=int, default=192)
@@ -120,7 +121,8 @@ def main() -> int:
         parser.error(f"these sizes need {needed} prompts, and the file has {len(prompts)}")
 
     llm = LLM(model_folder(arguments.model), dtype="bfloat16", speculate=None)
-    sources = {"off": None, "lookup": "auto", "head": DraftModel(arguments.head)}
+    head = DraftModel(arguments.head, quantize=arguments.quantize)
+    sources = {"off": None, "lookup": "auto", "head": head}
     contenders = {name: Contender(llm, sources[name], arguments.max_tokens) for name in sources}
     names = list(contenders)
     for workload, count in runs:
