@@ -105,6 +105,17 @@ def test_a_batch_computes_its_system_prompt_once_and_blocks_nobody(folder, make_
         assert_as_uncached(alone, reply, max_tokens=3, **EXACT)
 
 
+@pytest.mark.parametrize("order", [(0, 0, 1, 1, 2, 2), (0, 1, 2, 0, 1, 2)])
+def test_questions_in_one_batch_compute_each_document_once(folder, make_llm, order):
+    llm, alone = make_llm(folder), make_llm(folder, **ALONE)
+    prompts = [random_prompt(100, n) + random_prompt(30, 10 + i) for i, n in enumerate(order)]
+    replies = together(llm, [llm.generate(ids, max_tokens=3, **EXACT) for ids in prompts])
+    cached = [96 * (n in order[:i]) for i, n in enumerate(order)]
+    assert [reply.usage.cached_tokens for reply in replies] == cached
+    for reply in replies:
+        assert_as_uncached(alone, reply, max_tokens=3, **EXACT)
+
+
 def test_a_state_is_saved_where_two_prompts_have_parted(folder, make_llm):
     llm = make_llm(folder)
     prompts = [SYSTEM + random_prompt(70, seed) for seed in range(3)]

@@ -103,6 +103,13 @@ def test_windows_are_kept_where_later_requests_go_on(folder, make_llm):
     assert cached_tokens(*(system + random_prompt(500, n) for n in (1, 2, 3))) == [0, 192, 192]
 
 
+def test_a_window_is_kept_for_a_request_further_back_in_the_queue(folder, make_llm):
+    llm = make_llm(folder, max_batch_tokens=64)
+    prompts = [random_prompt(200, n % 2) + random_prompt(500, 10 + n) for n in range(4)]
+    replies = together(llm, [llm.generate(ids, max_tokens=1) for ids in prompts])
+    assert [reply.usage.cached_tokens for reply in replies] == [0, 0, 192, 192]
+
+
 def test_samples_share_their_prompt(folder, make_llm):
     llm = make_llm(folder, max_batch_tokens=64, **ALONE)
     rows = count_rows(llm)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterable
-from itertools import islice, takewhile
-from operator import attrgetter, eq
+from itertools import islice
+from operator import attrgetter
 
 from ..limits import PAGE_SIZE, CacheGroup
 from .output import ScheduledStep
@@ -12,7 +13,7 @@ from .page_pool import PUBLIC_SALT, PagePool, extend_page_hashes
 from .page_tables import PageTables
 from .sequence import Sequence
 
-# How far into the queue to look for another request that begins like a newcomer.
+# How far into the queue to look for other requests that begin like a newcomer.
 _QUEUE_LOOKAHEAD = 64
 
 
@@ -109,12 +110,21 @@ class CacheManager:
         pass
 
     def _branch_points(self, seq: Sequence, found: int, waiting: Iterable[Sequence]) -> set[int]:
-        """After how many pages a newcomer parts from the cache, and from the next request."""
+        """After how many pages a newcomer parts from the cache, and from the next requests."""
+        # Only a request that shares the first page to be computed can gain from this one.
+        first = slice(seq.num_cached_pages * PAGE_SIZE, (seq.num_cached_pages + 1) * PAGE_SIZE)
+        points, tokens = {found}, seq.tokens[first]
         for other in islice(waiting, _QUEUE_LOOKAHEAD):
-            if other.group is not seq.group:
-                both = (self._page_hashes(s, s.reusable_tokens // PAGE_SIZE) for s in (seq, other))
-                return {found, sum(takewhile(bool, map(eq, *both)))}
-        return {found}
+            if other.tokens[first] == tokens and other.group is not seq.group:
+                points.add(self._common_pages(seq, other))
+        return points
+
+    def _common_pages(self, seq: Sequence, other: Sequence) -> int:
+        most = min(seq.reusable_tokens, other.reusable_tokens) // PAGE_SIZE
+        ours, theirs = self._page_hashes(seq, most), self._page_hashes(other, most)
+        # A hash covers every page before it, so those that agree all come first.
+        indices = range(min(len(ours), len(theirs)))
+        return bisect_left(indices, True, key=lambda index: ours[index] != theirs[index])
 
     def _page_hashes(self, seq: Sequence, num_pages: int) -> list[bytes]:
         """The hashes of a sequence's first pages; none if it may not use the prefix cache."""
