@@ -4,6 +4,7 @@ import pytest
 
 from inproc_llm.engine import sizing
 from inproc_llm.engine.loader.load import load_model
+from inproc_llm.engine.scheduler import scheduler
 from inproc_llm.settings import Settings
 from tests.engine.runner.test_mapped_cache import run, shrink
 from tests.engine.runner.test_overlap import assert_greedy
@@ -189,6 +190,16 @@ def test_a_step_that_ran_out_of_memory_leaves_no_state_behind(model, oracle, mon
     assert refused == [64]
     for sample in range(2):
         assert_greedy(oracle, prompt, tokens_of(updates, sample), 3)
+
+
+def test_trying_larger_steps_does_not_restart_a_prompt_for_ever(model, oracle, monkeypatch):
+    monkeypatch.setattr(scheduler, "_STEPS_BEFORE_RETRY", 3)
+    rig, prompt = Rig(model, max_batch_tokens=16), random_prompt(60)
+    limit(monkeypatch, model.ops, "silu_and_mul", [8])
+    output_queue = rig.submit(prompt, max_tokens=3)
+    rig.step(20)
+    assert not rig.core.has_work
+    assert_greedy(oracle, prompt, tokens_of(output_queue.receive_blocking()), 3)
 
 
 @pytest.mark.parametrize("is_current", [True, False])

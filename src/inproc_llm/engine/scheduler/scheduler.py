@@ -80,7 +80,9 @@ class Scheduler:
         None means that the step in flight has to finish first: a preemption needs the real tokens.
         With no such step, it means that the first waiting sequence cannot get its memory.
         """
-        self._steps_since_resize += 1
+        # With recurrent state a failed retry restarts a prompt, so a long one would never end.
+        if self.cache.can_rewind or not self._prefilling:
+            self._steps_since_resize += 1
         if self._steps_since_resize > _STEPS_BEFORE_RETRY:
             self._resize_steps(min(2 * self.step_tokens, self.limits.max_num_batched_tokens))
         is_short = not self._visit_due(in_flight)
