@@ -37,7 +37,7 @@ class _PartlyRight:
 
 
 def _check_head(subject: Subject, speculate: Any) -> None:
-    """A fixed length makes even a random head draft. Without one, steps overlap."""
+    """A fixed length makes even a random head draft. Without one, the policy decides."""
     for draft_tokens in (3, None):
         with subject.load(speculate=speculate, draft_tokens=draft_tokens, max_running=16) as llm:
             subject.assert_greedy(subject.run(llm, 8))

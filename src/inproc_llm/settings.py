@@ -51,7 +51,7 @@ class LLMSettings(TypedDict, total=False):
     prefix_cache: Reuse the computation of earlier prompts. Default: True.
     graphs: Record steps on first need ("lazy"), up front ("load") or never (None). On a GPU, "lazy"
         records the common sizes up front too.
-    speculate: "auto" (n-gram drafts when they pay), None, a `DraftModel` or any `Proposer`.
+    speculate: "auto" (lookup or MTP drafts when they pay), None, a `DraftModel` or a `Proposer`.
     draft_tokens: None adapts the draft length; an integer fixes it.
     seed: Seeds the requests that give none, by the order in which they are made.
     chat_template: Jinja text or a file, in place of the model's template.

@@ -1,5 +1,6 @@
 """The real `smg` router, driven by the `openai` client, in front of real workers."""
 
+import itertools
 import json
 import shutil
 import time
@@ -345,6 +346,17 @@ def test_no_end_token_of_harmony_shows_as_text(make_llm, harmony_folder, protoco
                 assert chunks[-1].choices[0].finish_reason == "stop"
             message = _answer(gateway, tap, call + end, tools=TOOLS)
             assert _call(message) == ("weather", {"city": "Rome"})
+
+
+def test_another_client_gets_harmonys_end_tokens_as_sampled(make_llm, harmony_folder):
+    llm = make_llm(harmony_folder, backend="reference")
+    ends = llm.tokenizer.convert_tokens_to_ids(["<|return|>", "<|call|>", "<|endoftext|>"])
+    with llm.serve_grpc(0) as server:
+        client = Client(server.port)
+        for named, end in itertools.product(([], ends[:1], ends[1:2]), ends):
+            options = {"stop_token_ids": named, "ignore_eos": False, "logit_bias": {str(end): 100}}
+            assert list(client.complete([1, 2], **options).output_ids) == [end]
+        client.channel.close()
 
 
 def test_the_router_leaves_harmony_off_when_the_engine_does(make_llm, harmony_folder, monkeypatch):

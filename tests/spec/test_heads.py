@@ -35,11 +35,24 @@ def head(request, tmp_path, tiny_folder, monkeypatch):
     return DraftModel(SAVERS[request.param](tmp_path / request.param, tiny_folder))
 
 
+def watch_drafts(drafter):
+    """A dict that gets each draft, with the head's logprobs, under the tokens before it."""
+    drafts, receive = {}, drafter.receive
+
+    def watched(made):
+        drafts.update({tuple(seq.tokens): draft for seq, draft in made.items()})
+        receive(made)
+
+    drafter.receive = watched
+    return drafts
+
+
 def outcome(llm, prompt):
-    """The counts of drafts show whether the head's cache held what it should."""
+    """The drafts' logprobs show whether the head's cache held what it should."""
+    drafts = watch_drafts(llm._runtime.engine._core.drafter)
     reply = llm.sync.generate(prompt, **HOT)
     assert 3 < reply.usage.accepted_tokens < reply.usage.drafted_tokens
-    return reply.token_ids, reply.usage.drafted_tokens, reply.usage.accepted_tokens
+    return reply.token_ids, drafts.copy()
 
 
 def speculator_of(llm):
@@ -50,9 +63,11 @@ def test_recordings_chunks_prefix_hits_and_sleep_change_no_draft(make_llm, head)
     prompt, settings = random_prompt(49), {"speculate": head, "draft_tokens": 3}
     expected = outcome(make_llm(graphs=None, **settings), prompt)
     llm = make_llm(max_batch_tokens=7, graphs="load", **settings)
+    llm.sync.generate([*prompt[:32], prompt[32] ^ 1], max_tokens=1)  # It parts right after a page.
     assert outcome(llm, prompt) == expected
+    cached = llm.stats().cached_tokens
     assert outcome(llm, prompt) == expected
-    assert llm.stats().cached_tokens == 48
+    assert llm.stats().cached_tokens == cached + 48
     llm.sync.sleep()
     llm.sync.wake()
     assert outcome(llm, prompt) == expected
@@ -91,26 +106,37 @@ def rig_with(head, folder, patch, on_gpu, **drafting):
 def test_on_a_gpu_it_drafts_in_graphs_with_one_read_a_step(head, tiny_folder, monkeypatch):
     requests = [(random_prompt(9 + seed, seed), HOT) for seed in range(3)]
     eager = rig_with(head, tiny_folder, monkeypatch, False, draft_tokens=3)
+    wanted = watch_drafts(eager.core.drafter)
     expected = list(map(tokens_of, eager.run(requests)))
     rig = rig_with(head, tiny_folder, monkeypatch, True, draft_tokens=3)
+    found = watch_drafts(rig.core.drafter)
     assert list(map(tokens_of, rig.run(requests))) == expected
+    both = wanted.keys() & found.keys()
+    assert len(both) > 30
+    for tokens in both:
+        assert found[tokens].token_ids == wanted[tokens].token_ids
+        assert found[tokens].logprobs == pytest.approx(wanted[tokens].logprobs, abs=1e-4)
     output_queue = rig.submit(requests[0][0], **HOT)
     rig.step(8)
     rig.gpu.log.clear()
     rig.gpu.eager_calls = 0
     rig.step(2)
     launches = {"eagle3": 1 + 3, "dflash": 3, "dspark": 3 + 3}[head.model.name]
-    assert rig.gpu.log == ["copy", *["launch"] * (2 + launches), "copy", "wait"]
+    assert rig.gpu.log == ["copy", *["launch"] * (2 + launches), "copy", "wait"] * 2
     assert rig.gpu.eager_calls == 0
     rig.drain()
     assert tokens_of(output_queue.receive_blocking()) == expected[0]
 
 
-def test_steps_with_a_heads_drafts_overlap(head, tiny_folder, monkeypatch):
-    requests = [(random_prompt(20, seed), HOT | {"temperature": 9.0}) for seed in range(3)]
+@pytest.mark.parametrize("draft_tokens", [None, 3])
+def test_steps_with_a_heads_drafts_overlap(head, tiny_folder, monkeypatch, draft_tokens):
+    options = [{}, {"logprobs": 1, "presence_penalty": 0.5}, {"allowed_token_ids": (*range(200),)}]
+    requests = [
+        (random_prompt(20, n), HOT | {"temperature": 9.0} | o) for n, o in enumerate(options)
+    ]
     plain = Rig(load_model(tiny_folder, Settings(device="cpu", backend="reference")).model)
     expected = list(map(tokens_of, plain.run(requests)))
-    rig, overlapped = rig_with(head, tiny_folder, monkeypatch, True), []
+    rig, overlapped = rig_with(head, tiny_folder, monkeypatch, True, draft_tokens=draft_tokens), []
     launch = rig.core.runner.launch_forward
     rig.core.runner.launch_forward = lambda *arguments: (
         overlapped.append(rig.core._in_flight is not None) or launch(*arguments)
@@ -185,6 +211,13 @@ def test_each_layout_numbers_the_layers_in_its_own_way(make_llm, tmp_path, setti
         ("dspark", {"mask_token_id": None}, ModelLoadError, "mask_token_id is None"),
         ("dspark", {"mask_token_id": 275}, ModelLoadError, "mask_token_id is 275"),
         ("dflash", {"dflash_config": [1]}, ModelLoadError, r"dflash_config is \[1\]"),
+        ("dflash", {"use_swa": True}, UnsupportedModelError, "use_swa=True"),
+        ("eagle3", {"is_neox_style": False}, UnsupportedModelError, "is_neox_style=False"),
+        ("eagle3", {"rope_parameters": {"full_attention": {}}}, UnsupportedModelError, "each type"),
+        ("dspark", {"rope_scaling": {"partial_rotary_factor": 0.5}}, UnsupportedModelError, "to 1"),
+        ("eagle3", {"rms_norm_eps": "1e-5"}, ModelLoadError, "rms_norm_eps is '1e-5'"),
+        ("eagle3", {"intermediate_size": 40.0}, ModelLoadError, "intermediate_size is 40.0"),
+        ("eagle3", {"draft_vocab_size": 0}, ModelLoadError, "draft_vocab_size is 0"),
         ("eagle3", {"fc_norm": True}, ModelLoadError, "missing, such as fc_norm.0.weight"),
         ("eagle3", {"intermediate_size": 48}, ModelLoadError, "do not fit its config"),
         ("eagle3", {"draft_vocab_size": 99}, ModelLoadError, "no tensor d2t"),
@@ -198,6 +231,30 @@ def test_a_head_that_cannot_be_used_is_a_clear_error(
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(error, match=words):
         make_llm(speculate=DraftModel(folder))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "from_anchor", "causal"),
+    [
+        ("dspark", {}, True, False),
+        ("dspark", {"dspark_bonus_anchor": True}, False, False),
+        ("dspark", {"speculators_model_type": "dspark"}, False, False),
+        ("dspark", {"num_target_layers": 5, "target_num_hidden_layers": 2}, True, False),
+        ("dflash", {"architectures": ["Qwen3ForCausalLM"], "causal": True}, False, True),
+    ],
+)
+def test_what_a_block_drafts_and_sees_follows_the_layout(
+    make_llm, tiny_folder, tmp_path, kind, settings, from_anchor, causal
+):
+    head = DraftModel(SAVERS[kind](tmp_path, tiny_folder, **settings))
+    config = speculator_of(make_llm(speculate=head)).model.config
+    assert (config.sample_from_anchor, config.causal) == (from_anchor, (causal, causal))
+
+
+def test_a_head_that_does_not_fit_in_memory_is_a_clear_error(make_llm, head, monkeypatch):
+    monkeypatch.setattr("inproc_llm.engine.loader.heads.available_bytes", lambda device: 1000)
+    with pytest.raises(ModelLoadError, match="no room in memory for the head"):
+        make_llm(speculate=head)
 
 
 def test_a_head_used_wrongly_is_a_clear_error(make_llm, tiny_folder, tmp_path):
@@ -254,6 +311,15 @@ def test_qwen3_5_drafts_with_its_own_head_and_no_token_changes(make_llm, tmp_pat
     assert [reply.choices for reply in llm.sync.generate_batch(prompts, **options)] == expected
     assert llm.stats().accepted_tokens > 40
     assert speculator_of(make_llm(tmp_path)).aux_layers == (3,)
+
+
+def test_an_update_says_once_that_it_leaves_the_mtp_head(make_llm, tmp_path, caplog):
+    save_family(tmp_path, "qwen3_5_text")
+    add_mtp(tmp_path)
+    llm = make_llm(tmp_path)
+    for _ in range(2):
+        llm.sync.update_weights(load_file(tmp_path / "model.safetensors"))
+    assert caplog.text.count("`mtp.*` tensors are left out") == 1
 
 
 def test_a_broken_mtp_head_costs_only_its_drafts(make_llm, tmp_path, caplog):

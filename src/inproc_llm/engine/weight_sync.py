@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import hashlib
 import json
+import logging
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -16,9 +17,12 @@ from ..errors import InvalidRequestError
 from ..settings import Settings
 from ..utils import checks
 from .loader.fingerprint import tensor_digest
+from .loader.heads import MTP_PREFIX
 from .loader.load import LoadedModel
 from .loader.wrappers import Unwrapped
 from .models.weights import Weights
+
+logger = logging.getLogger(__name__)
 
 
 class WeightUpdater:
@@ -35,6 +39,7 @@ class WeightUpdater:
         self._digests = dict(loaded.info.weight_digests)
         self._variant = _variant(loaded, settings)
         self._on_failure = on_failure
+        self._may_have_mtp = settings.speculate == "auto"
         self._deferred: list[dict[str, Tensor]] = []
         self.weights_id = self._identify()
         self.num_updates = 0
@@ -53,6 +58,12 @@ class WeightUpdater:
                 self._weights.check_update(state_dict)
         except InvalidRequestError as error:
             raise error.with_traceback(None) from None  # Its frames would hold the weights.
+        if self._may_have_mtp and any(map(MTP_PREFIX.match, state_dict)):
+            self._may_have_mtp = False
+            logger.warning(
+                "The update's `mtp.*` tensors are left out: drafts go on with the head that was "
+                "loaded, which costs speed only. This is not logged again."
+            )
         _wait_for(state_dict.values())  # An optimiser's step may still be writing them.
         return state_dict
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..chat.formats import harmony
 from ..chat.prompt import Prompt
 from ..engine.types import EngineRequest
 from ..errors import InvalidRequestError
@@ -106,14 +107,15 @@ def read_generate(
 
 
 def _sent_ends(runtime: Runtime, named: set[int]) -> dict[int | str | None, int]:
-    """The router's Harmony parser ends a message only at the tokens that it names.
+    """The router's Harmony parser ends a reply only at the two tokens that the router names.
 
     It would show <|endoftext|> as text, and with no end token at all it would lose a tool call.
     """
-    ends = runtime.chat_processor.end_token_ids
-    if runtime.chat_processor.format_name != "harmony" or ends.isdisjoint(named):
+    if runtime.chat_processor.format_name != "harmony":
         return {}
-    return dict.fromkeys(ends - named, min(ends & named))
+    own = runtime.tokenizer.convert_tokens_to_ids([harmony.RETURN, harmony.CALL])
+    others = runtime.chat_processor.end_token_ids - named
+    return dict.fromkeys(others, own[0]) if named.issuperset(own) else {}
 
 
 def refuse_unsupported(message: Any) -> None:

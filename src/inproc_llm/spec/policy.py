@@ -84,7 +84,7 @@ class Policy:
         if context.decoding and context.room > 0:
             if self._fixed_length is None:
                 self._plan_adaptive(plan, context, probing)
-            elif context.in_flight is not None:
+            elif context.in_flight is not None and self.speculator is None:
                 plan.wait = True
             else:
                 budget = DraftBudget(min(self._fixed_length, context.room), 0)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...errors import ModelLoadError, UnsupportedModelError
+from ..memory import available_bytes, format_bytes
 from ..models.config import LayerShape, read_model_config
 from ..models.decoder import Decoder
 from ..models.heads.base import Head, Vocabulary
@@ -30,7 +31,7 @@ from .wrappers import Renamed
 # What only training uses; the map of the vocabulary, which is read apart; and DSpark's estimate of
 # acceptance, which the policy measures instead.
 _SKIPPED = re.compile(r"t2d$|d2t$|verifier_|confidence_head\.|.*\.inv_freq$")
-_MTP_PREFIX = re.compile(r"(model\.)?mtp\.")
+MTP_PREFIX = re.compile(r"(model\.)?mtp\.")
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def load_mtp(target: LoadedModel, quantize: str | None) -> LoadedHead | None:
     if not is_qwen3_5 or not isinstance(model, Decoder) or info.folder is None:
         return None
     stored = ModelFiles(info.folder, None, None).tensors()
-    names = {_MTP_PREFIX.sub("", name): name for name in stored if _MTP_PREFIX.match(name)}
+    names = {MTP_PREFIX.sub("", name): name for name in stored if MTP_PREFIX.match(name)}
     if not names:
         return None
     own = read_model_config(info.config)
@@ -107,6 +108,9 @@ def _fill(
                     f"There is a tensor {unused[0]} in {name}, which the heads that are supported "
                     "do not have."
                 )
+            # Host memory is taken only as it is written, and running out then ends the process.
+            if ops.device.type == "cpu" and weights.nbytes > available_bytes(ops.device):
+                raise MemoryError(f"it needs {format_bytes(weights.nbytes)}.")
             weights.fill(digesting, name)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise ModelLoadError(f"There is no room in memory for {name}: {error}") from error

@@ -20,7 +20,7 @@ _IMPORTS_ARE_SLOW = transformers.__version__.startswith("5.17.")
 # Models that also see images, and whose language model treats plain text as it would alone.
 _WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "mistral3")
 _METHOD_NAMES = {"awq": "AWQ", "gptq": "GPTQ", "fp8": "FP8", "fbgemm_fp8": "FP8", "mxfp4": "MXFP4"}
-_SIZES = (
+SIZES = (
     "vocab_size",
     "hidden_size",
     "intermediate_size",
@@ -109,14 +109,14 @@ def _is_plain(raw: Mapping[str, Any]) -> bool:
     """Whether a Llama config has no oddly typed value that transformers should report."""
     defaults = vars(LlamaConfig)
     return all(
-        type(raw[field]) is (int if field in (*_SIZES, "head_dim") else type(defaults[field]))
+        type(raw[field]) is (int if field in (*SIZES, "head_dim") else type(defaults[field]))
         for field in LlamaConfig.__annotations__.keys() & raw.keys()
         if not field.endswith(("_token_id", "rope_parameters")) and field != "model_type"
     )
 
 
 def check_sizes(config: Any, name: str) -> None:
-    for field in _SIZES:
+    for field in SIZES:
         size = vars(config).get(field)
         if isinstance(size, int) and size <= 0:
             raise ModelLoadError(f"The config.json of {name} has {field}={size}, not a size.")

@@ -12,14 +12,15 @@ from ....errors import InvalidRequestError, ModelLoadError, UnsupportedModelErro
 from ...ops.request_table import MAX_DRAFT
 from ..base import Model
 from ..config import LayerShape, ModelConfig, read_model_config
-from ..hf_config import LlamaConfig, check_quantization, check_sizes
+from ..hf_config import SIZES, LlamaConfig, check_quantization, check_sizes
 
 _T = TypeVar("_T")
 
 # The variant that each class of a head's config stands for.
 _VARIANTS = {
     **dict.fromkeys(("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM"), "eagle3"),
-    **dict.fromkeys(("Qwen3Eagle3Model", "Eagle3DraftModel"), "eagle3"),
+    **dict.fromkeys(("Qwen3Eagle3Model", "Eagle3Qwen3ForCausalLM"), "eagle3"),
+    **dict.fromkeys(("Eagle3DraftModel", "Eagle3Speculator"), "eagle3"),
     "DFlashDraftModel": "dflash",
     **dict.fromkeys(("DSparkDraftModel", "Qwen3DSparkModel", "DFlashQwen3DSparkModel"), "dspark"),
 }
@@ -37,6 +38,12 @@ _ONLY = {
     "use_aux_hidden_state": (None, True),
     "parallel_drafting": (None, False),
     "shift_label": (None, False),
+    "use_swa": (None, False),
+    "is_neox_style": (None, True),
+}
+_ADVICE = {
+    "partial_rotary_factor": "Some trainers copy it from the target's config, and yet rotate whole "
+    "heads. If this one did, set it to 1 in the head's config.json."
 }
 
 
@@ -77,6 +84,8 @@ def head_variant(raw: Mapping[str, Any]) -> str | None:
     for name in map(str, classes if isinstance(classes, list) else ()):
         if _CLASS_OF_A_HEAD.search(name):
             return _VARIANTS.get(name, name)
+    if "dflash_config" in raw:
+        return "dflash"
     # The first EAGLE-3 heads call themselves Llama models.
     return "eagle3" if "draft_vocab_size" in raw else None
 
@@ -95,10 +104,12 @@ def read_head_config(
     fields = _Fields(raw, name)
     read = _read_eagle3 if variant == "eagle3" else _read_dflash
     config = read(fields, target.layer_count, target_type)
+    # Where both are stated, the second counts only the layers that are read.
+    layer_count = fields.size("target_num_hidden_layers", fields.size("num_target_layers", 0))
     sizes = {
         "hidden size": (config.target_hidden_size, target.hidden_size),
         "vocabulary size": (config.layers.vocab_size, target.vocab_size),
-        "layer count": (fields.size("num_target_layers", target.layer_count), target.layer_count),
+        "layer count": (layer_count or target.layer_count, target.layer_count),
     }
     faults = [
         f"a {what} of {ours:,}, not {its:,}" for what, (ours, its) in sizes.items() if ours != its
@@ -120,12 +131,15 @@ class _Fields:
         self.raw, self.name = raw, name
         layer = self._part(raw, "transformer_layer_config") or raw
         parts = (self._part(raw, key) for key in ("eagle_config", "dflash_config"))
-        self._values = {**self._part(layer, "rope_parameters"), **layer, **raw}
+        rotary = self._part(layer, "rope_parameters") | self._part(layer, "rope_scaling")
+        if any(isinstance(value, dict) for value in rotary.values()):
+            raise self.unsupported("rotary settings for each type of layer")
+        self._values = {**rotary, **layer, **raw}
         for part in parts:
             self._values |= part
         for key, allowed in _ONLY.items():
             if self.get(key) not in allowed:
-                raise self.unsupported(f"{key}={self.get(key)!r}")
+                raise self.unsupported(f"{key}={self.get(key)!r}", _ADVICE.get(key, ""))
         self.layers = self._read_layers(layer)
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -134,8 +148,8 @@ class _Fields:
     def flag(self, key: str, default: bool = False) -> bool:
         return self._checked(key, self.get(key, default), bool)
 
-    def size(self, key: str, default: int | None = None) -> int:
-        if (size := self._checked(key, self.get(key, default), int)) < 0:
+    def size(self, key: str, default: int | None = None, least: int = 0) -> int:
+        if (size := self._checked(key, self.get(key, default), int)) < least:
             raise self.invalid(key, size)
         return size
 
@@ -146,8 +160,9 @@ class _Fields:
     def invalid(self, key: str, value: Any) -> ModelLoadError:
         return ModelLoadError(f"Cannot use the config.json of {self.name}: {key} is {value!r}.")
 
-    def unsupported(self, what: str) -> UnsupportedModelError:
-        return UnsupportedModelError(f"The head {self.name} has {what}, which is not supported.")
+    def unsupported(self, what: str, advice: str = "") -> UnsupportedModelError:
+        message = f"The head {self.name} has {what}, which is not supported. {advice}"
+        return UnsupportedModelError(message.rstrip())
 
     def _checked(self, key: str, value: Any, kind: type[_T]) -> _T:
         if type(value) is not kind:
@@ -160,6 +175,10 @@ class _Fields:
     def _read_layers(self, layer: Mapping[str, Any]) -> ModelConfig:
         """Every head has Llama's layers. Its tensors tell whether they have Qwen3's norms too."""
         own = (*LlamaConfig.__annotations__, "rope_theta", "rope_scaling")
+        for key in (*SIZES, "head_dim"):
+            self.size(key, 1, least=1)
+        if type(eps := self.get("rms_norm_eps", 1)) not in (int, float) or not eps > 0:
+            raise self.invalid("rms_norm_eps", eps)
         try:
             given = {key: copy.deepcopy(layer[key]) for key in own if layer.get(key) is not None}
             config = LlamaConfig.from_dict(given)
@@ -197,7 +216,7 @@ def _read_eagle3(fields: _Fields, layer_count: int, target_type: str) -> Eagle3C
         layers=layers,
         aux_layers=aux_layers,
         target_hidden_size=fields.size("target_hidden_size", layers.hidden_size),
-        draft_vocab_size=fields.size("draft_vocab_size", layers.vocab_size),
+        draft_vocab_size=fields.size("draft_vocab_size", layers.vocab_size, least=1),
         # Heads of the speculators layout had it before their configs could say so.
         norm_before_residual=fields.flag(
             "norm_before_residual", "speculators_model_type" in fields.raw
@@ -218,18 +237,20 @@ def _read_dflash(fields: _Fields, layer_count: int, target_type: str) -> DFlashC
         or tuple(layer + 1 for layer in spread or [layer_count // 2])
     )
     is_dspark = head_variant(fields.raw) == "dspark" or fields.get("projector_type") == "dspark"
-    from_anchor = is_dspark and not fields.flag("dspark_bonus_anchor")
+    # speculators always states it, since the release that first let the anchor's row draft.
+    is_unstated_on = is_dspark and "speculators_model_type" not in fields.raw
+    from_anchor = is_unstated_on and not fields.flag("dspark_bonus_anchor")
     windows_are_causal = not fields.flag("sliding_window_non_causal")
     config = DFlashConfig(
         layers=layers,
         aux_layers=aux_layers,
         target_hidden_size=fields.size("target_hidden_size", layers.hidden_size),
-        draft_vocab_size=fields.size("draft_vocab_size", layers.vocab_size),
+        draft_vocab_size=fields.size("draft_vocab_size", layers.vocab_size, least=1),
         block_size=fields.size("block_size", 16),
         mask_token_id=fields.size("mask_token_id"),
         sample_from_anchor=fields.flag("sample_from_anchor", from_anchor),
         causal=tuple(
-            fields.flag("is_causal", bool(layer.window) and windows_are_causal)
+            fields.flag("is_causal", fields.flag("causal", layer.window > 0 and windows_are_causal))
             for layer in layers.layers
         ),
         markov_rank=fields.size("markov_rank", 0),
