@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import shutil
 
 import pytest
 from hypothesis import given, settings
@@ -20,6 +21,7 @@ from tests.conftest import assert_idle
 from tests.families import save_family
 from tests.like_a_card import PromptStream
 from tests.pretend_gpu import Rig, put_on_gpu, tokens_of
+from tests.spec.heads import add_mtp, save_dflash
 from tests.spec.test_exactness import REQUESTS, Scripted, run_all
 from tests.tiny import assert_greedy_matches, random_prompt
 
@@ -34,8 +36,11 @@ def hybrid(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=["float32", "bfloat16"])
-def engines(request, hybrid, tiny_folder):
+def engines(request, hybrid, tiny_folder, tmp_path_factory):
     folder, proposer = hybrid[0], Scripted()
+    with_mtp = shutil.copytree(folder, tmp_path_factory.mktemp("mtp"), dirs_exist_ok=True)
+    add_mtp(with_mtp)
+    dspark = DraftModel(save_dflash(with_mtp / "dspark", folder, markov_rank=8))
     tight = {"dtype": request.param, "max_batch_tokens": 24, "kv_cache_tokens": 144}
     plain = LLM(folder, dtype=request.param, speculate=None, prefix_cache=False)
     drafting = [
@@ -44,6 +49,8 @@ def engines(request, hybrid, tiny_folder):
         LLM(folder, speculate=proposer, **tight),
         LLM(folder, draft_tokens=5, **tight),
         LLM(folder, speculate=DraftModel(tiny_folder), draft_tokens=3, **tight),
+        LLM(with_mtp, draft_tokens=3, **tight),
+        LLM(folder, speculate=dspark, draft_tokens=4, **tight),
     ]
     yield plain, proposer, drafting
     for llm in (plain, *drafting):
