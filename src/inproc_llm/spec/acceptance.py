@@ -27,14 +27,17 @@ class AcceptanceStats:
         self._kinds: list[int] = []
         self._start = 0
 
-    def begin(self, tokens: Sequence[int]) -> list[bool]:
-        """Score the latest guess, token by token, and start an empty one after `tokens`."""
+    def begin(self, tokens: Sequence[int]) -> list[tuple[int, bool]]:
+        """Score the latest guess, and start an empty one after `tokens`.
+
+        Returns the kind of each token that was scored, and whether it was right.
+        """
         outcomes = []
         real = tokens[self._start : self._start + len(self._kinds)]
         for guessed, kind, token in zip(self.latest.tokens, self._kinds, real, strict=False):
-            outcomes.append(guessed == token)
-            self.count(kind, outcomes[-1])
-            if not outcomes[-1]:
+            outcomes.append((kind, guessed == token))
+            self.count(*outcomes[-1])
+            if guessed != token:
                 break
         self.latest, self._kinds, self._start = Draft([], []), [], len(tokens)
         return outcomes

@@ -14,7 +14,7 @@ class _Curve(NamedTuple):
     knee: float
     sharpness: int
 
-    def at(self, rows: int) -> float:
+    def at(self, rows: float) -> float:
         return math.pow(1 + (rows / self.knee) ** self.sharpness, 1 / self.sharpness)
 
 
@@ -55,7 +55,7 @@ class StepCost:
         self._share_misses = [0.1 * abs(math.log(share / draft_share)) for share in _SHARES]
         self._last: tuple[int, Passes, float] | None = None
 
-    def relative(self, rows: int, passes: Passes = ()) -> float:
+    def relative(self, rows: float, passes: Passes = ()) -> float:
         return _cost(self._curve, self.draft_share, rows, passes)
 
     def observe(self, rows: int, seconds: float, passes: Passes = ()) -> None:
@@ -82,7 +82,7 @@ class StepCost:
             self.draft_share = _SHARES[best(self._share_misses, models)]
 
 
-def _cost(curve: _Curve, draft_share: float, rows: int, passes: Passes) -> float:
+def _cost(curve: _Curve, draft_share: float, rows: float, passes: Passes) -> float:
     cost = curve.at(rows)
     for count, pass_rows in passes:
         cost += draft_share * count * curve.at(pass_rows)

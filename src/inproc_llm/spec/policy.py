@@ -13,6 +13,7 @@ from ..engine.runner.step_output import SpeculatedDraft
 from ..engine.scheduler.output import DraftPlan, SchedulerOutput
 from ..engine.scheduler.sequence import Sequence
 from .base import Draft, DraftBudget, DraftSource
+from .combine import combine
 from .cost import Passes, StepCost, passes_of
 from .speculated import SpeculatedDrafts
 
@@ -72,6 +73,7 @@ class Policy:
         self._cost = StepCost(draft_share)
         self._steps_since_draft = 0
         self._steps_of_small_gain = 0
+        self._passes_of_small_gain = 0
         self._resting_steps = 0
         self._found_no_gain = False
         self._was_probing = False
@@ -204,10 +206,19 @@ class Policy:
         most = min(longest, context.room // drafted) if drafted > 0 else 0
         relative = self._cost.relative
         rates, tokens = [seqs / relative(seqs, passes_of(speculator, seqs, 0, 0))], float(seqs)
+        rows, checked = float(seqs), 1.0
         for passes, prob in enumerate(self._speculated.expected(most).accept_probs, 1):
-            tokens += drafted * (prob - _ROW_OVERHEAD)
-            cost = relative(seqs + drafted * passes, passes_of(speculator, 0, drafted, passes))
-            rates.append(tokens / cost)
+            tokens += drafted * (prob - checked * _ROW_OVERHEAD)
+            rows += drafted * checked
+            rates.append(tokens / relative(rows, passes_of(speculator, 0, drafted, passes)))
+            # Without overlap the host sees how sure the speculator is, and checks a token about as
+            # often as those before it are right.
+            checked = prob if context.in_flight is None else 1.0
+        # A small gain may be an error in a pass's cost, and only a step without any shows that.
+        is_small = max(rates) < _SMALL_GAIN * rates[0]
+        self._passes_of_small_gain = self._passes_of_small_gain + 1 if is_small else 0
+        if self._passes_of_small_gain % _STEPS_BETWEEN_CHECKS == _STEPS_BETWEEN_CHECKS - 1:
+            return 0
         return rates.index(max(rates))
 
     def _candidates(
@@ -237,7 +248,12 @@ class Policy:
                     unsure.append(seq)
             seqs = unsure
         for seq, draft in self._speculated.ready(in_flight).items():
-            if seq in context.decoding and draft.tokens:
+            if seq not in context.decoding or not draft.tokens:
+                continue
+            if in_flight is None and seq in best:  # The host has both drafts' tokens.
+                both = combine(best[seq].draft, draft)
+                best[seq] = _Candidate(seq, both, both.accept_probs, both.tokens is draft.tokens)
+            else:
                 offer(_Candidate(seq, draft, draft.accept_probs, True))
         return list(best.values())
 

@@ -25,13 +25,18 @@ class SpeculatedDrafts:
         self._max_context = max_context
         self._latest: dict[Sequence, Draft] = {}
         self._stats: dict[Sequence, AcceptanceStats] = {}
+        # How far its probabilities can be trusted is the same for all, so each sample's record
+        # starts from this one.
+        self._by_kind = AcceptanceStats(_PRIORS)
         self._overall = AcceptanceStats(_OVERALL_PRIOR)
 
     def receive(self, drafts: Mapping[Sequence, SpeculatedDraft]) -> None:
         self._latest = {}
         for seq, (token_ids, logprobs) in drafts.items():
-            stats = self._stats.get(seq) or self._stats.setdefault(seq, AcceptanceStats(_PRIORS))
-            for hit in stats.begin(seq.tokens):
+            if (stats := self._stats.get(seq)) is None:
+                stats = self._stats[seq] = AcceptanceStats(self._by_kind.rates)
+            for kind, hit in stats.begin(seq.tokens):
+                self._by_kind.count(kind, hit)
                 self._overall.count(0, hit)
             # Past its own context, a model's guesses are noise.
             room = max(self._max_context - len(seq.tokens), 0)
