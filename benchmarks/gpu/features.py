@@ -119,7 +119,7 @@ class Subject:
 
             at_load = on_engine(state).result()
             # This model's pages are so small that requests alone would fill few mappings.
-            on_engine(lambda core: core.runner.cache.grow_pages(core.pool.ceiling // 64)).result()
+            on_engine(lambda core: core.runner.cache.grow("page", core.pool.ceiling // 64)).result()
             self.assert_greedy(self.run(llm))
             if self.context.scale.on_card:
                 on_engine(EngineCore.shrink_cache).result()

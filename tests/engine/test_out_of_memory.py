@@ -152,9 +152,9 @@ class Card:
 
 def test_the_cache_doubles_and_keeps_its_contents(monkeypatch):
     cache = Card(monkeypatch, 10**6, 10**6).cache
-    assert cache.grow_pages(3) == 3
+    assert cache.grow("page", 3) == 3
     cache.tensors[1][3] = 7
-    assert cache.grow_pages(257) == 257
+    assert cache.grow("page", 257) == 257
     assert [len(tensor) for tensor in cache.tensors] == [513, 513]
     assert cache.tensors[1][3] == 7
 
@@ -163,13 +163,13 @@ def test_the_cache_doubles_and_keeps_its_contents(monkeypatch):
 def test_a_full_card_is_not_asked_again_until_memory_is_freed(monkeypatch, reported):
     card = Card(monkeypatch, reported, real=4000)
     size = 1
-    while card.cache.grow_pages(size + 1) > size:
+    while card.cache.grow("page", size + 1) > size:
         size += 1
     assert 300 < size < 500
     moves = card.moves
     assert moves < 60
-    assert card.cache.grow_pages(size + 1) == size
+    assert card.cache.grow("page", size + 1) == size
     assert card.moves == moves
     card.real += 10_000
     card.reported += 10_000
-    assert card.cache.grow_pages(size + 1) == size + 1
+    assert card.cache.grow("page", size + 1) == size + 1

@@ -65,7 +65,7 @@ class EngineCore:
         lookahead = speculator.lookahead if speculator else 0
         manager = new_cache_manager(sizes.cache, cache.grow, lookahead)
         self.pool, self.pools = manager.pool, manager.pools
-        self.scheduler = Scheduler(manager, sizes.step, cache.grow_slots)
+        self.scheduler = Scheduler(manager, sizes.step, partial(cache.grow, "slot"))
         self.groups: dict[OutputQueue, SequenceGroup] = {}
         self.totals: Counter[str] = Counter()
         self.transfers = KVTransfers(

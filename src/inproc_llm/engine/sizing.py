@@ -26,7 +26,7 @@ _STATE_SHARE = 0.5
 _SAVED_SHARE = 1 / 8
 """Of the pages' memory, what saved recurrent states get, within these two counts."""
 _FEWEST_SAVED, _MOST_SAVED = 4, 512
-_MOST_PAGES_FOR_A_SPARE = 7
+_MOST_PAGES_FOR_A_WINDOW_PAGE = 7
 """If every layer has a window, full pages only name the prefixes, and memory sets no limit."""
 _SAMPLING_SHARE = 0.5
 """Of free memory, the most that is set aside for sampling. With less, steps shrink to fit."""
@@ -143,7 +143,7 @@ def _pages_beside_windows(
         (windowed if is_windowed else full)[spec.device] += spec.entry_bytes
     spare = pages - window_pages
     fits = (pages + spare * windowed[device] // size for device, size in full.items())
-    return min([pages + spare * _MOST_PAGES_FOR_A_SPARE, _MAX_PAGES, *fits])
+    return min([pages + spare * _MOST_PAGES_FOR_A_WINDOW_PAGE, _MAX_PAGES, *fits])
 
 
 def _sampling_bytes(model: Model, draft_model: Network | None, sequences: int, tokens: int) -> int:
@@ -177,11 +177,14 @@ def check_request_fits(request: EngineRequest, sizes: Sizes, layer_count: int) -
     # A reply needs room for a token. A prompt that is only scored never runs its last.
     needed = length + 1 if sampling.max_tokens != 0 else length - only_scores
     if needed > sizes.step.max_model_len:
+        # Each sample that may run has recurrent state set aside, which the pages could have.
+        has_states = sizes.cache.saved_states is not None
+        remedy = "raise kv_cache_tokens" + " or lower max_running" * has_states
         limit = (
             f"the context is {sizes.max_context:,} tokens. Shorten the prompt."
             if needed > sizes.max_context
             else f"the KV cache holds {sizes.step.max_model_len:,} tokens. Shorten the prompt, "
-            "or raise kv_cache_tokens."
+            f"or {remedy}."
         )
         fault = (
             "does not fit" if length > sizes.step.max_model_len else "leaves no room for a reply"

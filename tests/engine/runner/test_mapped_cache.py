@@ -58,7 +58,7 @@ def test_it_grows_in_small_steps_at_one_address(memory):
     assert memory.mapped == 2 * ENTRY
     assert not cache.tensors[0][0].any()
     for page in range(1, 1001):
-        assert cache.grow_pages(page) == page
+        assert cache.grow("page", page) == page
         cache.tensors[1][page] = page
         assert 0 <= memory.mapped // (2 * ENTRY) - 1 - page < max(4, page / 32)
     assert [tensor.data_ptr() for tensor in cache.tensors] == addresses
@@ -74,7 +74,7 @@ def test_what_torch_has_cached_is_freed_for_a_second_try(memory, monkeypatch):
     cache = new_cache()
     memory.hidden = memory.free_bytes()
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: setattr(memory, "hidden", 0))
-    assert cache.grow_pages(3) == 3
+    assert cache.grow("page", 3) == 3
 
 
 @pytest.mark.parametrize("hidden", [0, 10**6])
@@ -85,21 +85,21 @@ def test_a_failure_maps_nothing_and_is_not_repeated_until_memory_is_freed(
     cache, emptied = new_cache(), []
     memory.capacity, memory.hidden = 15 * ENTRY + hidden, hidden
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
-    assert cache.grow_pages(9) == 0
+    assert cache.grow("page", 9) == 0
     assert (memory.mapped, len(emptied)) == (2 * ENTRY, 1)
-    assert [cache.grow_pages(pages) for pages in (4, 6, 7)] == [4, 6, 6]
+    assert [cache.grow("page", pages) for pages in (4, 6, 7)] == [4, 6, 6]
     assert memory.mapped == 14 * ENTRY
     before = memory.attempts, len(emptied)
-    assert cache.grow_pages(7) == cache.grow_pages(9) == 6
+    assert cache.grow("page", 7) == cache.grow("page", 9) == 6
     assert (memory.attempts, len(emptied)) == before
     memory.capacity += ENTRY
-    assert cache.grow_pages(7) == 7
+    assert cache.grow("page", 7) == 7
 
 
 def test_growth_leaves_room_for_activations(memory, monkeypatch):
     monkeypatch.setattr(kv_cache, "SPARE_BYTES", 10 * ENTRY)
     cache, memory.capacity = new_cache(), 20 * ENTRY
-    assert [cache.grow_pages(pages) for pages in (4, 5)] == [4, 4]
+    assert [cache.grow("page", pages) for pages in (4, 5)] == [4, 4]
 
 
 def test_shrinking_waits_for_the_device_and_undoes_part_of_a_large_growth(memory, monkeypatch):
@@ -107,14 +107,14 @@ def test_shrinking_waits_for_the_device_and_undoes_part_of_a_large_growth(memory
     seen = []
     cache = new_cache((PAGE, SLOT), wait=lambda: seen.append(memory.mapped))
     memory.wait = lambda: seen.append(memory.mapped)
-    assert (cache.grow_pages(100), cache.grow_slots(5)) == (100, 5)
+    assert (cache.grow("page", 100), cache.grow("slot", 5)) == (100, 5)
     cache.tensors[0][15] = 7
     full = memory.mapped
     cache.shrink({"page": 15})
     assert seen == [full, full]
     assert memory.mapped == (21 + 2) * ENTRY
     assert cache.tensors[0][15, 0] == 7
-    assert (cache.grow_pages(30), cache.grow_slots(1)) == (30, 1)
+    assert (cache.grow("page", 30), cache.grow("slot", 1)) == (30, 1)
     assert memory.mapped >= (31 + 4) * ENTRY
 
 
@@ -125,7 +125,7 @@ def test_each_device_has_its_own_memory_and_the_host_none(memory, monkeypatch):
     monkeypatch.setattr(mapped_cache, "VirtualMemory", cards.get)
     cache = new_cache([CacheSpec(PAGE.shape, PAGE.dtype, device) for device in (*cards, CPU)])
     second.capacity = 6 * ENTRY
-    assert [cache.grow_pages(pages) for pages in (9, 5)] == [0, 5]
+    assert [cache.grow("page", pages) for pages in (9, 5)] == [0, 5]
     assert first.mapped == second.mapped == 6 * ENTRY
     for tensor in cache.tensors:
         tensor[5] = 7

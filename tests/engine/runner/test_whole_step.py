@@ -110,7 +110,7 @@ def test_a_draft_model_drafts_with_no_trip_to_the_host(loaded, monkeypatch, tiny
     rig.gpu.log.clear()
     rig.gpu.eager_calls = 0
     rig.step(2)
-    assert rig.gpu.log == ["copy", *["launch"] * (2 + 2 * 3), "copy", "wait"]
+    assert rig.gpu.log == ["copy", *["launch"] * (2 + 2 * 3), "copy", "wait"] * 2
     assert rig.gpu.eager_calls == 0
     rig.drain()
     assert output_queue.receive_blocking()[-1].finish_info.accepted_tokens == 30

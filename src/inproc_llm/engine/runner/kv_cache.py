@@ -81,12 +81,6 @@ class KVCache:
         size = self._known_sizes[per] = self._size(indices)
         return min(wanted, size)
 
-    def grow_pages(self, wanted: int) -> int:
-        return self.grow("page", wanted)
-
-    def grow_slots(self, wanted: int) -> int:
-        return self.grow("slot", wanted)
-
     def grow_fully(self) -> None:
         for per, most in self._most.items():
             self.grow(per, 1, aim=most)

@@ -54,7 +54,7 @@ class _Directory:
         self.entries.clear()
 
 
-class Dependent:
+class FollowsPages:
     """Drops another pool's entries with the pages of the same hash, without which none is hit."""
 
     def __init__(self, pool: PagePool) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..limits import PAGE_SIZE
 from .cache_manager import CacheManager
 from .output import ScheduledStep
-from .page_pool import PUBLIC_SALT, Dependent, PagePool
+from .page_pool import PUBLIC_SALT, FollowsPages, PagePool
 from .sequence import Sequence
 
 # A save costs a copy of the state, and in a prompt a step, so it has to spare this many pages.
@@ -54,7 +54,7 @@ class RecurrentManager(CacheManager):
     def __init__(self, pool: PagePool, states: PagePool) -> None:
         super().__init__(pool)
         self.pools["saved"] = self._states = states
-        pool.listeners.append(Dependent(states))
+        pool.listeners.append(FollowsPages(states))
         self.shares_prefixes = states.ceiling > 0
         self._saves: dict[Sequence, _Saves] = {}
         self._promised: dict[Sequence, list[int]] = {}  # Where a prompt's chunks are yet to be cut.

@@ -9,7 +9,7 @@ from operator import attrgetter
 from ..limits import PAGE_SIZE, PoolSize, first_window_page
 from .cache_manager import CacheManager
 from .output import ScheduledStep
-from .page_pool import Dependent, PagePool
+from .page_pool import FollowsPages, PagePool
 from .page_tables import PageTables
 from .sequence import Sequence
 
@@ -89,7 +89,7 @@ class SlidingWindowManager(CacheManager):
     def __init__(self, pool: PagePool, window_pool: WindowPool, window: int) -> None:
         super().__init__(pool)
         self.pools["window"] = self._window_pool = window_pool
-        pool.listeners.append(Dependent(window_pool))
+        pool.listeners.append(FollowsPages(window_pool))
         self._size = window
         self._window_tables = PageTables(window_pool, attrgetter("window_table"))
         self._windows: dict[Sequence, _Window] = {}
