@@ -1,7 +1,7 @@
 """Decode speed with a trained head, beside no drafts and lookup alone, on prompts from a file.
 
 off      speculate=None
-lookup   speculate="auto"
+lookup   speculate="auto", which for Qwen3.5 includes its MTP head
 head     speculate=DraftModel(HEAD), which uses lookup too
 
 `single` sends one request at a time, and counts the tokens after each first one. `batch` sends 32
@@ -135,7 +135,8 @@ def main() -> int:
     print(f"\nModel: {arguments.model}\n\n{table(contenders, workloads)}\n\n{hardware()}\n")
     differing = [name for name in sources if contenders[name].outputs != contenders["off"].outputs]
     print(f"Drafts changed the tokens: {differing}" if differing else "Drafts changed no token.")
-    return int(bool(differing))
+    # Only the C kernels round alike in every step. Elsewhere a near tie may fall either way.
+    return int(bool(differing) and llm.stats().backend == "cpu")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,15 @@
 """Trains an EAGLE-3 head on a model's own replies, for `LLM(MODEL, speculate=DraftModel(FOLDER))`.
 
 PROMPTS has a prompt on each line: text, or in a .jsonl file a string or a list of messages.
-The replies are kept in FOLDER/replies.jsonl, so a second run only trains. Delete that file when the
-model's weights change. During training the hidden states lie in FOLDER too, at 8 bytes times the
-hidden size for each token.
+The replies are kept in FOLDER/replies.jsonl, so a second run only trains. During training the
+hidden states lie in FOLDER too, at 8 bytes times the hidden size for each token.
 """
 
 import argparse
 import json
 import math
 import random
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRotaryEmbedding, rotate_half
 
 from inproc_llm import LLM, LLMError, Reply, Request
@@ -114,8 +114,6 @@ def read_prompts(path: Path, field: str | None) -> list[Any]:
 def make_head(target: Any, replies: list[Reply], vocab_size: int, mlp_size: int | None) -> Head:
     own, embedding = target.config.get_text_config(), target.get_input_embeddings().weight.detach()
     layers, heads = own.num_hidden_layers, math.gcd(own.hidden_size, own.num_attention_heads)
-    if layers < 4:
-        sys.exit("A head reads three layers after the first, so the model needs at least four.")
     taps = (1, 2 * layers // 3, 9 * layers // 10)
     seen = torch.tensor([token for r in replies for token in r.prompt_token_ids + r.token_ids])
     # Ties go to the lower id, which in most vocabularies is the commoner token.
@@ -202,7 +200,8 @@ def orthogonalize(matrix: Tensor) -> Tensor:
     return x
 
 
-def train(head: Head, paths: list[Path], held_out: list[Path], epochs: int, rate: float) -> None:
+def train(head: Head, paths: list[Path], epochs: int, rate: float) -> Iterator[int]:
+    """Yields each epoch's number as it ends."""
     device = head.embedding.device
     sample = [load_file(path, str(device)) for path in paths[:16]]
     taps, final = (torch.cat([t[k][t["first"] :] for t in sample]) for k in ("taps", "final"))
@@ -228,8 +227,7 @@ def train(head: Head, paths: list[Path], held_out: list[Path], epochs: int, rate
                 update *= 0.2 * max(weight.shape) ** 0.5
                 weight.data.mul_(1 - 0.1 * now).sub_(update, alpha=now)
             head.zero_grad()
-        tokens = acceptance(head, held_out)
-        print(f"Epoch {epoch + 1}: {tokens:.2f} tokens a step on held-out prompts", flush=True)
+        yield epoch + 1
 
 
 def positive(text: str) -> int:
@@ -259,14 +257,23 @@ def main(command: list[str] | None = None) -> Head:
         parser.error(f"{given.folder} holds another model, which the head would overwrite")
     if not 0 < given.rate < 1:
         parser.error("--rate must lie between 0 and 1")
+    config = AutoConfig.from_pretrained(given.model).get_text_config()
+    if config.num_hidden_layers < 4:
+        sys.exit("A head reads three layers after the first, so the model needs at least four.")
     given.folder.mkdir(parents=True, exist_ok=True)
     requests = [
         Request(prompt, temperature=TEMPERATURE if row >= len(prompts) else 0, seed=row)
         for row, prompt in enumerate(prompts * given.replies)
     ]
     with LLM(given.model, device=given.device) as llm:
+        answer = llm.sync.chat_batch if llm.tokenizer.chat_template else llm.sync.generate_batch
         kept = given.folder / "replies.jsonl"
-        replies = llm.sync.chat_batch(requests, max_tokens=given.max_tokens, checkpoint=kept)
+        replies = answer(requests, max_tokens=given.max_tokens, checkpoint=kept)
+    needed = 8 * config.hidden_size * sum(len(r.prompt_token_ids + r.token_ids) for r in replies)
+    if needed > shutil.disk_usage(given.folder).free:
+        sys.exit(
+            f"The hidden states need {needed / 1e9:.1f} GB, for which {given.folder} has no room."
+        )
 
     random.seed(0)
     torch.manual_seed(0)
@@ -284,8 +291,10 @@ def main(command: list[str] | None = None) -> Head:
         texts = enumerate(training + held_out)
         paths = [record(target, head, reply, Path(states, str(i))) for i, reply in texts]
         del target
-        train(head, paths[: len(training)], paths[len(training) :], given.epochs, given.rate)
-    head.save(given.folder)
+        for epoch in train(head, paths[: len(training)], given.epochs, given.rate):
+            head.save(given.folder)
+            tokens = acceptance(head, paths[len(training) :])
+            print(f"Epoch {epoch}: {tokens:.2f} tokens a step on held-out prompts", flush=True)
     return head.eval()
 
 

@@ -1,6 +1,7 @@
 """What a step that drafts and checks costs beside a plain one, for one request at a real shape.
 
-Random weights get their drafts rejected, which takes as long as accepting them.
+A random head's drafts are rejected, which for attention takes as long as accepting them. Recurrent
+layers replay what was accepted, so there the drafts are the plain reply's own tokens.
 """
 
 from __future__ import annotations
@@ -28,9 +29,12 @@ _GIVEN_DRAFT = 7
 _NEAR_TIE = 0.5
 
 
-class _Constant:
+class _Known:
+    def __init__(self, reply: Reply) -> None:
+        self._text = reply.prompt_token_ids + reply.token_ids
+
     def propose(self, requests: Sequence[Any]) -> list[list[int]]:
-        return [[1] * _GIVEN_DRAFT] * len(requests)
+        return [self._text[len(request.tokens) :] for request in requests]
 
 
 def _time_steps(llm: LLM, shrink: int) -> tuple[float, Reply]:
@@ -59,8 +63,10 @@ def measure(context: Context) -> Checks:
     drafters: dict[str, Callable[[], dict[str, Any]]]
     if context.model in scale.large_models:
         load = partial(load_drawn, context)
-        given = {"speculate": _Constant(), "draft_tokens": _GIVEN_DRAFT}
-        drafters = {f"{_GIVEN_DRAFT} given drafts": lambda: given}
+        given = {"draft_tokens": _GIVEN_DRAFT}
+        drafters = {
+            f"{_GIVEN_DRAFT} given drafts": lambda: given | {"speculate": _Known(plain_reply)}
+        }
     else:
         drafters = {name: partial(_head_settings, context, name) for name in _HEADS}
     # Two engines share the card, and one request needs few graphs.
@@ -69,9 +75,16 @@ def measure(context: Context) -> Checks:
     plain_seconds, plain_reply = _time_steps(plain, scale.shrink)
 
     def check(name: str) -> Figures:
-        with load(**drafters[name]()) as llm:
+        settings = drafters[name]()
+        with load(**settings) as llm:
             seconds, reply = _time_steps(llm, scale.shrink)
-        assert reply.usage.drafted_tokens >= len(reply.token_ids) // 2, reply.usage
+        # Only the last steps of a reply may check less than a whole draft.
+        steps, length = (
+            len(reply.token_ids) - reply.usage.accepted_tokens - 1,
+            settings["draft_tokens"],
+        )
+        least = 0.8 * length * steps if scale.on_card else len(reply.token_ids) // 2
+        assert reply.usage.drafted_tokens >= least, reply.usage
         gap, allowed = _largest_gap(plain, reply), 2 * _largest_gap(plain, plain_reply)
         assert gap <= max(allowed, _NEAR_TIE), f"A token's logprob is {gap:.2f} below the best."
         pairs = zip(reply.token_ids, plain_reply.token_ids, strict=True)

@@ -43,6 +43,14 @@ def _check_head(subject: Subject, speculate: Any) -> None:
             subject.assert_greedy(subject.run(llm, 8))
             assert llm._runtime.engine._core.drafter.speculator, "No head was loaded."
             assert llm.stats().drafted_tokens or not draft_tokens, "Nothing was drafted."
+    # At this temperature the shared noise often decides, so the count tells a head that works.
+    hot, accepted = {"temperature": 3.0, "seed": 1, "max_tokens": 30}, []
+    for place in ({}, {"device": "cpu", "backend": "reference"}):
+        with subject.load(speculate=speculate, draft_tokens=1, max_running=16, **place) as llm:
+            accepted.append(
+                sum(reply.usage.accepted_tokens for reply in subject.run(llm, 8, **hot))
+            )
+    assert accepted[0] > 0.7 * accepted[1] > 0, f"Accepted here, and on plain torch: {accepted}"
 
 
 def _check_replay(subject: Subject, **settings: Any) -> None:

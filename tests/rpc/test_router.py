@@ -198,7 +198,7 @@ def test_a_prefix_goes_where_it_is_cached_and_traffic_leaves_a_stopped_worker(ma
     with router(servers, "--worker-warmup-secs", 0) as gateway:
         llms[1].sync.chat(prefixes[1], max_tokens=1)
         wait_until(lambda: all(map(_has_sent_its_events, llms)))
-        time.sleep(2)  # The router does not tell when it has read them.
+        time.sleep(5)  # The router does not tell when it has read them.
         for question, owner in enumerate([1, 1, 0, 0, 1, 0]):
             before = llms[owner].stats().cached_tokens
             gateway.chat(f"{prefixes[owner]} Question {question}?", max_tokens=1)

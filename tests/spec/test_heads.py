@@ -146,6 +146,19 @@ def test_steps_with_a_heads_drafts_overlap(head, tiny_folder, monkeypatch, draft
     assert sum(overlapped) >= 0.9 * len(overlapped[1:])
 
 
+def test_beside_overlap_lookup_finds_its_place_again_after_an_edit(
+    tiny_folder, tmp_path, monkeypatch
+):
+    head, prompt = DraftModel(save_eagle3(tmp_path, tiny_folder)), random_prompt(40)
+    requests = [(prompt, HOT | {"temperature": 1.0, "max_tokens": 120})]
+    text = prompt + tokens_of(rig_with("auto", tiny_folder, monkeypatch, False).run(requests)[0])
+    text[62] ^= 1
+    rig = rig_with(head, tiny_folder, monkeypatch, True, draft_tokens=3)
+    rig.core.drafter._sources[1]._recent.add(text)
+    rig.run(requests)
+    assert rig.core.totals["accepted_tokens"] > 75
+
+
 def test_a_head_that_is_never_right_is_rested(head, tiny_folder, monkeypatch):
     rig, passes = rig_with(head, tiny_folder, monkeypatch, False), []
     observe = type(rig.core.drafter).observe
@@ -180,6 +193,7 @@ def test_copies_of_the_targets_matrices_are_not_held_twice(make_llm, tiny_folder
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 5]}}, (1, 3, 6)),
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 4, 6]}}, (2, 4, 6)),
         ({"eagle_config": {}, "eagle_aux_hidden_state_layer_ids": [0, 2, 5]}, (0, 2, 5)),
+        ({"eagle_aux_hidden_state_layer_ids": [0, 2, 5]}, (0, 2, 5)),
         ({"eagle_config": {}, "target_layer_ids": [0, 2, 4]}, (1, 3, 5)),
         ({"architectures": ["LlamaForCausalLM"]}, (0, 1, 6)),
     ],

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import random
 import shutil
 
 import pytest
@@ -18,6 +19,7 @@ from inproc_llm.settings import Settings
 from inproc_llm.spec import make_drafter
 from inproc_llm.spec.policy import Policy
 from tests.conftest import assert_idle
+from tests.engine.support import together
 from tests.families import save_family
 from tests.like_a_card import PromptStream
 from tests.pretend_gpu import Rig, put_on_gpu, tokens_of
@@ -77,7 +79,9 @@ def test_preempted_and_chunked_sequences_keep_their_bits_and_their_drafts(engine
     proposer.wrong, proposer.texts = 0.2, [r.prompt_token_ids + r.token_ids for r in expected]
     for llm in drafting[:2]:
         preemptions = llm.stats().preemptions
-        replies = asyncio.run(run_all(llm, requests))
+        # The mistakes are drawn as the steps go, so both must be the same in every run.
+        proposer.rng = random.Random(0)
+        replies = together(llm, [llm.generate(random_prompt(n, s), **o) for n, s, o in requests])
         assert [reply.choices for reply in replies] == [reply.choices for reply in expected]
         assert llm.stats().preemptions > preemptions
         assert all(0 < r.usage.accepted_tokens < r.usage.drafted_tokens for r in replies)

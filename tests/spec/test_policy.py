@@ -44,6 +44,9 @@ class Step:
         self.num_tokens = sum(1 + len(draft) for draft in drafts.values())
         self.output, self.speculated, self.discarded = self, {}, set()
 
+    def host_draft(self, sample):
+        return self.drafts[sample]
+
     def num_pending(self, sample):
         return 1 + len(self.drafts[sample])
 

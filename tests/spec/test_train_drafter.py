@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import random
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -138,6 +139,19 @@ def test_a_bad_file_of_prompts_is_refused(tmp_path, content, field, message):
 def test_a_model_with_too_few_layers_is_refused(tiny_folder, tmp_path):
     with pytest.raises(SystemExit, match="at least four"):
         train(tiny_folder, tmp_path, words(2), "--max-tokens=4")
+
+
+def test_a_model_with_no_chat_template_continues_the_prompts(target, tmp_path):
+    base = shutil.copytree(target[0], tmp_path / "base")
+    (base / "chat_template.jinja").unlink()
+    train(base, tmp_path, words(3), "--max-tokens=6 --epochs=1")
+    assert (tmp_path / "head" / "model.safetensors").exists()
+
+
+def test_a_full_disk_is_noticed_before_the_long_wait(target, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=1000))
+    with pytest.raises(SystemExit, match="has no room"):
+        train(target[0], tmp_path, words(3), "--max-tokens=6")
 
 
 def test_the_model_is_never_overwritten(target, tmp_path, capsys):

@@ -61,8 +61,8 @@ class WeightUpdater:
         if self._may_have_mtp and any(map(MTP_PREFIX.match, state_dict)):
             self._may_have_mtp = False
             logger.warning(
-                "The update's `mtp.*` tensors are left out: drafts go on with the head that was "
-                "loaded, which costs speed only. This is not logged again."
+                "The update's `mtp.*` tensors are left out. An MTP head, if one was loaded, keeps "
+                "its weights, which costs speed only. This is not logged again."
             )
         _wait_for(state_dict.values())  # An optimiser's step may still be writing them.
         return state_dict

@@ -243,7 +243,11 @@ class Policy:
             unsure = []
             for seq, draft in zip(seqs, drafts, strict=True):
                 if draft is not None and draft.tokens:
-                    offer(_after_pending(seq, draft, pending.get(seq, 0), source))
+                    count = pending.get(seq, 0)
+                    if in_flight is not None and count > 1:
+                        checked = in_flight.host_draft(seq) or self._speculated.latest_tokens(seq)
+                        count = _expected_pending(draft, checked[: count - 1], count)
+                    offer(_after_pending(seq, draft, count, source))
                 if seq not in best or not _is_confident(best[seq].probs_if_waited):
                     unsure.append(seq)
             seqs = unsure
@@ -264,6 +268,12 @@ class Policy:
                 "Drafting failed, which costs speed only. Later failures are not logged.",
                 exc_info=error,
             )
+
+
+def _expected_pending(draft: Draft, checked: abc.Sequence[int], most: int) -> int:
+    """If `draft` is right, a step that checks another stops at the first token that differs."""
+    pairs = enumerate(zip(draft.tokens, checked, strict=False), 1)
+    return next((count for count, (ours, theirs) in pairs if ours != theirs), most)
 
 
 def _after_pending(seq: Sequence, draft: Draft, pending: int, source: DraftSource) -> _Candidate:

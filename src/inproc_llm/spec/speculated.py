@@ -51,6 +51,10 @@ class SpeculatedDrafts:
         rate = self._overall.rates[0]
         return Draft([0] * length, [rate**count for count in range(1, length + 1)])
 
+    def latest_tokens(self, seq: Sequence) -> list[int]:
+        """Its draft from the last step that finished, which a step in flight may be checking."""
+        return self._latest[seq].tokens if seq in self._latest else []
+
     def ready(self, in_flight: ScheduledStep | None) -> Mapping[Sequence, Draft]:
         """The drafts that will be in the request table when the next step runs."""
         if in_flight is None:

@@ -24,7 +24,7 @@ class SpeculatorContext:
     inputs: InputBuffers
     outputs: OutputBuffers
     cache: Sequence[Tensor]
-    """The target's tensors and then the speculator's own. All share one page table."""
+    """The target's tensors and then the speculator's own, which use the full page table."""
     aux_hidden_states: Mapping[int, Tensor]
     """`[max_num_batched_tokens, hidden]` for each of `aux_layers`, from the step's forward pass."""
     target_vocab_size: int

@@ -99,6 +99,11 @@ class ScheduledStep:
         scheduled = self.others.get(seq)
         return 0 if scheduled is None or seq in self.discarded else scheduled.num_logits
 
+    def host_draft(self, seq: Sequence) -> abc.Sequence[int]:
+        """The draft that this step checks for a sequence, unless only the device has it."""
+        scheduled = self.others.get(seq)
+        return scheduled.token_ids if scheduled and scheduled.start is None else ()
+
     def rows(self) -> abc.Iterator[tuple[Sequence, ScheduledSeq, int, int]]:
         """Each of `others` that still counts, with its first row of tokens and of logits."""
         row = logits_row = len(self.decodes)

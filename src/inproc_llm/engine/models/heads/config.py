@@ -41,6 +41,7 @@ _ONLY = {
     "use_swa": (None, False),
     "is_neox_style": (None, True),
 }
+_EAGLE_LAYERS = "eagle_aux_hidden_state_layer_ids"
 _ADVICE = {
     "partial_rotary_factor": "Some trainers copy it from the target's config, and yet rotate whole "
     "heads. If this one did, set it to 1 in the head's config.json."
@@ -137,6 +138,8 @@ class _Fields:
         self._values = {**rotary, **layer, **raw}
         for part in parts:
             self._values |= part
+        if raw.get(_EAGLE_LAYERS):  # The two places count layers differently.
+            self._values[_EAGLE_LAYERS] = raw[_EAGLE_LAYERS]
         for key, allowed in _ONLY.items():
             if self.get(key) not in allowed:
                 raise self.unsupported(f"{key}={self.get(key)!r}", _ADVICE.get(key, ""))
@@ -201,7 +204,7 @@ class _Fields:
 
 
 def _read_eagle3(fields: _Fields, layer_count: int, target_type: str) -> Eagle3Config:
-    layers, key = fields.layers, "eagle_aux_hidden_state_layer_ids"
+    layers, key = fields.layers, _EAGLE_LAYERS
     if len(layers.layers) != 1:
         raise fields.unsupported(f"{len(layers.layers)} layers of EAGLE-3")
     stated = fields.layer_ids(key, 0)
