@@ -11,9 +11,8 @@ import pytest
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 
-@pytest.mark.parametrize(
-    "name", ["kernels", "packed", "cache", "drafts", pytest.param("models", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["kernels", "packed", "cache", "drafts", "models"])
 def test_in_the_interpreter(name, pytestconfig):
     path = Path(__file__).with_name(f"interpreted_{name}.py")
     run = subprocess.run(
