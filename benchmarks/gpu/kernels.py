@@ -36,7 +36,7 @@ def _each_call(context: Context) -> Iterator[tuple[str, str, tuple[Any, ...]]]:
         for rows, past in _STEPS if on_card else _TINY_STEPS:
             for name, arguments in calls(shape, rows, _DTYPE, device, past):
                 matrix = getattr(arguments[-1], "down", arguments[-1])
-                kind = f" {matrix.format}" if hasattr(matrix, "format") else ""
+                kind = f" {matrix.format or 'dense'}" if hasattr(matrix, "format") else ""
                 if name == "attention":
                     yield f"{model} attention, {rows:,} rows after {past:,}", name, arguments
                 elif past != 30_000:

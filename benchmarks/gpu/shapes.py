@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inproc_llm.engine.ops import quantization
+from inproc_llm.engine.models.weights import write_weights
 from inproc_llm.engine.ops.cuda.step_trials import random_batch, sample_settings
+from inproc_llm.engine.ops.formats import INT8, MXFP4, QuantFormat
 from inproc_llm.engine.ops.reference.ops import Ops
 from inproc_llm.engine.ops.types import (
     AttentionParams,
@@ -19,7 +20,6 @@ from inproc_llm.engine.ops.types import (
     Experts,
     LinearWeight,
     Norm,
-    QuantFormat,
 )
 
 from .dense_shapes import dense_calls
@@ -41,7 +41,7 @@ class Shape:
     vocab: int = 0
     experts: tuple[int, int, int] | None = None
     """How many there are, how many a row uses, and their width."""
-    formats: tuple[QuantFormat, ...] = ()
+    formats: tuple[QuantFormat | None, ...] = ()
     delta: tuple[int, int, int] | None = None
     """Key heads, value heads and their width."""
     max_seqs: int = 256
@@ -50,15 +50,13 @@ class Shape:
 
 SHAPES = {
     "Qwen3-4B": Shape(2560, (32, 8, 128), 128, mlp=9728, vocab=151_936),
-    "Qwen3-30B-A3B": Shape(
-        2048, (32, 4, 128), 128, experts=(128, 8, 768), formats=("dense", "int8")
-    ),
-    "gpt-oss-20b": Shape(2880, (64, 8, 64), 64, 128, experts=(32, 4, 2880), formats=("mxfp4",)),
+    "Qwen3-30B-A3B": Shape(2048, (32, 4, 128), 128, experts=(128, 8, 768), formats=(None, INT8)),
+    "gpt-oss-20b": Shape(2880, (64, 8, 64), 64, 128, experts=(32, 4, 2880), formats=(MXFP4,)),
     "Qwen3.5-9B": Shape(4096, (16, 4, 256), 64, delta=(16, 32, 128)),
     "DFlash for Qwen3-4B": Shape(2560, (32, 8, 128), 128, causal=False),
     "DFlash with a window": Shape(2880, (64, 8, 64), 64, 128, causal=False),
 }
-TINY_SHAPE = Shape(32, (2, 1, 16), 8, 9, 32, 100, (2, 2, 32), ("int8", "mxfp4"), (1, 1, 16), 3)
+TINY_SHAPE = Shape(32, (2, 1, 16), 8, 9, 32, 100, (2, 2, 32), (INT8, MXFP4), (1, 1, 16), 3)
 
 
 def calls(
@@ -70,16 +68,18 @@ def calls(
     def normal(*size: int, dtype: torch.dtype = dtype) -> Tensor:
         return torch.randn(size, dtype=dtype, device=device)
 
-    def matrix(outputs: int, inputs: int, format: QuantFormat, bias: bool = False) -> LinearWeight:
+    def matrix(
+        outputs: int, inputs: int, format: QuantFormat | None, bias: bool = False
+    ) -> LinearWeight:
         vector = normal(outputs) if bias else None
         weights = normal(outputs, inputs).div_(math.sqrt(inputs))
-        if format == "dense":
+        if format is None:
             return LinearWeight(weights, vector, outputs, inputs, arrivals=arrivals)
-        codes, scales = quantization.empty(outputs, inputs, format, device)
-        for first in range(0, outputs if device.type != "meta" else 0, 8192):
-            part = slice(first, first + 8192)
-            codes[part], scales[part] = quantization.quantize(weights[part], format)
-        return LinearWeight(codes, vector, outputs, inputs, format, scales, arrivals)
+        ops = Ops(device, dtype)
+        made = ops.new_quantized_matrix(outputs, inputs, False, format)
+        if device.type != "meta":
+            write_weights(ops, made, 0, weights)
+        return LinearWeight(made.data, vector, outputs, inputs, format, made.scales, arrivals)
 
     decoding = rows if rows <= 256 else 64
     spans = [(context - 7 * index % context, 1) for index in range(decoding)]
@@ -101,8 +101,8 @@ def calls(
         norm = Norm(normal(hidden), 1e-6)
         yield "add_rms_norm", (normal(rows, hidden), normal(rows, hidden), norm)
         yield "silu_and_mul", (normal(rows, 2 * shape.mlp),)
-        yield "linear", (normal(rows, hidden), matrix(2 * shape.mlp, hidden, "int8"))
-        yield "linear", (normal(rows, shape.mlp), matrix(hidden, shape.mlp, "int8"))
+        yield "linear", (normal(rows, hidden), matrix(2 * shape.mlp, hidden, INT8))
+        yield "linear", (normal(rows, shape.mlp), matrix(hidden, shape.mlp, INT8))
     if shape.vocab:
         filters = [(0.6, 0.95, 0, 20), (0, 1, 0, 0), (1, 0.9, 0, 0), (1, 1, 0.05, 0)] * decoding
         settings = sample_settings(filters[:decoding], device)
@@ -111,7 +111,7 @@ def calls(
             yield from step_calls(shape.vocab, rows, shape.max_seqs, dtype, device)
     for format in shape.formats if shape.experts else ():
         count, top_k, width = shape.experts
-        clamped = format == "mxfp4"
+        clamped = format == MXFP4
         gate_up = matrix(count * 2 * width, hidden, format, clamped)
         down = matrix(count * hidden, width, format, clamped)
         experts = Experts(count, top_k, True, gate_up, down, *((7.0, 1.702) if clamped else ()))

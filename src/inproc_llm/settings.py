@@ -29,7 +29,7 @@ class DraftModel:
 
     model: str | os.PathLike[str]
     revision: str | None = None
-    quantize: Literal["int8"] | None = None
+    quantize: Literal["int8", "int4"] | None = None
 
     def __post_init__(self) -> None:
         parse_settings({"quantize": self.quantize})
@@ -41,7 +41,8 @@ class LLMSettings(TypedDict, total=False):
     device: "auto" (CUDA if present, else the CPU) or any torch device.
     device_map: Spread the layers over devices, as in accelerate.
     dtype: "auto" (the checkpoint's), a name or a `torch.dtype`.
-    quantize: "int8" quantises the weights at load.
+    quantize: "int8" or "int4" quantises the weights at load.
+    gguf_file: Which GGUF file of a folder or hub id to load.
     backend: "auto" (the tuned kernels for the device) or "reference" (plain torch).
     max_context: Most tokens in a prompt and its reply. Default: the model's.
     kv_cache_tokens: Ceiling of the KV cache, which grows with need. Default: what memory allows.
@@ -53,6 +54,7 @@ class LLMSettings(TypedDict, total=False):
         records the common sizes up front too.
     speculate: "auto" (lookup or MTP drafts when they pay), None, a `DraftModel` or a `Proposer`.
     draft_tokens: None adapts the draft length; an integer fixes it.
+    max_loras: Adapters in one step. More may be loaded, and wait their turn. Default: 8.
     seed: Seeds the requests that give none, by the order in which they are made.
     chat_template: Jinja text or a file, in place of the model's template.
     chat_format: The model's output format. "auto" detects it; "template" turns Harmony off.
@@ -65,7 +67,8 @@ class LLMSettings(TypedDict, total=False):
     device: str | int | torch.device
     device_map: str | Mapping[str, Any] | None
     dtype: str | torch.dtype
-    quantize: Literal["int8"] | None
+    quantize: Literal["int8", "int4"] | None
+    gguf_file: str | os.PathLike[str] | None
     backend: Literal["auto", "reference"]
     max_context: int | None
     kv_cache_tokens: int | None
@@ -76,6 +79,7 @@ class LLMSettings(TypedDict, total=False):
     graphs: Literal["lazy", "load"] | None
     speculate: Literal["auto"] | DraftModel | Proposer | None
     draft_tokens: int | None
+    max_loras: int
     seed: int | None
     chat_template: str | os.PathLike[str] | None
     chat_format: str
@@ -93,6 +97,7 @@ class Settings:
     device_map: Any = None
     dtype: Any = "auto"
     quantize: str | None = None
+    gguf_file: Any = None
     backend: str = "auto"
     max_context: int | None = None
     kv_cache_tokens: int | None = None
@@ -103,6 +108,7 @@ class Settings:
     graphs: str | None = "lazy"
     speculate: Any = "auto"
     draft_tokens: int | None = None
+    max_loras: int = 8
     seed: int | None = None
     chat_template: Any = None
     chat_format: str = "auto"
@@ -119,10 +125,11 @@ _RANGES: dict[str, tuple[float, float]] = {
     "max_waiting": (0, 2**31 - 1),
     "max_batch_tokens": (1, 1_048_576),
     "draft_tokens": (0, MAX_DRAFT_TOKENS),
+    "max_loras": (1, 256),
     "seed": (-math.inf, math.inf),
 }
 _CHOICES = {
-    "quantize": (None, "int8"),
+    "quantize": (None, "int8", "int4"),
     "backend": ("auto", "reference"),
     "graphs": ("lazy", "load", None),
 }

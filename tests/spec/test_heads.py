@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from inproc_llm import DraftModel, InvalidRequestError, ModelLoadError, UnsupportedModelError
 from inproc_llm.engine.loader.load import load_model
+from inproc_llm.engine.ops.formats import INT8
 from inproc_llm.settings import Settings
 from inproc_llm.spec import make_drafter
 from inproc_llm.spec.cost import StepCost
@@ -90,7 +91,7 @@ def test_a_quantised_head_drafts_for_a_quantised_model(make_llm, head):
     expected = make_llm(speculate=None, **settings).sync.generate([1, 2, 3], **HOT).token_ids
     llm = make_llm(speculate=dataclasses.replace(head, quantize="int8"), draft_tokens=3, **settings)
     assert outcome(llm, [1, 2, 3])[0] == expected
-    assert speculator_of(llm).model.layers[0].attention.qkv.format == "int8"
+    assert speculator_of(llm).model.layers[0].attention.qkv.matrix.format == INT8
 
 
 def rig_with(head, folder, patch, on_gpu, **drafting):

@@ -3,7 +3,9 @@ import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from inproc_llm.engine.ops import quantization
-from inproc_llm.engine.ops.quantization import dequantize, quantize
+from inproc_llm.engine.ops.formats import INT8, MXFP4, Scales
+from inproc_llm.engine.ops.quantization import QuantizedRows
+from inproc_llm.engine.ops.rounding import quantize
 from inproc_llm.engine.ops.types import LinearWeight
 
 
@@ -15,7 +17,7 @@ def random_weights(outputs, inputs):
 def test_int8_is_within_half_a_step_of_each_group(inputs):
     weights = random_weights(5, inputs)
     weights[1, 0], weights[2] = 1e4, 0
-    errors = (dequantize(*quantize(weights, "int8"), "int8") - weights).abs()
+    errors = (quantize(weights, INT8).dequantize() - weights).abs()
     for error, group in zip(errors.split(128, dim=1), weights.split(128, dim=1), strict=True):
         assert (error <= group.abs().amax(dim=1, keepdim=True) / 253.9).all()
 
@@ -25,22 +27,24 @@ def test_mxfp4_expands_as_in_transformers_and_packs_again():
     scales = torch.arange(32, dtype=torch.uint8).view(8, 4) * 7 + 10
     blocks = codes.view(1, 8, 4, 16)
     expected = convert_moe_packed_tensors(blocks, scales[None], dtype=torch.float32)[0].T
-    assert dequantize(codes, scales, "mxfp4").equal(expected)
-    assert dequantize(*quantize(expected, "mxfp4"), "mxfp4").equal(expected)
+    assert QuantizedRows(MXFP4, 128, codes, Scales(scales)).dequantize().equal(expected)
+    assert quantize(expected, MXFP4).dequantize().equal(expected)
 
 
 def test_mxfp4_rounds_to_the_nearest_level():
     weights = torch.zeros(2, 32)
     weights[0, :6] = torch.tensor([5.9, -4.9, 2.6, 0.2, -0.3, 1.3])
-    found = dequantize(*quantize(weights, "mxfp4"), "mxfp4")
+    found = quantize(weights, MXFP4).dequantize()
     assert found[0, :6].tolist() == [6, -4, 3, 0, -0.5, 1.5]
     assert not found[1].any()
 
 
 def test_a_product_in_blocks_equals_the_whole(monkeypatch):
     monkeypatch.setattr(quantization, "_BLOCK_WEIGHTS", 1)
-    codes, scales = quantize(random_weights(100, 40), "int8")
+    rows = quantize(random_weights(100, 40), INT8)
     x, bias = random_weights(3, 40), torch.arange(100.0)
-    found = quantization.linear(x, LinearWeight(codes, bias, 100, 40, "int8", scales), 10, 85)
-    expected = x @ dequantize(codes, scales, "int8").T + bias
+    found = quantization.linear(
+        x, LinearWeight(rows.codes, bias, 100, 40, INT8, rows.scales), 10, 85
+    )
+    expected = x @ rows.dequantize().T + bias
     torch.testing.assert_close(found, expected[:, 10:95])

@@ -139,7 +139,7 @@ def _vocabulary(
             raise ModelLoadError(
                 f"The head {name} has no {key}, and cannot use that of {target.info.name}."
             )
-        return weights.matrix(model.ops, {own: outputs}, hidden)
+        return weights.vocabulary(model.ops, own, outputs, hidden)
 
     embedding = matrix("embed_tokens", model.vocab_size, model.embedding)
     lm_head = matrix("lm_head", config.draft_vocab_size, model.lm_head)

@@ -153,7 +153,9 @@ class _Plan:
         head_start.hand_over(ops.values())
         if self._meta_model is None:
             (only_ops,) = ops.values()
-            decoder = build_decoder(source.config, only_ops, settings.quantize, tensors)
+            decoder = build_decoder(
+                source.config, only_ops, settings.quantize, tensors, source.matrices()
+            )
             head_start.close()
             self._fill(decoder.weights, tensors)
             return decoder

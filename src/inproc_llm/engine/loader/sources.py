@@ -18,6 +18,7 @@ from ...settings import Settings
 from ...utils import checks
 from ..models.heads.config import head_variant
 from ..models.hf_config import check_quantization, read_config
+from ..models.stored import StoredMatrix
 from .files import ModelFiles
 from .kinds import check_language_model
 from .tokenizer import check_tokenizer, read_tokenizer
@@ -39,6 +40,8 @@ class ModelSource:
     """Returns the weights, and downloads them first if need be."""
     custom_class: Any = None
     """The class of a model in memory, if it is not one of transformers' own."""
+    matrices: Callable[[], Mapping[str, StoredMatrix]] = dict
+    """Returns the quantised weights, which `tensors` leaves out, under the names of plain ones."""
 
 
 def open_source(model: Any, settings: Settings) -> ModelSource:

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...errors import UnsupportedModelError
-from ..ops.types import GROUP_SIZES
+from ..ops.formats import MXFP4
 
 _QWEN3_5 = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss", *_QWEN3_5)
@@ -126,9 +126,9 @@ def _is_mxfp4(config: Any) -> bool:
             f"The model is quantised with {method!r}, which is not supported for "
             f"{config.model_type}. Load the unquantised model, with quantize='int8' if need be."
         )
-    if config.hidden_size % GROUP_SIZES["mxfp4"] or config.intermediate_size % GROUP_SIZES["mxfp4"]:
+    if config.hidden_size % MXFP4.group or config.intermediate_size % MXFP4.group:
         raise UnsupportedModelError(
-            f"MXFP4 needs widths that are multiples of {GROUP_SIZES['mxfp4']}, but the config has "
+            f"MXFP4 needs widths that are multiples of {MXFP4.group}, but the config has "
             f"{config.hidden_size} and {config.intermediate_size}."
         )
     return True

@@ -19,6 +19,7 @@ from .layers.attention import Attention
 from .layers.gated_delta_net import DraftLogs, GatedDeltaNet
 from .layers.mlp import GatedMlp
 from .layers.moe import MoE
+from .stored import StoredMatrix
 from .weights import Weights
 
 _EMBEDDING, _LM_HEAD = "model.embed_tokens", "lm_head"
@@ -37,17 +38,23 @@ def why_not_native(config: Any) -> str | None:
 
 
 def build_decoder(
-    config: Any, ops: Ops, quantize: str | None = None, tensors: Mapping[str, Tensor] | None = None
+    config: Any,
+    ops: Ops,
+    quantize: str | None = None,
+    tensors: Mapping[str, Tensor] | None = None,
+    matrices: Mapping[str, StoredMatrix] | None = None,
 ) -> Decoder:
     """A decoder with empty weights, for `weights.fill`.
 
     `tensors` are the checkpoint's, if they are at hand: a fine-tune's often contradict its config.
+    `matrices` are its quantised ones.
     """
     expanded = tensors is not None and not any(name.endswith("_blocks") for name in tensors)
     model_config = read_model_config(config, expanded)
     if model_config.tied_embeddings and tensors is not None and _has_own_head(tensors):
         model_config = dataclasses.replace(model_config, tied_embeddings=False)
-    return Decoder(model_config, ops, quantize)
+    stored = {own: one for name, one in (matrices or {}).items() if (own := _own_name(name))}
+    return Decoder(model_config, ops, quantize, stored)
 
 
 def _own_name(stored: str) -> str | None:
@@ -96,19 +103,25 @@ class Decoder:
 
     recordable = True
 
-    def __init__(self, model_config: ModelConfig, ops: Ops, quantize: str | None = None) -> None:
+    def __init__(
+        self,
+        model_config: ModelConfig,
+        ops: Ops,
+        quantize: str | None = None,
+        stored: Mapping[str, StoredMatrix] | None = None,
+    ) -> None:
         self.ops = ops
         self.layer_count = len(model_config.layers)
         self.hidden_size = hidden = model_config.hidden_size
         self.vocab_size = model_config.vocab_size
-        self.weights = weights = Weights(quantize)
+        self.weights = weights = Weights(quantize, stored)
         weights.rename = _own_name
-        self.embedding = weights.matrix(ops, {_EMBEDDING: model_config.vocab_size}, hidden)
+        self.embedding = weights.vocabulary(ops, _EMBEDDING, self.vocab_size, hidden)
         if model_config.tied_embeddings:
             self.lm_head = self.embedding
             weights.aliases[f"{_LM_HEAD}.weight"] = f"{_EMBEDDING}.weight"
         else:
-            self.lm_head = weights.matrix(ops, {_LM_HEAD: model_config.vocab_size}, hidden)
+            self.lm_head = weights.vocabulary(ops, _LM_HEAD, self.vocab_size, hidden)
         self.layers = [
             Layer(model_config, ops, weights, index) for index in range(self.layer_count)
         ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,8 +11,11 @@ import torch
 from torch import Tensor
 
 from ...errors import InvalidRequestError, ModelLoadError
-from ..ops import Ops, quantization
-from ..ops.types import LinearWeight, Norm, QuantFormat
+from ..ops import Ops, quantization, rounding
+from ..ops.formats import QuantFormat
+from ..ops.types import LinearWeight, Norm
+from .linear import Linear, Part, Product
+from .stored import StoredMatrix
 
 logger = logging.getLogger(__name__)
 
@@ -25,13 +28,59 @@ class Parameter:
     write: Callable[[Tensor], object]
     packed: bool = False
     """Whether the tensor holds bytes of a quantised format, and not floating-point numbers."""
+    write_stored: Callable[[StoredMatrix], object] | None = None
+    """Takes a checkpoint's quantised matrix as it is. Without it, that is expanded for `write`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """Where a parameter's outputs, or only its `rows`, go: into `matrix` from `first` on."""
+
+    ops: Ops
+    matrix: LinearWeight
+    first: int
+    rows: Tensor | None = None
+
+    def write(self, values: Tensor) -> None:
+        write_weights(self.ops, self.matrix, self.first, self._own(values))
+
+    def write_bias(self, values: Tensor) -> None:
+        write_bias(self.matrix, self.first, self._own(values))
+
+    def write_stored(self, stored: StoredMatrix) -> None:
+        if self.matrix.format != stored.format:
+            self.write(stored.dequantize())
+            return
+        for first, rows in (stored if self.rows is None else stored.select(self.rows)).pieces():
+            self.ops.write_matrix(self.matrix, self.first + first, rows.codes)
+            self.ops.write_scales(self.matrix, self.first + first, rows.scales)
+
+    def _own(self, values: Tensor) -> Tensor:
+        return values if self.rows is None else values[self.rows]
+
+
+def matrix_parameter(shape: tuple[int, int], targets: Sequence[Target]) -> Parameter:
+    def write(values: Tensor) -> None:
+        for target in targets:
+            target.write(values)
+
+    def write_stored(stored: StoredMatrix) -> None:
+        for target in targets:
+            target.write_stored(stored)
+
+    return Parameter(shape, write, write_stored=write_stored)
 
 
 class Weights:
     """Allocates a model's weights, empty, and remembers which checkpoint tensor goes where."""
 
-    def __init__(self, quantize: str | None = None) -> None:
-        self.format: QuantFormat = "int8" if quantize == "int8" else "dense"
+    def __init__(
+        self, quantize: str | None = None, stored: Mapping[str, StoredMatrix] | None = None
+    ) -> None:
+        """`stored` has a checkpoint's quantised matrices, under our names for their parameters."""
+        self._quantize, self._stored = quantize, dict(stored or {})
+        self._targets: dict[str, list[Target]] = {}
+        self.linears: list[Linear] = []
         self.parameters: dict[str, Parameter] = {}
         """The parameters, under the names and in the shapes of a transformers state dict."""
         self.pieces: dict[str, dict[str, Parameter]] = {}
@@ -46,39 +95,83 @@ class Weights:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
 
+    @property
+    def is_quantized(self) -> bool:
+        return any(one.matrix.format for linear in self.linears for one in linear.products)
+
     # Allocating
 
+    def format_of(self, name: str, is_vocabulary: bool = False) -> QuantFormat | None:
+        """The format of a parameter: the checkpoint's, or else the one that `quantize` gives."""
+        if stored := self._stored.get(name):
+            return stored.format
+        return rounding.format_at_load(self._quantize, is_vocabulary)
+
     def new_matrix(
-        self, ops: Ops, outputs: int, inputs: int, bias: bool, format: QuantFormat | None = None
+        self, ops: Ops, outputs: int, inputs: int, bias: bool, format: QuantFormat | None
     ) -> LinearWeight:
         """Allocate a matrix. The caller adds the `parameters` that write to it."""
-        format = format or self.format
-        if format == "dense":
+        if format is None:
             matrix = ops.new_matrix(outputs, inputs, bias)
         else:
             matrix = ops.new_quantized_matrix(outputs, inputs, bias, format)
-        self.tensors += [t for t in (matrix.data, matrix.scales, matrix.bias) if t is not None]
+        self.tensors += matrix.tensors
         return matrix
 
-    def matrix(
+    def vocabulary(self, ops: Ops, name: str, tokens: int, size: int) -> LinearWeight:
+        """An embedding or an output matrix, which has a row for each token."""
+        key = f"{name}.weight"
+        format = self.format_of(key, is_vocabulary=True) if self._order_of(key) is None else None
+        matrix = self.new_matrix(ops, tokens, size, False, format)
+        self.parameters[key] = matrix_parameter((tokens, size), [Target(ops, matrix, 0)])
+        return matrix
+
+    def linear(
         self,
         ops: Ops,
-        parts: Mapping[str, int],
+        parts: Mapping[str, int] | Sequence[Part],
         inputs: int,
         bias: bool = False,
-        format: QuantFormat | None = None,
-    ) -> LinearWeight:
-        """One merged matrix for linear layers on one input. `parts` maps names to output widths."""
-        matrix = self.new_matrix(ops, sum(parts.values()), inputs, bias, format)
+        dense: bool = False,
+    ) -> Linear:
+        """One layer for projections of one input. A mapping has their names and output widths."""
+        if isinstance(parts, Mapping):
+            parts = [Part(name, outputs) for name, outputs in parts.items()]
+        runs: list[tuple[QuantFormat | None, Tensor | None, list[Part]]] = []
+        for part in parts:
+            key = f"{part.name}.weight"
+            format, order = (None, None) if dense else (self.format_of(key), self._order_of(key))
+            if not runs or runs[-1][0] != format or not _same_order(runs[-1][1], order):
+                runs.append((format, order, []))
+            runs[-1][2].append(part)
+        products = [self._product(ops, inputs, bias, *run) for run in runs]
+        self.linears.append(Linear(ops, parts, products))
+        return self.linears[-1]
+
+    def _product(
+        self,
+        ops: Ops,
+        inputs: int,
+        bias: bool,
+        format: QuantFormat | None,
+        order: Tensor | None,
+        parts: Sequence[Part],
+    ) -> Product:
+        matrix = self.new_matrix(ops, sum(part.outputs for part in parts), inputs, bias, format)
         first = 0
-        for name, outputs in parts.items():
-            write = partial(write_weights, ops, matrix, first)
-            self.parameters[f"{name}.weight"] = Parameter((outputs, inputs), write)
+        for part in parts:
+            targets = self._targets.setdefault(part.name, [])
+            targets.append(Target(ops, matrix, first, part.rows))
+            outputs = part.module_outputs
+            self.parameters[f"{part.name}.weight"] = matrix_parameter((outputs, inputs), targets)
             if bias:
-                write = partial(write_bias, matrix, first)
-                self.parameters[f"{name}.bias"] = Parameter((outputs,), write)
-            first += outputs
-        return matrix
+                write = partial(_write_biases, targets)
+                self.parameters[f"{part.name}.bias"] = Parameter((outputs,), write)
+            first += part.outputs
+        return Product(matrix, None if order is None else order.to(ops.device))
+
+    def _order_of(self, name: str) -> Tensor | None:
+        return self._stored[name].order if name in self._stored else None
 
     def vector(self, ops: Ops, name: str, size: int, dtype: torch.dtype | None = None) -> Tensor:
         vector = ops.new_vector(size) if dtype is None else ops.new_vector(size).to(dtype)
@@ -113,7 +206,8 @@ class Weights:
     @torch.no_grad()
     def fill(self, tensors: Mapping[str, Tensor], model_name: str) -> None:
         """Write every parameter from a checkpoint, holding one of its tensors at a time."""
-        found, missing, unused = self.match(tensors)
+        stored, self._stored = self._stored, {}
+        found, missing, unused = self.match([*tensors, *stored])
         if missing == ["lm_head.weight"]:
             raise ModelLoadError(
                 f"{model_name} has no language-model head: lm_head.weight is missing, and its "
@@ -128,12 +222,17 @@ class Weights:
                 "%s has %d unused tensors, such as %s.", model_name, len(unused), unused[0]
             )
         for name, parameter in found.items():
-            tensor = tensors[name]
-            if problem := _mismatch(name, tensor, parameter):
+            values = stored[name] if name in stored else tensors[name]
+            if problem := _mismatch(name, values, parameter):
                 raise ModelLoadError(
                     f"The weights of {model_name} do not fit its config: {problem}"
                 )
-            parameter.write(tensor)
+            if not isinstance(values, StoredMatrix):
+                parameter.write(values)
+            elif parameter.write_stored:
+                parameter.write_stored(values)
+            else:
+                parameter.write(values.dequantize())
 
     def check_update(self, tensors: Mapping[str, Tensor]) -> None:
         """Raise unless every tensor fits a parameter. An update may leave parameters out."""
@@ -158,20 +257,29 @@ class Weights:
 
 def write_weights(ops: Ops, matrix: LinearWeight, first: int, values: Tensor) -> None:
     """Write floating-point weights from output `first` on, quantising them if the matrix is."""
-    if matrix.format == "dense":
+    if matrix.format is None:
         ops.write_matrix(matrix, first, values)
         return
     step = quantization.block_outputs(matrix.in_features)
     for start in range(0, len(values), step):
         block = values[start : start + step].to(ops.device)
-        codes, scales = quantization.quantize(block, matrix.format)
-        ops.write_matrix(matrix, first + start, codes)
-        ops.write_scales(matrix, first + start, scales)
+        rows = rounding.quantize(block, matrix.format)
+        ops.write_matrix(matrix, first + start, rows.codes)
+        ops.write_scales(matrix, first + start, rows.scales)
 
 
 def write_bias(matrix: LinearWeight, first: int, values: Tensor) -> None:
     assert matrix.bias is not None
     matrix.bias[first : first + len(values)].copy_(values)
+
+
+def _write_biases(targets: Sequence[Target], values: Tensor) -> None:
+    for target in targets:
+        target.write_bias(values)
+
+
+def _same_order(first: Tensor | None, second: Tensor | None) -> bool:
+    return first is second if first is None or second is None else first.equal(second)
 
 
 def _same(first: object, second: Tensor) -> bool:
@@ -182,12 +290,14 @@ def _same(first: object, second: Tensor) -> bool:
 
 
 def _mismatch(name: str, tensor: object, parameter: Parameter) -> str | None:
-    if not isinstance(tensor, Tensor):
+    if not isinstance(tensor, Tensor | StoredMatrix):
         return f"{name} is a {type(tensor).__name__}, not a tensor."
-    if tensor.is_meta:
+    if isinstance(tensor, Tensor) and tensor.is_meta:
         return f"{name} is on the meta device, and holds no values."
     if tuple(tensor.shape) != parameter.shape:
         return f"{name} has the shape {tuple(tensor.shape)}, but the model's is {parameter.shape}."
+    if isinstance(tensor, StoredMatrix):
+        return None
     # An 8-bit float is a quantised code too, whose scale lies elsewhere.
     is_plain = tensor.is_floating_point() and tensor.element_size() > 1
     if not (tensor.dtype == torch.uint8 if parameter.packed else is_plain):

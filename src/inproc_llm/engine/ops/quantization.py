@@ -1,32 +1,143 @@
-"""The quantised formats in plain torch, with a row of codes and a row of scales for each output.
+"""Quantised weights in plain torch, with a row of codes and a row of each scale for each output.
 
-int8 has an int8 code for each weight and a float32 scale for each group. MXFP4 has two E2M1 codes
-in a byte, the even input's in the low half, and for each group a byte `s` that scales by
-`2 ** (s - 127)`.
+This layout is what readers hand to every back end. A row of codes is bytes:
+
+- 8 bits: a code in each. Integers are stored less 128, as `int8`.
+- 4 bits: two in each, the even input's in the low half.
+- 5 and 6 bits: the low four bits of all codes in that way, and then their high bits, eight or four
+  inputs in a byte, the first input's lowest.
 """
 
 from __future__ import annotations
+
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .types import GROUP_SIZES, LinearWeight, QuantFormat
+from .formats import BLOCK_SIZE, QuantFormat, Scales
+from .types import LinearWeight
 
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_EXPONENT_BIAS = 127
+EXPONENT_BIAS = 127
 _BLOCK_WEIGHTS = 2**21
 
 
-def empty(
-    outputs: int, inputs: int, format: QuantFormat, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    groups = -(-inputs // GROUP_SIZES[format])
-    if format == "int8":
-        codes = torch.empty(outputs, inputs, dtype=torch.int8, device=device)
-        return codes, torch.zeros(outputs, groups, dtype=torch.float32, device=device)
-    codes = torch.empty(outputs, inputs // 2, dtype=torch.uint8, device=device)
-    return codes, torch.zeros(outputs, groups, dtype=torch.uint8, device=device)
+@dataclass(frozen=True)
+class QuantizedRows:
+    """Some outputs of a quantised matrix."""
+
+    format: QuantFormat
+    inputs: int
+    codes: Tensor
+    """Packed, as `pack_codes` gives them."""
+    scales: Scales
+
+    def __post_init__(self) -> None:
+        found = [x if x is None else (x.shape, x.dtype) for x in (self.codes, *self.scales)]
+        wanted = [x and ((len(self), x[0]), x[1]) for x in row_layout(self.format, self.inputs)]
+        if found != wanted:
+            raise ValueError(f"Rows of {self.format!r} have the tensors {wanted}, not {found}.")
+
+    @classmethod
+    def empty(
+        cls, format: QuantFormat, outputs: int, inputs: int, device: torch.device
+    ) -> QuantizedRows:
+        """Rows whose weights are all zero."""
+        codes, groups, *others = (
+            part and torch.zeros(outputs, part[0], dtype=part[1], device=device)
+            for part in row_layout(format, inputs)
+        )
+        assert codes is not None and groups is not None
+        return cls(format, inputs, codes, Scales(groups, *others))
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, outputs: slice | Tensor) -> QuantizedRows:
+        scales = self.scales.of_outputs(outputs)
+        return QuantizedRows(self.format, self.inputs, self.codes[outputs], scales)
+
+    def dequantize(self) -> Tensor:
+        """The weights, in float32."""
+        format, scales = self.format, self.scales
+        codes = unpack_codes(self.codes, format, self.inputs)
+        if format.kind == "table":
+            values = torch.tensor(format.table, device=codes.device)[codes.int()]
+        elif format.kind == "e4m3":
+            values = codes.view(torch.float8_e4m3fn).float()
+        elif format.offset == "zero_point":
+            assert scales.offsets is not None
+            values = codes - self._for_each_input(scales.offsets.float(), None)
+        else:
+            values = codes.float() - (0 if format.offset else 2 ** (format.bits - 1))
+        weights = values * self._for_each_input(_as_floats(scales.groups), scales.blocks)
+        if format.offset == "minimum":
+            assert scales.offsets is not None
+            weights += self._for_each_input(_as_floats(scales.offsets), scales.block_offsets)
+        return weights
+
+    def _for_each_input(self, groups: Tensor, blocks: Tensor | None) -> Tensor:
+        size = self.format.group
+        if blocks is not None:
+            repeated = blocks.float().repeat_interleave(BLOCK_SIZE // size, dim=1)
+            groups = groups * repeated[:, : groups.shape[1]]
+        return groups.repeat_interleave(size, dim=1)[:, : self.inputs]
+
+
+def row_layout(format: QuantFormat, inputs: int) -> list[tuple[int, torch.dtype] | None]:
+    """The length and dtype of one output's codes, and then of each of its `Scales`."""
+    is_signed = format.kind == "int" and format.bits == 8
+    size = inputs if format.bits == 8 else -(-inputs // 2) + -(-inputs * (format.bits - 4) // 8)
+    groups = -(-inputs // format.group)
+    offset_dtype = torch.uint8 if format.offset == "zero_point" else format.scale_dtype
+    blocks = (-(-inputs // BLOCK_SIZE), format.block_dtype) if format.block_dtype else None
+    return [
+        (size, torch.int8 if is_signed else torch.uint8),
+        (groups, format.scale_dtype),
+        (groups, offset_dtype) if format.offset else None,
+        blocks,
+        blocks if format.offset == "minimum" else None,
+    ]
+
+
+def pack_codes(codes: Tensor, format: QuantFormat) -> Tensor:
+    """From `uint8` codes, one for each weight, to their rows of bytes."""
+    if format.bits == 8:
+        return (codes ^ 128).view(torch.int8) if format.kind == "int" else codes
+    if format.bits == 4:
+        return _pack_fields(codes, 4)
+    return torch.cat([_pack_fields(codes & 15, 4), _pack_fields(codes >> 4, format.bits - 4)], 1)
+
+
+def unpack_codes(packed: Tensor, format: QuantFormat, inputs: int) -> Tensor:
+    if format.bits == 8:
+        return packed.view(torch.uint8) ^ 128 if format.kind == "int" else packed
+    low_bytes = -(-inputs // 2)
+    codes = unpack_fields(packed[:, :low_bytes], 4)[:, :inputs]
+    if format.bits == 4:
+        return codes
+    return codes | unpack_fields(packed[:, low_bytes:], format.bits - 4)[:, :inputs] << 4
+
+
+def unpack_fields(packed: Tensor, bits: int) -> Tensor:
+    """Each byte's fields of so many bits, the lowest first, along the last dimension."""
+    fields = [packed >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
+    return torch.stack(fields, dim=-1).flatten(-2)
+
+
+def _pack_fields(fields: Tensor, bits: int) -> Tensor:
+    in_byte = 8 // bits
+    padded = F.pad(fields, (0, -fields.shape[1] % in_byte))
+    packed = padded[:, ::in_byte].clone(memory_format=torch.contiguous_format)
+    for place in range(1, in_byte):
+        packed |= padded[:, place::in_byte] << place * bits
+    return packed
+
+
+def _as_floats(scales: Tensor) -> Tensor:
+    wide = scales.float()
+    return (wide - EXPONENT_BIAS).exp2() if scales.dtype == torch.uint8 else wide
 
 
 def block_outputs(inputs: int) -> int:
@@ -34,39 +145,13 @@ def block_outputs(inputs: int) -> int:
     return max(_BLOCK_WEIGHTS // inputs // 32, 1) * 32
 
 
-def quantize(weights: Tensor, format: QuantFormat) -> tuple[Tensor, Tensor]:
-    """The nearest codes, and their scales."""
-    size, inputs = GROUP_SIZES[format], weights.shape[1]
-    # The one float32 copy: further ones would take a third of the time.
-    groups = F.pad(weights, (0, -inputs % size)).float().unflatten(1, (-1, size))
-    largest = torch.maximum(groups.amax(dim=2), -groups.amin(dim=2))
-    if format == "int8":
-        scales = (largest / 127).clamp(min=torch.finfo(torch.float32).tiny)
-        codes = groups.div_(scales[..., None]).round_().to(torch.int8)
-        return codes.flatten(1)[:, :inputs], scales
-    exponents = (largest / _E2M1[-1]).log2().ceil().clamp(1 - _EXPONENT_BIAS, _EXPONENT_BIAS)
-    levels = torch.tensor(_E2M1, device=weights.device)
-    magnitudes = (groups.abs() / exponents.exp2()[..., None]).contiguous()
-    nearest = torch.bucketize(magnitudes, (levels[:-1] + levels[1:]) / 2, out_int32=True)
-    codes = (nearest + 8 * (groups < 0)).to(torch.uint8).flatten(1)
-    return codes[:, 0::2] | codes[:, 1::2] << 4, (exponents + _EXPONENT_BIAS).to(torch.uint8)
-
-
-def dequantize(codes: Tensor, scales: Tensor, format: QuantFormat) -> Tensor:
-    """The weights, in float32."""
-    if format == "mxfp4":
-        levels = torch.tensor(_E2M1, device=codes.device)
-        nibbles = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)
-        codes = torch.cat([levels, -levels])[nibbles.int()]
-        scales = (scales.float() - _EXPONENT_BIAS).exp2()
-    return codes * scales.repeat_interleave(GROUP_SIZES[format], dim=1)[:, : codes.shape[1]]
-
-
 def read(matrix: LinearWeight, outputs: slice | Tensor, dtype: torch.dtype) -> Tensor:
     """Some outputs' weights, of a matrix in any format."""
-    if matrix.scales is None:
+    if matrix.format is None:
         return matrix.data[outputs]
-    return dequantize(matrix.data[outputs], matrix.scales[outputs], matrix.format).to(dtype)
+    assert matrix.scales is not None
+    rows = QuantizedRows(matrix.format, matrix.in_features, matrix.data, matrix.scales)
+    return rows[outputs].dequantize().to(dtype)
 
 
 def linear(x: Tensor, matrix: LinearWeight, first: int, count: int) -> Tensor:

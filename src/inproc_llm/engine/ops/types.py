@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 from torch import Tensor
 
-QuantFormat = Literal["dense", "int8", "mxfp4"]
-"""How a matrix keeps its weights. A quantised weight is its code times its group's scale."""
-GROUP_SIZES = {"int8": 128, "mxfp4": 32}
-"""Consecutive inputs of one output that share a scale. The last int8 group may be shorter."""
+from .formats import QuantFormat, Scales
+
 EXPERT_ALIGNMENT = 32
 """Each expert's outputs begin at a multiple of this in the matrix that stacks them."""
 
@@ -57,11 +54,16 @@ class LinearWeight:
     bias: Tensor | None
     out_features: int
     in_features: int
-    format: QuantFormat = "dense"
-    scales: Tensor | None = None
+    format: QuantFormat | None = None
+    """None for plain floating-point weights."""
+    scales: Scales | None = None
     """Of a quantised matrix, whose `data` holds the codes."""
     arrivals: Tensor | None = None
     """Zeroed int32 counters with which CUDA kernels split the inputs. Without them none does."""
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [one for one in (self.data, *(self.scales or ()), self.bias) if one is not None]
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import torch
 from inproc_llm.engine.models.weights import write_weights
 from inproc_llm.engine.ops import Ops
 from inproc_llm.engine.ops.cpu import CpuOps, instruction_sets
+from inproc_llm.engine.ops.formats import INT8, MXFP4
 from inproc_llm.engine.ops.types import DeltaParams, Experts, ForwardBatch, Norm
 
 REFERENCE = Ops(torch.device("cpu"), torch.float32)
@@ -35,7 +36,7 @@ def assert_close(found, expected, tolerance=1e-4):
 
 
 def new_matrix(ops, outputs, inputs, format, bias=True):
-    if format == "dense":
+    if format is None:
         matrix = ops.new_matrix(outputs, inputs, bias)
     else:
         matrix = ops.new_quantized_matrix(outputs, inputs, bias, format)
@@ -51,8 +52,8 @@ def new_matrix(ops, outputs, inputs, format, bias=True):
 @pytest.mark.parametrize(
     ("format", "outputs", "inputs"),
     [
-        *(("int8", *shape) for shape in ((3, 1), (33, 17), (32, 128), (75, 129), (100, 403))),
-        *(("mxfp4", *shape) for shape in ((3, 32), (33, 96), (100, 416))),
+        *((INT8, *shape) for shape in ((3, 1), (33, 17), (32, 128), (75, 129), (100, 403))),
+        *((MXFP4, *shape) for shape in ((3, 32), (33, 96), (100, 416))),
     ],
 )
 def test_a_quantised_product_matches_and_ignores_other_rows(ops, format, outputs, inputs):
@@ -64,7 +65,7 @@ def test_a_quantised_product_matches_and_ignores_other_rows(ops, format, outputs
         assert ops.linear(x[rows : 2 * rows], matrix).equal(found[rows : 2 * rows])
 
 
-@pytest.mark.parametrize(("format", "largest"), [("int8", 127), ("mxfp4", 6)])
+@pytest.mark.parametrize(("format", "largest"), [(INT8, 127), (MXFP4, 6)])
 def test_the_largest_codes_and_activations_do_not_overflow(ops, format, largest):
     matrix = ops.new_quantized_matrix(2, 1024, False, format)
     write_weights(ops, matrix, 0, torch.tensor([[1.0], [-1.0]]).expand(2, 1024) * largest)
@@ -72,7 +73,7 @@ def test_the_largest_codes_and_activations_do_not_overflow(ops, format, largest)
     assert_close(ops.linear(torch.full((1, 1024), 1e30), matrix), expected)
 
 
-@pytest.mark.parametrize("format", ["int8", "mxfp4"])
+@pytest.mark.parametrize("format", [INT8, MXFP4])
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_rounding_activations_does_not_hide_a_nan(ops, format, bad):
     x = randn(3, 160)
@@ -84,10 +85,10 @@ def test_rounding_activations_does_not_hide_a_nan(ops, format, bad):
 
 def test_an_int8_embedding_is_exact(ops):
     token_ids = ints([0, 74, 31, 32, 0])
-    found, expected = (o.embed(new_matrix(o, 75, 131, "int8"), token_ids) for o in (ops, REFERENCE))
+    found, expected = (o.embed(new_matrix(o, 75, 131, INT8), token_ids) for o in (ops, REFERENCE))
     assert found.equal(expected)
     with pytest.raises(IndexError):
-        ops.embed(new_matrix(ops, 75, 131, "int8"), ints([75]))
+        ops.embed(new_matrix(ops, 75, 131, INT8), ints([75]))
 
 
 def new_experts(ops, format, hidden, inner, count=7, top_k=3, renormalize=True, **activation):
@@ -101,11 +102,11 @@ def new_experts(ops, format, hidden, inner, count=7, top_k=3, renormalize=True, 
 @pytest.mark.parametrize(
     "settings",
     [
-        {"format": "dense", "hidden": 37, "inner": 21},
-        {"format": "dense", "hidden": 70, "inner": 9, "renormalize": False, "top_k": 1},
-        {"format": "dense", "hidden": 33, "inner": 50, "top_k": 7, "limit": 0.7, "alpha": 1.7},
-        {"format": "int8", "hidden": 150, "inner": 131, "renormalize": False},
-        {"format": "mxfp4", "hidden": 96, "inner": 160, "limit": 1.0, "alpha": 1.702},
+        {"format": None, "hidden": 37, "inner": 21},
+        {"format": None, "hidden": 70, "inner": 9, "renormalize": False, "top_k": 1},
+        {"format": None, "hidden": 33, "inner": 50, "top_k": 7, "limit": 0.7, "alpha": 1.7},
+        {"format": INT8, "hidden": 150, "inner": 131, "renormalize": False},
+        {"format": MXFP4, "hidden": 96, "inner": 160, "limit": 1.0, "alpha": 1.702},
     ],
     ids=lambda settings: "-".join(map(str, settings.values())),
 )
@@ -124,13 +125,13 @@ def test_experts_in_16_bits(ops, dtype):
     narrow = CpuOps(dtype, ops.runtime.instruction_set, threads=2)
     x, logits = randn(15, 70), randn(15, 7)
     found, expected = (
-        o.fused_moe(x, logits, new_experts(o, "dense", 70, 45)) for o in (narrow, REFERENCE)
+        o.fused_moe(x, logits, new_experts(o, None, 70, 45)) for o in (narrow, REFERENCE)
     )
     assert_close(found, expected, 2e-2)
 
 
 def test_nan_router_logits_spoil_only_their_row(ops):
-    experts, x, logits = new_experts(ops, "dense", 37, 21), randn(4, 37), randn(4, 7)
+    experts, x, logits = new_experts(ops, None, 37, 21), randn(4, 37), randn(4, 7)
     expected = ops.fused_moe(x, logits, experts)
     logits[1] = math.nan
     found = ops.fused_moe(x, logits, experts)
@@ -139,7 +140,7 @@ def test_nan_router_logits_spoil_only_their_row(ops):
 
 
 def test_experts_that_do_not_fit_their_matrices_are_refused(ops):
-    experts = new_experts(ops, "dense", 37, 21)
+    experts = new_experts(ops, None, 37, 21)
     for wrong in ({"count": 14}, {"count": 6}, {"top_k": 8}):
         changed = dataclasses.replace(experts, **wrong)
         with pytest.raises(ValueError, match=r"do not stack|Cannot choose"):

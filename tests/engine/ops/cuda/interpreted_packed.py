@@ -8,10 +8,11 @@ import torch
 import triton
 import triton.language as tl
 
-from inproc_llm.engine.ops import quantization
+from inproc_llm.engine.ops import quantization, rounding
 from inproc_llm.engine.ops.cuda import kernels
 from inproc_llm.engine.ops.cuda.kernels import chunked_delta, delta, quant_matmul, sequences
 from inproc_llm.engine.ops.cuda.step_trials import random_batch
+from inproc_llm.engine.ops.formats import INT8, MXFP4, Scales
 from inproc_llm.engine.ops.types import DeltaParams, Experts, LinearWeight
 from tests.engine.ops.cuda.interpreter import (
     BF16,
@@ -29,29 +30,29 @@ pytestmark = pytest.mark.usefixtures("seeded_and_poisoned")
 def matrix(outputs, inputs, format, dtype, bias=True):
     weights = normal(outputs, inputs) * torch.rand(outputs, 1) * 3 * inputs**-0.5
     vector = normal(outputs, dtype=dtype) if bias else None
-    if format == "dense":
+    if format is None:
         return LinearWeight(weights.to(dtype), vector, outputs, inputs)
-    codes, scales = quantization.quantize(weights, format)
-    return LinearWeight(codes.contiguous(), vector, outputs, inputs, format, scales)
+    rows = rounding.quantize(weights, format)
+    return LinearWeight(rows.codes.contiguous(), vector, outputs, inputs, format, rows.scales)
 
 
 @every_dtype
 @pytest.mark.parametrize("rows", [1, 70])
 def test_int8_products(dtype, rows):
-    weights = matrix(70, 300, "int8", dtype, bias=rows == 1)
+    weights = matrix(70, 300, INT8, dtype, bias=rows == 1)
     assert_agrees("linear", normal(rows, 300, dtype=dtype), weights)
 
 
 @pytest.mark.parametrize(
     ("format", "dtype", "rows", "inputs", "splits"),
     [
-        ("int8", F16, 8, 1024, 4),
-        ("int8", BF16, 9, 700, 3),
-        ("int8", F16, 65, 600, 3),
-        ("int8", F32, 17, 72, 3),
-        ("mxfp4", BF16, 3, 288, 2),
-        ("mxfp4", F16, 3, 288, 2),
-        ("mxfp4", BF16, 33, 96, 2),
+        (INT8, F16, 8, 1024, 4),
+        (INT8, BF16, 9, 700, 3),
+        (INT8, F16, 65, 600, 3),
+        (INT8, F32, 17, 72, 3),
+        (MXFP4, BF16, 3, 288, 2),
+        (MXFP4, F16, 3, 288, 2),
+        (MXFP4, BF16, 33, 96, 2),
     ],
 )
 def test_split_products_leave_their_counters_at_zero(format, dtype, rows, inputs, splits):
@@ -64,7 +65,7 @@ def test_split_products_leave_their_counters_at_zero(format, dtype, rows, inputs
 
 @pytest.mark.parametrize(
     ("format", "dtype", "inputs", "bias"),
-    [("int8", F32, 300, True), ("int8", BF16, 40, False), ("mxfp4", F16, 288, True)],
+    [(INT8, F32, 300, True), (INT8, BF16, 40, False), (MXFP4, F16, 288, True)],
 )
 def test_many_rows_go_through_a_bounded_scratch(monkeypatch, format, dtype, inputs, bias):
     monkeypatch.setattr(quant_matmul, "_SCRATCH_BYTES", 1)
@@ -79,10 +80,10 @@ def test_many_rows_go_through_a_bounded_scratch(monkeypatch, format, dtype, inpu
 def test_every_mxfp4_code_is_unpacked_exactly(dtype, rows):
     codes = torch.arange(256, dtype=torch.uint8).view(8, 32)
     scales = torch.randint(100, 140, (8, 2), dtype=torch.uint8)
-    weights = LinearWeight(codes, None, 8, 64, "mxfp4", scales)
+    weights = LinearWeight(codes, None, 8, 64, MXFP4, Scales(scales))
     parts = torch.eye(max(rows, 64), 64, dtype=dtype).split(rows)
     found = torch.cat([kernels.linear(x, weights) for x in parts])[:64]
-    assert found.T.float().equal(quantization.dequantize(codes, scales, "mxfp4"))
+    assert found.T.float().equal(quantization.read(weights, slice(8), F32))
 
 
 def experts(format, dtype, hidden, width, **options):
@@ -95,14 +96,14 @@ def experts(format, dtype, hidden, width, **options):
 @pytest.mark.parametrize(
     ("format", "dtype", "rows", "hidden", "width", "options"),
     [
-        ("dense", F32, 3, 40, 20, {"renormalize": False}),
-        ("dense", F16, 100, 40, 20, {"renormalize": True}),
-        ("dense", F16, 2, 136, 36, {"renormalize": True, "limit": 1.0, "alpha": 1.7}),
-        ("int8", F16, 2, 140, 20, {"renormalize": False, "limit": 1.0, "alpha": 1.7}),
-        ("mxfp4", BF16, 27, 32, 32, {"renormalize": True, "limit": 1.0, "alpha": 1.7}),
-        ("int8", BF16, 26, 40, 20, {"renormalize": True}),
-        ("mxfp4", F32, 2, 64, 32, {"renormalize": True, "limit": 1.0, "alpha": 1.7}),
-        ("mxfp4", BF16, 1, 96, 64, {"renormalize": True, "limit": 1.0, "alpha": 1.7}),
+        (None, F32, 3, 40, 20, {"renormalize": False}),
+        (None, F16, 100, 40, 20, {"renormalize": True}),
+        (None, F16, 2, 136, 36, {"renormalize": True, "limit": 1.0, "alpha": 1.7}),
+        (INT8, F16, 2, 140, 20, {"renormalize": False, "limit": 1.0, "alpha": 1.7}),
+        (MXFP4, BF16, 27, 32, 32, {"renormalize": True, "limit": 1.0, "alpha": 1.7}),
+        (INT8, BF16, 26, 40, 20, {"renormalize": True}),
+        (MXFP4, F32, 2, 64, 32, {"renormalize": True, "limit": 1.0, "alpha": 1.7}),
+        (MXFP4, BF16, 1, 96, 64, {"renormalize": True, "limit": 1.0, "alpha": 1.7}),
     ],
 )
 def test_experts(format, dtype, rows, hidden, width, options):
@@ -116,7 +117,7 @@ def test_a_row_of_nan_spoils_no_other_row():
     x, logits = normal(3, 40), normal(3, 5)
     x[1] = logits[1] = math.nan
     logits[2, :4] = -math.inf
-    assert_agrees("fused_moe", x, logits, experts("dense", F32, 40, 20, renormalize=True))
+    assert_agrees("fused_moe", x, logits, experts(None, F32, 40, 20, renormalize=True))
 
 
 SHORT = [(5, 1), (0, 2), (1, 17)]

@@ -11,6 +11,7 @@ from benchmarks.gpu.shapes import SHAPES, calls
 from inproc_llm.engine.ops import quantization
 from inproc_llm.engine.ops.cuda import kernels
 from inproc_llm.engine.ops.cuda.self_test import trials
+from inproc_llm.engine.ops.formats import INT8, MXFP4
 from inproc_llm.engine.ops.types import ForwardBatch, LinearWeight
 from tests.engine.ops.cuda import test_compile
 from tests.engine.ops.cuda.test_compile import misfits
@@ -27,7 +28,7 @@ def own_calls(shape, rows, dtype=BF16):
     return [
         (name, arguments)
         for name, arguments in calls(SHAPES[shape], rows, dtype, META)
-        if name in OPERATIONS and getattr(arguments[-1], "format", None) != "dense"
+        if name in OPERATIONS and getattr(arguments[-1], "format", True)
     ]
 
 
@@ -45,9 +46,9 @@ def tilings(compiled, name):
 
 
 def quantized(outputs, inputs, format, bias=None):
-    codes, scales = quantization.empty(outputs, inputs, format, META)
+    rows = quantization.QuantizedRows.empty(format, outputs, inputs, META)
     arrivals = torch.empty(1024, dtype=torch.int32, device=META)
-    return LinearWeight(codes, bias, outputs, inputs, format, scales, arrivals)
+    return LinearWeight(rows.codes, bias, outputs, inputs, format, rows.scales, arrivals)
 
 
 def test_int8_products_have_the_tilings_that_were_measured(compile_for):
@@ -104,9 +105,7 @@ def test_the_trials_reach_every_kernel_that_a_step_does(compile_for, shape):
 
 def test_the_head_is_never_unpacked_whole(compile_for):
     compiled = compile_for(90)
-    kernels.linear(
-        torch.empty(256, 2560, dtype=BF16, device=META), quantized(151_936, 2560, "int8")
-    )
+    kernels.linear(torch.empty(256, 2560, dtype=BF16, device=META), quantized(151_936, 2560, INT8))
     assert sum(given["count"] for _, _, given in compiled.launches) == 151_936
     assert all(given["scratch"].nbytes <= 2**27 for _, _, given in compiled.launches)
 
@@ -143,9 +142,9 @@ def test_other_dtypes_fit_too(compile_for, tmp_path, shape, dtype):
 def test_odd_products_with_biases_fit_too(compile_for, tmp_path, capability):
     compiled = compile_for(capability)
     bias = torch.empty(1000, dtype=BF16, device=META)
-    for format in ("int8", "mxfp4"):
+    for format in (INT8, MXFP4):
         matrix = quantized(1000, 2880, format, bias)
-        if format == "mxfp4":
+        if format == MXFP4:
             matrix = dataclasses.replace(matrix, arrivals=None)
         for rows in (1, 32, 64, 256):
             kernels.linear(bias.new_empty(rows, 2880), matrix)

@@ -24,7 +24,7 @@ class DFlashHead(Head):
         super().__init__(config, ops, weights, vocabulary)
         self.config = config
         inputs = len(config.aux_layers) * config.target_hidden_size
-        self._fc = weights.matrix(ops, {"fc": self.hidden_size}, inputs)
+        self._fc = weights.linear(ops, {"fc": self.hidden_size}, inputs)
         self._hidden_norm = self._new_norm("hidden_norm")
         layers = [
             HeadLayer(config.layers, ops, weights, index, causal=causal)
@@ -34,7 +34,7 @@ class DFlashHead(Head):
         self._final_norm = self._new_norm("norm")
         sizes = {"markov_w1": self.vocab_size, "markov_w2": config.draft_vocab_size}
         self._markov = [
-            weights.matrix(ops, {f"markov_head.{name}": outputs}, config.markov_rank)
+            weights.vocabulary(ops, f"markov_head.{name}", outputs, config.markov_rank)
             for name, outputs in sizes.items()
             if config.markov_rank
         ]
@@ -46,7 +46,7 @@ class DFlashHead(Head):
         slots: Tensor,
         cache: Sequence[Tensor],
     ) -> None:
-        projected = self.ops.linear(self.ops.concat(aux_hidden_states), self._fc)
+        projected = self._fc(self.ops.concat(aux_hidden_states))
         x, angles = self._normed(projected, self._hidden_norm), self._angles(positions)
         for layer, own in zip(self.layers, cache, strict=True):
             layer.attention.store(x, angles, own, slots)

@@ -58,7 +58,7 @@ class Eagle3Head(AutoregressiveHead):
         self._input_norm = (
             self._new_norm("input_norm", count * size) if config.norm_before_fc else None
         )
-        self._fc = weights.matrix(ops, {"fc": self.hidden_size}, count * size)
+        self._fc = weights.linear(ops, {"fc": self.hidden_size}, count * size)
         self._hidden_norm = self._new_norm("layers.0.hidden_norm")
         self._set_layers([HeadLayer(config.layers, ops, weights, 0, 2 * self.hidden_size)])
         self._final_norm = self._new_norm("norm")
@@ -68,9 +68,7 @@ class Eagle3Head(AutoregressiveHead):
     def states_of(self, aux_hidden_states: Sequence[Tensor]) -> Tensor:
         normed = list(map(self._normed, aux_hidden_states, self._aux_norms))
         x = self.ops.concat(normed or aux_hidden_states)
-        return self.ops.linear(
-            self._normed(x, self._input_norm) if self._input_norm else x, self._fc
-        )
+        return self._fc(self._normed(x, self._input_norm) if self._input_norm else x)
 
     def _layer_input(self, states: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._normed(states, self._hidden_norm)
@@ -89,7 +87,7 @@ class MtpHead(AutoregressiveHead):
         super().__init__(config, ops, weights, vocabulary)
         self._embedding_norm = self._new_norm("pre_fc_norm_embedding")
         self._hidden_norm = self._new_norm("pre_fc_norm_hidden")
-        self._fc = weights.matrix(ops, {"fc": self.hidden_size}, 2 * self.hidden_size)
+        self._fc = weights.linear(ops, {"fc": self.hidden_size}, 2 * self.hidden_size)
         self._set_layers([HeadLayer(config.layers, ops, weights, 0)])
         self._final_norm = self._new_norm("norm")
 
@@ -101,5 +99,5 @@ class MtpHead(AutoregressiveHead):
             self._normed(embeddings, self._embedding_norm),
             self._normed(states, self._hidden_norm),
         )
-        x = self.ops.linear(self.ops.concat(pair), self._fc)
+        x = self._fc(self.ops.concat(pair))
         return self.ops.add_rms_norm(x, None, self.layers[0].input_norm)

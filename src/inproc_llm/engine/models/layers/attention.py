@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from ...ops import Ops
-from ...ops.types import AttentionParams, ForwardBatch, LinearWeight
+from ...ops.types import AttentionParams, ForwardBatch
 from ..base import CacheSpec
 from ..config import ModelConfig
-from ..weights import Parameter, Weights, write_bias, write_weights
+from ..linear import Part
+from ..weights import Weights
 
 
 class Attention:
@@ -36,20 +37,17 @@ class Attention:
         )
         counts = (model_config.query_heads, model_config.kv_heads)
         self.heads = AttentionParams(*counts, size, size**-0.5, window, sinks=sinks, causal=causal)
-        parts = {
-            f"{name}.q_proj": model_config.query_heads * size,
-            f"{name}.k_proj": model_config.kv_heads * size,
-            f"{name}.v_proj": model_config.kv_heads * size,
-        }
-        self.qkv = weights.matrix(ops, parts, in_features or hidden, model_config.qkv_bias)
-        self.gate = (
-            self._new_gate(weights, f"{name}.q_proj") if model_config.attention_gate else None
-        )
-        self.output = weights.matrix(
-            ops,
-            {f"{name}.o_proj": hidden},
-            model_config.query_heads * size,
-            model_config.output_bias,
+        width, inputs = model_config.query_heads * size, in_features or hidden
+        queries, gate = Part(f"{name}.q_proj", width), None
+        if model_config.attention_gate:
+            # In a checkpoint, each head's gate follows its query in the query projection.
+            halves = torch.arange(2 * width, device="cpu").view(-1, 2, size).unbind(1)
+            queries, gate = (Part(queries.name, 2 * width, rows.flatten()) for rows in halves)
+        parts = [queries, *(Part(f"{name}.{own}_proj", counts[1] * size) for own in "kv")]
+        self.qkv = weights.linear(ops, parts, inputs, model_config.qkv_bias)
+        self.gate = weights.linear(ops, [gate], inputs, model_config.qkv_bias) if gate else None
+        self.output = weights.linear(
+            ops, {f"{name}.o_proj": hidden}, width, model_config.output_bias
         )
         self.norms = None
         if model_config.qk_norm:
@@ -65,26 +63,9 @@ class Attention:
             CacheSpec(ops.page_shape(self.heads), ops.dtype, ops.device, window=window)
         ]
 
-    def _new_gate(self, weights: Weights, name: str) -> LinearWeight:
-        """In a checkpoint, each head's gate follows its query in the query projection."""
-        qkv, heads = self.qkv, self.heads
-        width, has_bias = heads.query_heads * heads.head_dim, qkv.bias is not None
-        gate = weights.new_matrix(self.ops, width, qkv.in_features, has_bias)
-
-        def split(write: Callable[[LinearWeight, int, Tensor], None], values: Tensor) -> None:
-            halves = values.unflatten(0, (heads.query_heads, 2, heads.head_dim)).unbind(1)
-            for matrix, half in zip((qkv, gate), halves, strict=True):
-                write(matrix, 0, half.flatten(0, 1))
-
-        write = partial(split, partial(write_weights, self.ops))
-        weights.parameters[f"{name}.weight"] = Parameter((2 * width, qkv.in_features), write)
-        if has_bias:
-            weights.parameters[f"{name}.bias"] = Parameter((2 * width,), partial(split, write_bias))
-        return gate
-
     def store(self, x: Tensor, angles: Tensor, cache: Tensor, slot_mapping: Tensor) -> Tensor:
         """Cache the rows' keys and values, and return their queries."""
-        qkv = self.ops.linear(x, self.qkv)
+        qkv = self.qkv(x)
         return self.ops.rotate_and_cache(qkv, angles, self.norms, self.heads, cache, slot_mapping)
 
     def __call__(
@@ -94,5 +75,5 @@ class Attention:
         queries = self.store(x, angles, cache, batch.slot_mapping)
         mixed = ops.attention(queries, self.heads, cache, batch)
         if self.gate is not None:
-            mixed = ops.sigmoid_gate(mixed, ops.linear(x, self.gate))
-        return ops.linear(mixed, self.output)
+            mixed = ops.sigmoid_gate(mixed, self.gate(x))
+        return self.output(mixed)

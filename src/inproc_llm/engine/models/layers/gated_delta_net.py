@@ -39,12 +39,12 @@ class GatedDeltaNet:
         hidden, count = model_config.hidden_size, shape.value_heads
         values = count * shape.value_dim
         channels = 2 * shape.key_heads * shape.key_dim + values
-        self.qkv = weights.matrix(ops, {f"{name}.in_proj_qkv": channels}, hidden)
-        self.output_gate = weights.matrix(ops, {f"{name}.in_proj_z": values}, hidden)
+        self.qkv = weights.linear(ops, {f"{name}.in_proj_qkv": channels}, hidden)
+        self.output_gate = weights.linear(ops, {f"{name}.in_proj_z": values}, hidden)
         # The gate projection is small, and its errors would compound along the sequence, so it is
         # never quantised.
         parts = {f"{name}.in_proj_b": count, f"{name}.in_proj_a": count}
-        self.gates = weights.matrix(ops, parts, hidden, format="dense")
+        self.gates = weights.linear(ops, parts, hidden, dense=True)
         self.conv = conv = ops.new_vector(shape.conv_taps * channels).reshape(-1, channels).clone()
         weights.tensors.append(conv)
         weights.parameters[f"{name}.conv1d.weight"] = Parameter(
@@ -59,7 +59,7 @@ class GatedDeltaNet:
             dt_bias=weights.vector(ops, f"{name}.dt_bias", count, torch.float32),
         )
         self.norm = weights.norm(ops, f"{name}.norm", shape.value_dim, model_config.norm_eps)
-        self.output = weights.matrix(ops, {f"{name}.out_proj": hidden}, values)
+        self.output = weights.linear(ops, {f"{name}.out_proj": hidden}, values)
         self.cache_specs = [
             CacheSpec((shape.conv_taps - 1, channels), ops.activation_dtype, ops.device, "slot"),
             CacheSpec((count, shape.key_dim, shape.value_dim), torch.float32, ops.device, "slot"),
@@ -75,11 +75,11 @@ class GatedDeltaNet:
     ) -> Tensor:
         ops, conv_state, recurrent_state = self.ops, next(caches), next(caches)
         log, counts = (None, None) if drafts is None else (next(drafts.logs), drafts.counts)
-        inputs = ops.linear(x, self.qkv)
+        inputs = self.qkv(x)
         qkv = ops.causal_conv(inputs, self.conv, conv_state, batch, log, counts)
-        gates = ops.linear(x, self.gates)
+        gates = self.gates(x)
         mixed = ops.delta_rule(qkv, gates, self.heads, recurrent_state, batch, log, counts)
         if log is not None and counts is not None:
             ops.log_drafts(inputs, qkv, gates, log, batch, counts)
-        gated = ops.gated_rms_norm(mixed, ops.linear(x, self.output_gate), self.norm)
-        return ops.linear(gated, self.output)
+        gated = ops.gated_rms_norm(mixed, self.output_gate(x), self.norm)
+        return self.output(gated)

@@ -11,11 +11,10 @@ from ..weights import Weights
 
 class GatedMlp:
     def __init__(self, model_config: ModelConfig, ops: Ops, weights: Weights, name: str, size: int):
-        self.ops = ops
         hidden = model_config.hidden_size
         parts = {f"{name}.gate_proj": size, f"{name}.up_proj": size}
-        self.gate_up = weights.matrix(ops, parts, hidden, model_config.mlp_bias)
-        self.down = weights.matrix(ops, {f"{name}.down_proj": hidden}, size, model_config.mlp_bias)
+        self.gate_up = weights.linear(ops, parts, hidden, model_config.mlp_bias)
+        self.down = weights.linear(ops, {f"{name}.down_proj": hidden}, size, model_config.mlp_bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.linear(self.ops.gated_linear(x, self.gate_up), self.down)
+        return self.down(self.gate_up.gated(x))

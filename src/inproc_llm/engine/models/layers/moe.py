@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ...ops import Ops
-from ...ops.types import EXPERT_ALIGNMENT, GROUP_SIZES, Experts, LinearWeight
+from ...ops.formats import MXFP4, Scales
+from ...ops.types import EXPERT_ALIGNMENT, Experts, LinearWeight
 from ..config import ModelConfig, MoEShape
-from ..weights import Parameter, Weights, write_bias, write_weights
+from ..weights import Parameter, Target, Weights, matrix_parameter, write_bias, write_weights
 from .mlp import GatedMlp
 
 
@@ -25,7 +26,7 @@ class MoE:
         hidden = model_config.hidden_size
         # Routers are never quantised: they are small, and a slight error changes the chosen expert.
         router = {f"{name}.router" if shape.gpt_oss else f"{name}.gate": shape.count}
-        self.router = weights.matrix(ops, router, hidden, shape.gpt_oss, "dense")
+        self.router = weights.linear(ops, router, hidden, shape.gpt_oss, dense=True)
         stack = partial(_gpt_oss_stack if shape.gpt_oss else _qwen_stack, ops, weights, shape)
         self.experts = Experts(
             shape.count,
@@ -40,16 +41,16 @@ class MoE:
         if shape.shared_size:
             self.shared = (
                 GatedMlp(model_config, ops, weights, f"{name}.shared_expert", shape.shared_size),
-                weights.matrix(ops, {f"{name}.shared_expert_gate": 1}, hidden, format="dense"),
+                weights.linear(ops, {f"{name}.shared_expert_gate": 1}, hidden, dense=True),
             )
 
     def __call__(self, x: Tensor) -> Tensor:
         ops = self.ops
-        mixed = ops.fused_moe(x, ops.linear(x, self.router), self.experts)
+        mixed = ops.fused_moe(x, self.router(x), self.experts)
         if self.shared is None:
             return mixed
         mlp, gate = self.shared
-        return ops.sigmoid_gate(mlp(x), ops.linear(x, gate), mixed)
+        return ops.sigmoid_gate(mlp(x), gate(x), mixed)
 
 
 def _stride(outputs: int) -> int:
@@ -72,7 +73,8 @@ def _qwen_stack(
     """
     outputs = len(parts) * part_outputs
     stride = _stride(outputs)
-    matrix = weights.new_matrix(ops, shape.count * stride, inputs, bias=False)
+    format = weights.format_of(f"{name}.0.{parts[0]}_proj.weight")
+    matrix = weights.new_matrix(ops, shape.count * stride, inputs, False, format)
 
     def write_all(values: Tensor) -> None:
         for expert, own in enumerate(values):
@@ -81,9 +83,8 @@ def _qwen_stack(
     whole = f"{name}.{'_'.join(parts)}_proj"
     weights.parameters[whole] = Parameter((shape.count, outputs, inputs), write_all)
     weights.pieces[whole] = {
-        f"{name}.{expert}.{part}_proj.weight": Parameter(
-            (part_outputs, inputs),
-            partial(write_weights, ops, matrix, expert * stride + place * part_outputs),
+        f"{name}.{expert}.{part}_proj.weight": matrix_parameter(
+            (part_outputs, inputs), [Target(ops, matrix, expert * stride + place * part_outputs)]
         )
         for expert in range(shape.count)
         for place, part in enumerate(parts)
@@ -107,16 +108,18 @@ def _gpt_oss_stack(
     """
     outputs = len(parts) * part_outputs
     stride = _stride(outputs)
-    matrix = weights.new_matrix(
-        ops, shape.count * stride, inputs, True, "mxfp4" if shape.mxfp4 else None
-    )
+    whole = f"{name}.{'_'.join(parts)}_proj"
+    format = MXFP4 if shape.mxfp4 else weights.format_of(whole)
+    matrix = weights.new_matrix(ops, shape.count * stride, inputs, True, format)
+
+    def write_scales(matrix: LinearWeight, first: int, exponents: Tensor) -> None:
+        ops.write_scales(matrix, first, Scales(exponents))
 
     def write_all(write: Callable[[LinearWeight, int, Tensor], None], values: Tensor) -> None:
         for expert, own in enumerate(values):
             in_order = torch.cat([own[place :: len(parts)] for place in range(len(parts))])
             write(matrix, expert * stride, in_order)
 
-    whole = f"{name}.{'_'.join(parts)}_proj"
     weights.parameters[whole] = Parameter(
         (shape.count, inputs, outputs),
         lambda values: write_all(partial(write_weights, ops), values.mT),
@@ -125,7 +128,7 @@ def _gpt_oss_stack(
         (shape.count, outputs), partial(write_all, write_bias)
     )
     if shape.mxfp4:
-        group = GROUP_SIZES["mxfp4"]
+        group = MXFP4.group
         scales_shape = (shape.count, outputs, inputs // group)
         weights.pieces[whole] = {
             f"{whole}_blocks": Parameter(
@@ -134,7 +137,7 @@ def _gpt_oss_stack(
                 packed=True,
             ),
             f"{whole}_scales": Parameter(
-                scales_shape, partial(write_all, ops.write_scales), packed=True
+                scales_shape, partial(write_all, write_scales), packed=True
             ),
         }
     return matrix

@@ -15,6 +15,7 @@ from ...ops.types import ForwardBatch, LinearWeight
 from ..base import CacheSpec
 from ..placement import Placement
 from ..weights import Weights
+from .allocator import Allocator
 from .attention import (
     PAGED,
     TRACE,
@@ -28,7 +29,7 @@ from .device_map import placed_modules
 from .meta_model import MetaModel
 from .model_types import RECORDABLE, TESTED, refusal
 from .parity import compare_with_eager
-from .weight_proxy import Allocator, WeightProxy
+from .weight_proxy import WeightProxy
 
 
 class TransformersModel:

@@ -50,7 +50,7 @@ def compare_with_eager(
     expected = torch.cat(list(map(eager_logits, tokens, given))).float()
     # Standard deviations, since a shift of a whole row changes no probability.
     errors = (found - expected).std(dim=1) / expected.std(dim=1).clamp(min=1e-12)
-    is_exact = model.ops.dtype == torch.float32 and model.weights.format == "dense"
+    is_exact = model.ops.dtype == torch.float32 and not model.weights.is_quantized
     share, tolerance = _EXACT if is_exact else _ROUNDED
     if not (error := float(errors.quantile(share))) <= tolerance:
         raise NotImplementedError(

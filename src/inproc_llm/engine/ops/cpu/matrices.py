@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..types import GROUP_SIZES, Experts, LinearWeight, QuantFormat
+from ..formats import INT8, MXFP4, QuantFormat, Scales
+from ..types import Experts, LinearWeight
 from .buffers import WeightArena
 from .checks import checked, optional
 from .program import Argument, CpuRuntime
@@ -31,9 +32,9 @@ class _Quantized:
     scale_dtype: torch.dtype
 
 
-_QUANTIZED = {
-    "int8": _Quantized(3, torch.int8, 1, 2, torch.float32),
-    "mxfp4": _Quantized(4, torch.uint8, 2, 4, torch.uint8),
+_QUANTIZED: dict[QuantFormat | None, _Quantized] = {
+    INT8: _Quantized(3, torch.int8, 1, 2, torch.float32),
+    MXFP4: _Quantized(4, torch.uint8, 2, 4, torch.uint8),
 }
 
 
@@ -45,10 +46,14 @@ class Matrices:
         self._dtype = dtype
         self.arena = WeightArena()
 
-    def new(self, outputs: int, inputs: int, bias: bool, format: QuantFormat) -> LinearWeight:
+    def new(
+        self, outputs: int, inputs: int, bias: bool, format: QuantFormat | None
+    ) -> LinearWeight:
         data, *scales = (self.arena.zeros(*part) for part in self._parts(outputs, inputs, format))
         vector = torch.zeros(outputs, dtype=torch.float32, device="cpu") if bias else None
-        return LinearWeight(data, vector, outputs, inputs, format, *scales)
+        return LinearWeight(
+            data, vector, outputs, inputs, format, Scales(*scales) if scales else None
+        )
 
     def write(self, matrix: LinearWeight, first: int, values: Tensor) -> None:
         self._check_outputs(matrix, first, len(values))
@@ -65,24 +70,25 @@ class Matrices:
                 self._runtime.call("pack_matrix", len(block), matrix.data, plain, *layout)
             first += len(block)
 
-    def write_scales(self, matrix: LinearWeight, first: int, scales: Tensor) -> None:
+    def write_scales(self, matrix: LinearWeight, first: int, given: Scales) -> None:
+        assert matrix.scales is not None
+        scales, packed = given.groups, matrix.scales.groups
         self._check_outputs(matrix, first, len(scales))
-        packed = matrix.scales
-        assert packed is not None
         plain = checked(scales.cpu().contiguous(), len(scales), packed.shape[2], dtype=packed.dtype)
         self._pack_pieces(packed, first, plain, packed.element_size())
 
     def arguments(self, matrix: LinearWeight) -> tuple[Argument, ...]:
         """The fields of the C struct `Matrix`."""
         parts = self._parts(matrix.out_features, matrix.in_features, matrix.format)
-        tensors = [tensor for tensor in (matrix.data, matrix.scales) if tensor is not None]
+        scales = matrix.scales.groups if matrix.scales else None
+        tensors = [tensor for tensor in (matrix.data, scales) if tensor is not None]
         for tensor, (shape, dtype) in zip(tensors, parts, strict=True):
             checked(tensor, *shape, dtype=dtype)
         kind = _QUANTIZED.get(matrix.format)
         number = kind.number if kind else FORMATS[self._dtype]
         bias = optional(matrix.bias, matrix.out_features)
         sizes = (matrix.out_features, matrix.in_features, matrix.data.shape[1])
-        return matrix.data, matrix.scales, bias, number, *sizes
+        return matrix.data, scales, bias, number, *sizes
 
     def of_experts(self, experts: Experts) -> tuple[Argument, ...]:
         """The fields of the C struct `FusedMoe`, from its matrices on."""
@@ -96,17 +102,17 @@ class Matrices:
         return *self.arguments(gate_up), *self.arguments(down), *settings
 
     def _parts(
-        self, outputs: int, inputs: int, format: QuantFormat
+        self, outputs: int, inputs: int, format: QuantFormat | None
     ) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """The shape and dtype of the data, and of any scales."""
         panels, chunks = -(-outputs // PANEL), -(-inputs // SIDE)
-        if format == "dense":
+        if format is None:
             return [((2, panels, chunks, SIDE * SIDE), self._dtype)]
         kind = _QUANTIZED[format]
         pieces = chunks * SIDE // kind.codes_in_byte // kind.piece_bytes
         return [
             ((2, panels, pieces, SIDE, kind.piece_bytes), kind.code_dtype),
-            ((2, panels, -(-inputs // GROUP_SIZES[format]), SIDE), kind.scale_dtype),
+            ((2, panels, -(-inputs // format.group), SIDE), kind.scale_dtype),
         ]
 
     def _check_outputs(self, matrix: LinearWeight, first: int, count: int) -> None:

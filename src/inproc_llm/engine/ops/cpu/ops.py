@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...limits import PAGE_SIZE
+from ..formats import MXFP4, QuantFormat, Scales
 from ..replay import Replayer
 from ..types import (
     AttentionParams,
@@ -15,7 +16,6 @@ from ..types import (
     ForwardBatch,
     LinearWeight,
     Norm,
-    QuantFormat,
 )
 from .buffers import WeightArena
 from .checks import checked, indices, optional
@@ -50,7 +50,7 @@ class CpuOps(CpuStepOps, CpuHeadOps, CpuRecurrentOps):
         return ProgramReplayer(self.runtime)
 
     def new_matrix(self, outputs: int, inputs: int, bias: bool) -> LinearWeight:
-        return self._matrices.new(outputs, inputs, bias, "dense")
+        return self._matrices.new(outputs, inputs, bias, None)
 
     def new_quantized_matrix(
         self, outputs: int, inputs: int, bias: bool, format: QuantFormat
@@ -60,7 +60,7 @@ class CpuOps(CpuStepOps, CpuHeadOps, CpuRecurrentOps):
     def write_matrix(self, matrix: LinearWeight, first_output: int, values: Tensor) -> None:
         self._matrices.write(matrix, first_output, values)
 
-    def write_scales(self, matrix: LinearWeight, first_output: int, scales: Tensor) -> None:
+    def write_scales(self, matrix: LinearWeight, first_output: int, scales: Scales) -> None:
         self._matrices.write_scales(matrix, first_output, scales)
 
     def page_shape(self, heads: AttentionParams) -> tuple[int, ...]:
@@ -68,7 +68,7 @@ class CpuOps(CpuStepOps, CpuHeadOps, CpuRecurrentOps):
 
     def embed(self, table: LinearWeight, token_ids: Tensor) -> Tensor:
         rows = len(token_ids)
-        if table.format == "mxfp4":
+        if table.format == MXFP4:
             raise ValueError("An embedding table cannot be MXFP4.")
         out = self.runtime.empty(rows, table.in_features)
         inputs = (indices(token_ids, rows), *self._matrices.arguments(table))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...memory import is_out_of_memory
+from ..formats import QuantFormat
 from ..reference.ops import Ops
 from ..replay import Replayer
 from ..types import (
@@ -20,7 +21,6 @@ from ..types import (
     ForwardBatch,
     LinearWeight,
     Norm,
-    QuantFormat,
 )
 from . import kernels
 from .graphs import GraphReplayer
@@ -68,7 +68,7 @@ class CudaOps(Ops):
 
     def linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:
         # Outside a graph, the host's cost of launching our product is more than it saves.
-        if matrix.format == "dense" and not (self._has_graphs and len(x) <= MOST_ROWS):
+        if matrix.format is None and not (self._has_graphs and len(x) <= MOST_ROWS):
             return super().linear(x, matrix)
         return self._run("linear", x, matrix)[0]
 

@@ -31,5 +31,6 @@ class PackedTrials(StepTrials):
 
 def _first_outputs(matrix: LinearWeight, count: int) -> LinearWeight:
     data = matrix.data[:count]
-    bias, scales = (None if part is None else part[:count] for part in (matrix.bias, matrix.scales))
+    bias = None if matrix.bias is None else matrix.bias[:count]
+    scales = matrix.scales.of_outputs(slice(count)) if matrix.scales else None
     return dataclasses.replace(matrix, data=data, bias=bias, scales=scales, out_features=len(data))

@@ -73,14 +73,14 @@ class _Maker(CacheTrials, PackedTrials, RecurrentTrials, HeadTrials):
         yield tuple(self.like(argument, 3) for argument in arguments)
 
     def linear(self, x: Tensor, matrix: LinearWeight) -> Trials:
-        if matrix.format == "dense":
+        if matrix.format is None:
             yield self.like(x, 3), matrix
         else:
             yield from super().linear(x, matrix)
 
     def gated_linear(self, x: Tensor, matrix: LinearWeight) -> Trials:
         yield from self.linear(x, matrix)
-        for rows in (MOST_ROWS, 2 * MOST_ROWS, MOST_GATED_ROWS) if matrix.format == "dense" else ():
+        for rows in (MOST_ROWS, 2 * MOST_ROWS, MOST_GATED_ROWS) if matrix.format is None else ():
             yield self.like(x, rows + 1), matrix
 
     def rotate_and_cache(

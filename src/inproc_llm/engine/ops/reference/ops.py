@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...limits import PAGE_SIZE, pages_for
 from .. import quantization
+from ..formats import QuantFormat, Scales
 from ..replay import Eager, Replayer
 from ..types import (
     AttentionParams,
@@ -18,7 +19,6 @@ from ..types import (
     ForwardBatch,
     LinearWeight,
     Norm,
-    QuantFormat,
 )
 from . import cache as cache_entries
 from . import delta, draft_log, moe, sampling, step
@@ -48,17 +48,19 @@ class Ops(HeadOps):
         self, outputs: int, inputs: int, bias: bool, format: QuantFormat
     ) -> LinearWeight:
         """Here, codes and scales have a row for each output, as `quantization` describes."""
-        data, scales = quantization.empty(outputs, inputs, format, self.device)
+        rows = quantization.QuantizedRows.empty(format, outputs, inputs, self.device)
         vector = self.new_vector(outputs) if bias else None
-        return LinearWeight(data, vector, outputs, inputs, format, scales)
+        return LinearWeight(rows.codes, vector, outputs, inputs, format, rows.scales)
 
     def write_matrix(self, matrix: LinearWeight, first_output: int, values: Tensor) -> None:
-        """Set some outputs' weights, or their codes, in place, so that recordings stay valid."""
+        """Set some outputs' weights, or packed codes, in place, so that recordings stay valid."""
         matrix.data[first_output : first_output + len(values)].copy_(values)
 
-    def write_scales(self, matrix: LinearWeight, first_output: int, scales: Tensor) -> None:
+    def write_scales(self, matrix: LinearWeight, first_output: int, scales: Scales) -> None:
         assert matrix.scales is not None
-        matrix.scales[first_output : first_output + len(scales)].copy_(scales)
+        for own, given in zip(matrix.scales, scales, strict=True):
+            if own is not None and given is not None:
+                own[first_output : first_output + len(given)].copy_(given)
 
     def new_vector(self, size: int) -> Tensor:
         return torch.zeros(size, dtype=self.activation_dtype, device=self.device)
@@ -74,7 +76,7 @@ class Ops(HeadOps):
 
     def linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:
         """From `[num_tokens, in_features]` to `[num_tokens, out_features]`."""
-        if matrix.format == "dense":
+        if matrix.format is None:
             return F.linear(x, matrix.data, matrix.bias)
         return quantization.linear(x, matrix, 0, matrix.out_features)
 
@@ -230,6 +232,10 @@ class Ops(HeadOps):
 
     def gather_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)
+
+    def gather_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        """Each row with its values in the order of `columns`, which are int32."""
+        return x.index_select(1, columns)
 
     def copy(self, target: Tensor, x: Tensor) -> None:
         target.copy_(x)

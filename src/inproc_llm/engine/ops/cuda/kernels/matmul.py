@@ -10,7 +10,7 @@ from .rowwise import silu_and_mul
 
 
 def linear(x: Tensor, matrix: LinearWeight) -> Tensor:
-    if matrix.format != "dense":
+    if matrix.format is not None:
         return quant_matmul.linear(x, matrix)
     if _is_skinny(x, skinny_matmul.MOST_ROWS):
         return skinny_matmul.product(x, matrix, gated=False)
@@ -18,7 +18,7 @@ def linear(x: Tensor, matrix: LinearWeight) -> Tensor:
 
 
 def gated_linear(x: Tensor, matrix: LinearWeight) -> Tensor:
-    if matrix.format == "dense" and _is_skinny(x, skinny_matmul.MOST_GATED_ROWS):
+    if matrix.format is None and _is_skinny(x, skinny_matmul.MOST_GATED_ROWS):
         return skinny_matmul.product(x, matrix, gated=True)
     return silu_and_mul(linear(x, matrix))
 

@@ -13,7 +13,7 @@ from ...types import Experts, LinearWeight
 from .chain import chaining, wait_for_inputs
 from .common import OPTIONS, load_wide, silu
 from .routing import route
-from .tile_product import MOST_FLAT_ROWS, choose_tiling, product
+from .tile_product import MOST_FLAT_ROWS, choose_tiling, group_scales, product
 
 _SUM_COLUMNS = 1024
 
@@ -28,7 +28,7 @@ def fused_moe(x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         row_tiles = min(pairs, count + pairs // tiling.rows)
         output_tiles = triton.cdiv(2 * width if gated else width, tiling.outputs)
         _experts_kernel[(row_tiles * output_tiles,)](
-            *(inputs, matrix.data, matrix.scales, matrix.bias, out, *routing, rows),
+            *(inputs, matrix.data, group_scales(matrix), matrix.bias, out, *routing, rows),
             *(count, top_k, triton.next_power_of_2(count), matrix.out_features // count),
             *(width, output_tiles, gated, experts.limit, experts.alpha),
             **tiling.constants(matrix),

@@ -9,11 +9,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ...types import GROUP_SIZES, LinearWeight
+from ...types import LinearWeight
 from .chain import chaining
 from .common import MULTIPROCESSORS, OPTIONS
 from .split_k import hand_in, part_slots, split_inputs, sum_parts
-from .tile_product import MOST_FLAT_ROWS, Tiling, choose_tiling, product
+from .tile_product import MOST_FLAT_ROWS, Tiling, choose_tiling, format_name, group_scales, product
 from .unpack import load_weights
 
 FEWEST_UNPACKED_ROWS = 256
@@ -67,7 +67,7 @@ def linear(x: Tensor, matrix: LinearWeight) -> Tensor:
         sums = tiles * splits * tiling.outputs * tiling.rows if splits > 1 else 1
         parts = x.new_empty(sums, dtype=torch.float32)
         _linear_kernel[tiles, splits](
-            *(x, matrix.data, matrix.scales, matrix.bias, out, parts, matrix.arrivals),
+            *(x, matrix.data, group_scales(matrix), matrix.bias, out, parts, matrix.arrivals),
             *(rows, matrix.out_features, share, _most_splits(tiling)),
             **tiling.constants(matrix),
             **chaining(),
@@ -111,14 +111,15 @@ def _linear_kernel(
 
 
 def _unpack_and_multiply(x: Tensor, matrix: LinearWeight, out: Tensor) -> None:
+    assert matrix.format is not None
     outputs, inputs = matrix.out_features, matrix.in_features
     scratch = x.new_empty(min(scratch_outputs(matrix, x.dtype), outputs), inputs)
     for first in range(0, outputs, len(scratch)):
         count = min(len(scratch), outputs - first)
         tiles = triton.cdiv(count, _UNPACK_OUTPUTS) * triton.cdiv(inputs, _UNPACK_INPUTS)
         _unpack_kernel[(tiles,)](
-            *(matrix.data, matrix.scales, scratch, first, count),
-            *(matrix.format, GROUP_SIZES[matrix.format], inputs, _UNPACK_OUTPUTS, _UNPACK_INPUTS),
+            *(matrix.data, group_scales(matrix), scratch, first, count),
+            *(format_name(matrix), matrix.format.group, inputs, _UNPACK_OUTPUTS, _UNPACK_INPUTS),
             **OPTIONS,
         )
         weights, block = scratch[:count].T, slice(first, first + count)

@@ -11,7 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ...types import GROUP_SIZES, LinearWeight
+from ...formats import INT8, MXFP4
+from ...types import LinearWeight
 from .common import MOST_REGISTERS, OPTIONS, dot, is_data_centre_card
 from .unpack import load_group, load_items, load_mxfp4, load_weights
 
@@ -35,8 +36,8 @@ class Tiling(NamedTuple):
         """The constants of a kernel that calls `product`, and the options of its launch."""
         return {
             "LOOP": self.loop,
-            "FORMAT": matrix.format,
-            "GROUP": GROUP_SIZES.get(matrix.format, 1),
+            "FORMAT": format_name(matrix),
+            "GROUP": matrix.format.group if matrix.format else 1,
             "INPUTS": matrix.in_features,
             "BLOCK_ROWS": self.rows,
             "BLOCK_OUTPUTS": self.outputs,
@@ -48,23 +49,31 @@ class Tiling(NamedTuple):
         }
 
 
+def format_name(matrix: LinearWeight) -> str:
+    return {None: "dense", INT8: "int8", MXFP4: "mxfp4"}[matrix.format]
+
+
+def group_scales(matrix: LinearWeight) -> torch.Tensor | None:
+    return matrix.scales.groups if matrix.scales else None
+
+
 def choose_tiling(matrix: LinearWeight, dtype: torch.dtype, flat: bool) -> Tiling:
     if dtype.itemsize > 2:  # Without tensor cores, larger tiles do not fit in registers.
         return Tiling("unpacked", 16, 32, 32, 3, 4)
-    if matrix.format == "dense":
+    if matrix.format is None:
         if flat:
             return Tiling("dense", 16, 64, 128, 3, 4)
         return Tiling("dense", 128, 128, 64, 3, 4 if is_data_centre_card() else 8)
-    if matrix.format == "int8":
+    if matrix.format == INT8:
         if not flat:
             return Tiling("grouped", 64, 64, 128, 3, 4, MOST_REGISTERS)
         # The loop reads whole blocks, so a block may not have a group past the last.
-        groups = triton.cdiv(matrix.in_features, GROUP_SIZES["int8"])
+        groups = triton.cdiv(matrix.in_features, INT8.group)
         return Tiling("grouped", 16, 64, 128 if groups % 2 else 256, 3, 4)
     if not flat:  # On tall tiles, `tl.dot_scaled` is the slower.
         return Tiling("unpacked", 64, 64, 64, 3, 4)
     # float16 cannot hold every scale.
-    if matrix.format == "mxfp4" and dtype == torch.bfloat16 and _has_dot_scaled():
+    if matrix.format == MXFP4 and dtype == torch.bfloat16 and _has_dot_scaled():
         return Tiling("scaled", 16, 32, 256, 4, 2)
     return Tiling("unpacked", 16, 32, 256, 3, 4)
 
