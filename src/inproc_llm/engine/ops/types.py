@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import struct
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -10,6 +13,9 @@ from .formats import QuantFormat, Scales
 
 EXPERT_ALIGNMENT = 32
 """Each expert's outputs begin at a multiple of this in the matrix that stacks them."""
+LORA_ALIGNMENT = 32
+"""Each offset in a `LoraEntry`, and the length of a slot, is a multiple of this."""
+MAX_LORA_PARTS = 3
 
 
 @dataclass(frozen=True)
@@ -131,3 +137,50 @@ class Norm:
     weight: Tensor
     eps: float
     offset: float = 0.0
+
+
+class LoraEntry(NamedTuple):
+    """What an adapter has for one part of a linear layer. Each field is a 32-bit word."""
+
+    rank: int = 0
+    """0: nothing, and the other fields mean nothing."""
+    scale: float = 0.0
+    a: int = 0
+    """Where A begins in the slot's weights. It is `[rank, in_features]`."""
+    b: int = 0
+    """Where B begins. It is `[rank, the part's outputs]`: the transpose of PEFT's."""
+    vectors: int = -1
+    """Where the part's gains begin in the slot's vectors, with its shifts right behind, or -1."""
+
+    def pack(self) -> bytes:
+        return _LORA_ENTRY.pack(*self)
+
+    @classmethod
+    def unpack(cls, words: Sequence[int]) -> LoraEntry:
+        return cls(*_LORA_ENTRY.unpack(struct.pack(f"={LORA_ENTRY_WORDS}i", *words)))
+
+
+_LORA_ENTRY = struct.Struct("=ifiii")
+LORA_ENTRY_WORDS = _LORA_ENTRY.size // 4
+
+
+@dataclass(frozen=True)
+class LoraSlots:
+    """The adapters that a device holds, one in each slot, and the rows of the step that use them.
+
+    A slot has an adapter's matrices end to end, each at its own rank, so one copy fills it. The
+    tensors never move, and a recording suits any mixture. What no entry points to may be NaN.
+    """
+
+    weights: Tensor
+    """`[num_slots, length]`, in the dtype of the model's weights."""
+    vectors: Tensor
+    """`[num_slots, length]`, in float32: DoRA's gains, and biases."""
+    table: Tensor
+    """`[num_slots, num_parts, LORA_ENTRY_WORDS]`, in int32: a `LoraEntry` for each part."""
+    max_rank: int
+    """No entry's rank is higher."""
+    starts: Tensor
+    """`[num_slots + 1]`, in int32: slot `s` has the `rows` from entry `s` to entry `s + 1`."""
+    rows: Tensor
+    """`[max_num_tokens]`, in int32: the step's rows that have an adapter, each once, by slot."""

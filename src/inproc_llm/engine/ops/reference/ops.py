@@ -23,9 +23,10 @@ from ..types import (
 from . import cache as cache_entries
 from . import delta, draft_log, moe, sampling, step
 from .heads import HeadOps
+from .lora import LoraOps
 
 
-class Ops(HeadOps):
+class Ops(HeadOps, LoraOps):
     """The operations, for weights of one dtype on one device."""
 
     name = "reference"
