@@ -5,12 +5,22 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from ...errors import ModelLoadError, UnsupportedModelError
 
 _ALWAYS_APPLIED = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _APPLIED_WHEN_SAMPLING = ("temperature", "top_p", "top_k", "min_p")
+
+
+class ScoreHead(NamedTuple):
+    """A classifier's last layer, in float32 on the CPU. A weight update writes it in place."""
+
+    weight: Tensor
+    """`[labels, hidden]`"""
+    bias: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,12 @@ class ModelInfo:
     """The options that `generation_config.json` sets."""
     weight_digests: Mapping[str, bytes] = field(default_factory=dict)
     """The `tensor_digest` of each weight as it was loaded, by the model's name for it."""
+    quantization: str | None = None
+    """How quantised weights are stored, for people to read: "AWQ (int4)", or "int8" at load."""
+    generates: bool = True
+    """False without a language-model head. The embedding stands in, and its logits mean nothing."""
+    score_head: ScoreHead | None = None
+    """Of a sequence classifier or a reward model."""
 
 
 def describe(
