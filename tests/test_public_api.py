@@ -14,14 +14,15 @@ from inproc_llm.llm import Sync
 
 SETTINGS = """device device_map dtype quantize backend max_context kv_cache_tokens max_running
     max_waiting max_batch_tokens prefix_cache graphs speculate draft_tokens chat_template
-    chat_format tokenizer revision token trust_remote_code seed"""
+    chat_format tokenizer revision token trust_remote_code seed gguf_file max_loras"""
 OPTIONS = """max_tokens max_completion_tokens min_tokens temperature top_p top_k min_p seed n
     presence_penalty frequency_penalty repetition_penalty logit_bias stop stop_token_ids ignore_eos
     skip_special_tokens include_stop timeout logprobs top_logprobs prompt_logprobs hidden_states
     logits_processors response_format regex grammar one_of allowed_token_ids bad_words
-    logprobs_mode add_special_tokens"""
+    logprobs_mode add_special_tokens truncate_prompt_tokens"""
 CHAT = f"""{OPTIONS} tools tool_choice parallel_tool_calls thinking reasoning_effort
     max_thinking_tokens documents chat_template chat_template_kwargs continue_final_message"""
+READING = "truncate_prompt_tokens"
 BATCH = "progress return_exceptions checkpoint"
 # Each call's positional parameters, and its keywords.
 CALLS = {
@@ -33,8 +34,9 @@ CALLS = {
     "chat_batch": ("inputs", f"{BATCH} {CHAT}"),
     "generate_batch": ("inputs", f"{BATCH} {OPTIONS}"),
     "run_tools": ("messages tools max_rounds=8 calls_per_second=None", CHAT.replace("tools ", "")),
-    "score": ("prompt continuations", ""),
-    "embed": ("texts pooling='last' normalize=True", ""),
+    "score": ("prompt continuations", READING),
+    "score_batch": ("pairs", f"progress return_exceptions {READING}"),
+    "embed": ("texts pooling='last' normalize=True", READING),
     "tokenize_chat": ("messages", CHAT),
     "update_weights": ("state_dict", ""),
     "sleep": ("", ""),
@@ -121,6 +123,7 @@ def test_the_defaults_of_the_settings():
     assert {p.name: p.default for p in parameters if p.default not in (None, p.empty)} == {
         **dict.fromkeys(["device", "dtype", "backend", "speculate", "chat_format"], "auto"),
         "max_running": 256,
+        "max_loras": 8,
         "max_waiting": 10_000,
         "prefix_cache": True,
         "graphs": "lazy",

@@ -86,8 +86,8 @@ _OPTIONS = {
     "assistant_model num_assistant_tokens prompt_lookup_num_tokens prediction": (
         "Use the setting `speculate` of LLM."
     ),
-    "truncate_prompt_tokens truncation": f"{_NONE} Shorten the prompt, or its token ids.",
-    "lora_request lora_path": "Merge the adapter, and give the result to LLM or update_weights.",
+    "truncation": "truncate_prompt_tokens keeps the prompt's last so many tokens.",
+    "lora_request lora_path adapter_name": "Load it with `load_lora`, and give its name as lora.",
     "return_full_text": "reply.text never holds the prompt: leave it out.",
     "pad_token_id bos_token_id attention_mask padding use_cache past_key_values tokenize "
     "detokenize return_dict return_dict_in_generate return_tensors return_token_ids": _NOT_NEEDED,
@@ -100,7 +100,7 @@ _OPTIONS = {
     "guidance_scale token_healing watermarking_config dola_layers stop_regex repeat_last_n": _NONE,
     "device device_map dtype quantize backend max_context kv_cache_tokens max_running max_waiting "
     "max_batch_tokens prefix_cache graphs speculate draft_tokens chat_format tokenizer revision "
-    "token trust_remote_code": "It is a setting: give it to LLM(...).",
+    "token trust_remote_code gguf_file max_loras": "It is a setting: give it to LLM(...).",
     "max_model_len num_ctx": "Use the setting max_context of LLM.",
 }
 _SETTINGS = {
@@ -121,7 +121,7 @@ _SETTINGS = {
     "max_queued_requests": "Use max_waiting.",
     "model_path model_name": "Give the model as the first argument.",
     "quantization quantization_config load_in_8bit load_in_4bit": (
-        "The one quantisation at load is quantize='int8'."
+        "A quantised checkpoint needs no setting. For another, use quantize='int8' or 'int4'."
     ),
     "kv_cache_dtype": f"{_NONE} The KV cache has the model's dtype.",
     "tensor_parallel_size tp_size tp_plan pipeline_parallel_size pp_size": (
@@ -150,7 +150,7 @@ _SETTINGS = {
     "enable_thinking": "Give thinking to each call of `chat`.",
     "served_model_name": "Use served_name, an argument of `serve_grpc`.",
     "tool_call_parser reasoning_parser": "The format is detected. chat_format overrides it.",
-    "enable_lora max_lora_rank lora_paths": "Merge the adapter, and load the result.",
+    "enable_lora max_lora_rank lora_paths": "Leave it out: `load_lora` takes any rank.",
     "task runner convert is_embedding": "Leave it out: one LLM has `chat`, `score` and `embed`.",
     "api_key base_url": "The model runs in this process, so there is no server: leave it out.",
     "low_cpu_mem_usage use_safetensors enable_chunked_prefill enable_sleep_mode max_logprobs "

@@ -46,7 +46,7 @@ def captures_arguments(call: F) -> F:
 
 def _capture_argument(name: str, value: Any) -> Any:
     if name != "inputs":
-        return capture(value, None if name in ("texts", "continuations") else MAX_ITERATED)
+        return capture(value, None if name in ("texts", "continuations", "pairs") else MAX_ITERATED)
     is_array = hasattr(value, "tolist") and getattr(value, "ndim", 1) > 0 and not is_table(value)
     if not (is_array or isinstance(value, list | tuple | deque | set | MappingView)):
         return value  # It may be huge or endless, so each row is copied as it is read.

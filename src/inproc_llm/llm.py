@@ -176,15 +176,39 @@ class LLM:
 
     @captures_arguments
     async def score(
-        self, prompt: str | Sequence[int], continuations: Iterable[str | Sequence[int]]
+        self,
+        prompt: str | Sequence[int],
+        continuations: Iterable[str | Sequence[int]],
+        *,
+        truncate_prompt_tokens: int | None = None,
     ) -> list[Score]:
         """How likely each continuation is after `prompt`, which is computed once. Text or ids.
 
         A continuation is tokenised apart from the prompt, so start it with its space: " Paris".
+        `truncate_prompt_tokens` keeps only the prompt's last so many tokens.
         """
-        from .batch.scoring import score
+        from .batch.scoring import PromptReader, score
 
-        return await self._heartbeat.during(score(self._runtime, prompt, continuations))
+        reader = PromptReader(self._runtime, truncate_prompt_tokens)
+        return await self._heartbeat.during(score(reader, prompt, continuations))
+
+    @captures_arguments
+    async def score_batch(
+        self,
+        pairs: Iterable[tuple[str | Sequence[int], str | Sequence[int]]],
+        *,
+        progress: bool | None = None,
+        return_exceptions: bool = False,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[Score]:
+        """`score` for each `(prompt, continuation)`, in their order. They share their prefixes.
+
+        `progress` and `return_exceptions` are as in `chat_batch`.
+        """
+        from .batch.scoring import PromptReader, score_batch
+
+        reader = PromptReader(self._runtime, truncate_prompt_tokens)
+        return await self._heartbeat.during(score_batch(reader, pairs, progress, return_exceptions))
 
     @captures_arguments
     async def embed(
@@ -192,11 +216,14 @@ class LLM:
         texts: str | Iterable[str | Sequence[int]],
         pooling: Literal["last", "mean"] = "last",
         normalize: bool = True,
+        *,
+        truncate_prompt_tokens: int | None = None,
     ) -> Tensor:
         """The final hidden states of each text, pooled: a float32 row each, on the CPU."""
-        from .batch.scoring import embed
+        from .batch.scoring import PromptReader, embed
 
-        return await self._heartbeat.during(embed(self._runtime, texts, pooling, normalize))
+        reader = PromptReader(self._runtime, truncate_prompt_tokens)
+        return await self._heartbeat.during(embed(reader, texts, pooling, normalize))
 
     @lists_keywords(GenerateOptions, ChatOptions)
     def tokenize_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[int]:
@@ -350,6 +377,7 @@ class Sync:
     generate_batch = _blocking_batch(LLM.generate_batch)
     run_tools = _blocking(LLM.run_tools)
     score = _blocking(LLM.score)
+    score_batch = _blocking(LLM.score_batch)
     embed = _blocking(LLM.embed)
     sleep = _blocking(LLM.sleep)
     wake = _blocking(LLM.wake)

@@ -60,6 +60,7 @@ class GenerateOptions(TypedDict, total=False):
     regex: A regular expression that the answer must match.
     grammar: A GBNF or Lark grammar that the answer must match.
     one_of: Strings, one of which is the answer.
+    truncate_prompt_tokens: Keep only the prompt's last so many tokens.
     add_special_tokens: For `generate` on text. Default: one start token, and no end token.
     """
 
@@ -94,6 +95,7 @@ class GenerateOptions(TypedDict, total=False):
     regex: str | None
     grammar: str | None
     one_of: Sequence[str] | None
+    truncate_prompt_tokens: int | None
     add_special_tokens: bool | None
 
 
@@ -153,6 +155,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     hidden_states: tuple[int, ...] = ()
     logits_processors: tuple[LogitsProcessor, ...] = ()
+    truncate_prompt_tokens: int | None = None
 
 
 def given_options(options: Mapping[str, Any], *, chat: bool) -> dict[str, Any]:
@@ -246,6 +249,7 @@ def _rules(vocab_size: int) -> dict[str, Callable[[str, Any], Any]]:
             checks.integer(name, layer, -math.inf) for layer in checks.items(name, value, 4096)
         ),
         "logits_processors": _processors,
+        "truncate_prompt_tokens": lambda name, value: checks.integer(name, value, 1),
     }
 
 

@@ -35,7 +35,7 @@ _NEUTRAL_SETTINGS = {
     *("device", "device_map", "dtype", "quantize", "backend", "max_context", "kv_cache_tokens"),
     *("max_running", "max_waiting", "max_batch_tokens", "prefix_cache", "graphs", "speculate"),
     *("draft_tokens", "chat_template", "chat_format", "tokenizer", "revision", "token"),
-    *("trust_remote_code", "seed"),
+    *("trust_remote_code", "seed", "gguf_file", "max_loras"),
 }
 _MOST_CACHED_SCHEMAS = 1024
 

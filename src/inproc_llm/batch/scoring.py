@@ -1,4 +1,4 @@
-"""`score` and `embed`: requests that run a prompt and generate no tokens."""
+"""`score`, `score_batch` and `embed`: requests that run a prompt and generate no tokens."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import asyncio
 import math
 import os
 from collections.abc import Callable, Iterable
-from functools import partial
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -16,10 +17,12 @@ from ..engine.types import EngineRequest, FinishInfo
 from ..errors import InvalidRequestError
 from ..frontend.runtime import Runtime
 from ..inputs import iterate_rows
-from ..options import SamplingParams
+from ..options import SamplingParams, given_options, resolve_sampling
 from ..results import Score
 from ..utils import checks
-from .pacing import map_paced
+from ..utils.snapshots import is_table
+from .outcomes import Outcomes
+from .pacing import Work, map_paced
 
 T = TypeVar("T")
 
@@ -29,38 +32,88 @@ _SCORING = SamplingParams(max_tokens=0, prompt_logprobs=1)
 _EMBEDDING = SamplingParams(max_tokens=0, hidden_states=(-1,))
 
 
-async def score(runtime: Runtime, prompt: Any, continuations: Any) -> list[Score]:
-    engine = runtime.engine
-    engine.check_open()
-    given = list(iterate_rows("continuations", continuations))
-    prompt_ids = await asyncio.to_thread(_prompt_ids, runtime, prompt)
-    # With the prefix cache off, a private cache salt still lets continuations share the prompt.
-    private_salt = os.urandom(16)
+class PromptReader:
+    """Encodes the prompts of one call that generates nothing, under that call's options."""
 
-    def request(ids: list[int]) -> EngineRequest:
-        return EngineRequest(prompt_ids + ids, _SCORING, inspect_from=len(prompt_ids) - 1)
+    def __init__(self, runtime: Runtime, truncate_prompt_tokens: int | None) -> None:
+        runtime.engine.check_open()
+        self.runtime = runtime
+        given = {"truncate_prompt_tokens": truncate_prompt_tokens}
+        checked = resolve_sampling(given_options(given, chat=False), {}, runtime.engine.vocab_size)
+        self.kept_tokens = checked.truncate_prompt_tokens
 
-    def encode(continuation: Any) -> list[int]:
-        ids = _continuation_ids(runtime, continuation)
-        engine.check_fits(request(ids))
+    def ids(self, prompt: Any, **options: Any) -> list[int]:
+        sampling = replace(_SCORING, truncate_prompt_tokens=self.kept_tokens)
+        ids = self.runtime.chat_processor.encode_text(prompt, options, sampling).token_ids
+        self.runtime.engine.check_fits(EngineRequest(ids, _SCORING))
         return ids
 
-    async def run(ids: list[int]) -> Score:
-        [output] = await engine.submit(
-            request(ids), paced=True, private_salt=private_salt
-        ).receive()
+
+class _Scorer:
+    """The requests of one call, which share their prefixes even with the prefix cache off."""
+
+    def __init__(self, reader: PromptReader) -> None:
+        self._runtime = reader.runtime
+        self._private_salt = os.urandom(16)
+
+    def request(self, prompt_ids: list[int], continuation: Any) -> EngineRequest:
+        ids = prompt_ids + _continuation_ids(self._runtime, continuation)
+        request = EngineRequest(ids, _SCORING, inspect_from=len(prompt_ids) - 1)
+        self._runtime.engine.check_fits(request)
+        return request
+
+    async def run(self, request: EngineRequest) -> Score:
+        queue = self._runtime.engine.submit(request, paced=True, private_salt=self._private_salt)
+        [output] = await queue.receive()
         assert output.finish_info is not None
         return _score(output.finish_info)
 
-    encoded = await asyncio.to_thread(_each, "continuations", given, encode)
-    return await map_paced(run, encoded, runtime.pace)
+
+async def score(reader: PromptReader, prompt: Any, continuations: Any) -> list[Score]:
+    scorer, given = _Scorer(reader), list(iterate_rows("continuations", continuations))
+    request = partial(scorer.request, await asyncio.to_thread(reader.ids, prompt))
+    requests = await asyncio.to_thread(encode_each, "continuations", given, request)
+    return await map_paced(scorer.run, requests, reader.runtime.pace)
 
 
-async def embed(runtime: Runtime, texts: Any, pooling: str, normalize: bool) -> Tensor:
-    runtime.engine.check_open()
+async def score_batch(
+    reader: PromptReader, pairs: Any, progress: bool | None, return_exceptions: bool
+) -> list[Any]:
+    if is_table(pairs):
+        raise InvalidRequestError(
+            "pairs is a whole table. Give two columns: `zip(table['prompt'], table['answer'])`."
+        )
+    scorer, given = _Scorer(reader), list(iterate_rows("pairs", pairs))
+    runtime, outcomes = reader.runtime, Outcomes(progress, return_exceptions)
+    # The choices of one question stand next to each other, and have the same prompt.
+    text_ids = lru_cache(maxsize=8)(reader.ids)
+
+    def encode(pair: Any) -> EngineRequest:
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise checks.invalid("Each of pairs", "a prompt and its continuation", pair)
+        prompt, continuation = pair
+        ids = text_ids(prompt) if isinstance(prompt, str) else reader.ids(prompt)
+        return scorer.request(ids, continuation)
+
+    async def run(row: int) -> None:
+        try:
+            result = await scorer.run(await asyncio.to_thread(encode, given[row]))
+        except Exception as error:
+            outcomes.fail(row, error)
+        else:
+            outcomes.finish(row, result)
+
+    works = (Work(partial(run, outcomes.add_row())) for _ in given)
+    return await outcomes.collect(
+        works, runtime.pace, len(given), lambda: runtime.engine.stats().prompt_tokens
+    )
+
+
+async def embed(reader: PromptReader, texts: Any, pooling: str, normalize: bool) -> Tensor:
+    runtime = reader.runtime
     _check_pooling(pooling, normalize)
     given = [texts] if isinstance(texts, str) else list(iterate_rows("texts", texts))
-    encoded = await asyncio.to_thread(_each, "texts", given, partial(_embedded_ids, runtime))
+    encoded = await asyncio.to_thread(encode_each, "texts", given, partial(pooled_ids, reader))
     run = partial(embed_ids, runtime, pooling=pooling, normalize=normalize, paced=True)
     if not encoded:
         return torch.empty(0, runtime.engine.hidden_size, dtype=torch.float32, device="cpu")
@@ -95,7 +148,7 @@ def _check_pooling(pooling: Any, normalize: Any) -> None:
     checks.flag("normalize", normalize)
 
 
-def _each(name: str, items: list[Any], encode: Callable[[Any], T]) -> list[T]:
+def encode_each(name: str, items: list[Any], encode: Callable[[Any], T]) -> list[T]:
     encoded = []
     for place, item in enumerate(items):
         try:
@@ -105,15 +158,9 @@ def _each(name: str, items: list[Any], encode: Callable[[Any], T]) -> list[T]:
     return encoded
 
 
-def _embedded_ids(runtime: Runtime, text: Any) -> list[int]:
+def pooled_ids(reader: PromptReader, text: Any) -> list[int]:
     # An embedding model pools at the end token that its tokenizer adds.
-    return _prompt_ids(runtime, text, add_special_tokens=isinstance(text, str))
-
-
-def _prompt_ids(runtime: Runtime, prompt: Any, **options: Any) -> list[int]:
-    ids = runtime.chat_processor.encode_text(prompt, options, _SCORING).token_ids
-    runtime.engine.check_fits(EngineRequest(ids, _SCORING))
-    return ids
+    return reader.ids(text, add_special_tokens=isinstance(text, str))
 
 
 def _continuation_ids(runtime: Runtime, continuation: Any) -> list[int]:

@@ -117,7 +117,7 @@ class ChatProcessor:
         budget = given.get("max_thinking_tokens")
         if budget is not None:
             budget = checks.integer("max_thinking_tokens", budget)
-        ids = renderer.render(request)
+        ids = renderer.render(replace(request, kept_tokens=sampling.truncate_prompt_tokens))
 
         if request.continues or request.open_reasoning is not None:
             start = Phase.ANSWER if request.continues else Phase.REASONING
@@ -136,6 +136,19 @@ class ChatProcessor:
         )
         return self._prompt(layout, constraints, sampling, conversation)
 
+    def encode_finished(self, messages: Any, kept_tokens: int | None) -> list[int]:
+        """A conversation that is only read, as a reward model was trained on it."""
+        if not self.chat_template:
+            raise InvalidRequestError(
+                "This model has no chat template. Give text, or pass chat_template to LLM."
+            )
+        renderer = self._renderer_of(self.chat_template)
+        request = read_request(
+            copy_messages(messages), [], {}, renderer.format.thinking, has_efforts=False
+        )
+        ids = renderer.render(replace(request, kept_tokens=kept_tokens, is_finished=True))
+        return ids[-(kept_tokens or 0) :]
+
     def encode_text(
         self, prompt: str | Sequence[int], given: Mapping[str, Any], sampling: SamplingParams
     ) -> Prompt:
@@ -143,7 +156,7 @@ class ChatProcessor:
         adds = _adds_special_tokens(given)
         if isinstance(prompt, str):
             text = limits.checked_text("prompt", prompt, limits.MAX_PROMPT_CHARACTERS)
-            self._encoder.check_fits(text)
+            text = self._encoder.kept_part(text, sampling.truncate_prompt_tokens)
             if adds is None:
                 prompt = self._encoder.encode_prompt(text)
             else:
@@ -255,7 +268,7 @@ class ChatProcessor:
             return SampleGuide(mask_writer, grammar, bad_words)
 
         return Prompt(
-            token_ids=list(layout.prompt),
+            token_ids=list(layout.prompt[-(sampling.truncate_prompt_tokens or 0) :]),
             new_reader=lambda: reader(stops),
             new_guide=new_guide if rules or bad_words else None,
             new_stop_watcher=(lambda: reader(stops)) if stops else None,

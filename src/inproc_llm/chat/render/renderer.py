@@ -58,7 +58,7 @@ class TemplateRenderer:
                 variables[name] = tools if name == "tools" else escape([*map(str, request.tools)])
         text = self._prompt_text(request, messages, variables)
         limits.check_length("The rendered prompt", text, limits.MAX_PROMPT_CHARACTERS)
-        return self._encoder.encode(text)
+        return self._encoder.encode(text, request.kept_tokens)
 
     def _prompt_text(
         self, request: ChatRequest, messages: list[Message], variables: dict[str, Any]
@@ -66,6 +66,8 @@ class TemplateRenderer:
         escape: Callable[[str], str] = self._encoder.escape
         thinking = self.format.thinking
         typed = request.typed_reasoning if not self.format.channels else None
+        if request.is_finished:
+            return self._rendered(messages, variables, opens_turn=False)
         if not request.continues:
             text = self._rendered(messages, variables)
             if request.open_reasoning is None:
@@ -93,19 +95,25 @@ class TemplateRenderer:
         return self._opened(start).rstrip() + escape(thought) + close + escape(answer)
 
     def _rendered(
-        self, messages: list[Message], variables: dict[str, Any], *, continues: bool = False
+        self,
+        messages: list[Message],
+        variables: dict[str, Any],
+        *,
+        continues: bool = False,
+        opens_turn: bool = True,
     ) -> str:
         template = self._template
         fitted = history.fit(messages, template, self.format, self._warn)
         reordered = history.in_turns(fitted, template)
         if "tools" in variables and history.loses_part_beside_tools(fitted, template):
             fitted = reordered
+        render = partial(template.render, continues=continues, opens_turn=opens_turn, **variables)
         try:
-            return template.render(fitted, continues=continues, **variables)
+            return render(fitted)
         except InvalidRequestError:
             if reordered == fitted:
                 raise
-        return template.render(reordered, continues=continues, **variables)
+        return render(reordered)
 
     def _variables(self, request: ChatRequest) -> dict[str, Any]:
         template, variables = self._template, request.variables

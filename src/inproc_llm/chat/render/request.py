@@ -40,6 +40,10 @@ class ChatRequest:
     """Reasoning that the reply goes on with. Its message is not among `messages`."""
     typed_reasoning: str | None = None
     """What the last message has after an opening marker that the caller wrote in its text."""
+    kept_tokens: int | None = None
+    """How many of the prompt's last tokens will be used, if not all."""
+    is_finished: bool = False
+    """The conversation is only read, so no turn is opened after it."""
 
 
 def read_request(

@@ -48,14 +48,21 @@ class Template:
         self.text = text
         self._special_tokens = dict(tokenizer.special_tokens_map)
 
-    def render(self, messages: list[Message], *, continues: bool = False, **variables: Any) -> str:
+    def render(
+        self,
+        messages: list[Message],
+        *,
+        continues: bool = False,
+        opens_turn: bool = True,
+        **variables: Any,
+    ) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         try:
             rendered = render_jinja_template(
                 [messages],
                 chat_template=self.text,
-                add_generation_prompt=not continues,
+                add_generation_prompt=opens_turn and not continues,
                 continue_final_message=continues,
                 **{**self._special_tokens, **variables},
             )

@@ -29,6 +29,7 @@ class Encoder:
     def __init__(self, vocabulary: Vocabulary, context: int) -> None:
         self.vocabulary = vocabulary
         self._context = context
+        self._most_tokens = max(2 * context, limits.TOKENS_ALWAYS_READ)
         self.private = Once(lambda: _rebuilt(vocabulary, without=frozenset()))
         self.unspellable_ids = vocabulary.special_ids | {
             id_ for text, id_ in vocabulary.added.items() if len(text.strip()) > 1
@@ -50,9 +51,23 @@ class Encoder:
         places = (n for n in range(len(wrapped)) if wrapped[n : n + len(bare)] == bare)
         return wrapped[: next(places, 0)]
 
+    def kept_part(self, text: str, kept_tokens: int | None) -> str:
+        """The text, if it passes `check_fits`. Of a huge one that will be truncated, only its end.
+
+        A cut changes the tokens next to it, so it is made a whole piece before those that are kept.
+        """
+        if kept_tokens is not None and len(text) > 2 * self._most_tokens:
+            start, tokens = len(text), 0
+            while start > 0 and tokens <= min(kept_tokens, self._most_tokens):
+                end, start = start, max(start - _PIECE_CHARACTERS, 0)
+                tokens += len(self.encode(text[start:end].replace(_BREAK, "")))
+            text = text[max(start - _PIECE_CHARACTERS, 0) :]
+        self.check_fits(text)
+        return text
+
     def check_fits(self, text: str) -> None:
         """Refuse text far beyond the context early: tokenizing takes 500 bytes a character."""
-        most = max(2 * self._context, limits.TOKENS_ALWAYS_READ)
+        most = self._most_tokens
         if len(text) <= 2 * most:
             return
         tokens = 0
@@ -133,8 +148,8 @@ class PromptEncoder:
             return {self.escape(key): self.escape(member) for key, member in value.items()}
         return value
 
-    def encode(self, rendered: str) -> list[int]:
-        self._encoder.check_fits(rendered)
+    def encode(self, rendered: str, kept_tokens: int | None = None) -> list[int]:
+        rendered = self._encoder.kept_part(rendered, kept_tokens)
         if _BREAK not in rendered:
             return self._encoder.encode(rendered)
         if self._encoder.vocabulary.backend is None:
