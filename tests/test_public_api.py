@@ -41,6 +41,7 @@ CALLS = {
     "update_weights": ("state_dict", ""),
     "sleep": ("", ""),
     "wake": ("", ""),
+    "openai_client": ("", ""),
     "stats": ("", ""),
     "serve_grpc": (
         """port host='127.0.0.1' protocol='sglang' role=None served_name=None
@@ -133,7 +134,7 @@ def test_the_defaults_of_the_settings():
 
 def test_every_awaitable_and_stream_has_a_blocking_twin():
     awaitables = {name for name in public(LLM) if inspect.iscoroutinefunction(getattr(LLM, name))}
-    assert public(Sync) == awaitables | {"chat_stream", "generate_stream"}
+    assert public(Sync) == awaitables | {"chat_stream", "generate_stream", "openai_client"}
     for name in public(Sync):
         assert shape(getattr(Sync, name)) == shape(getattr(LLM, name))
         assert not inspect.iscoroutinefunction(getattr(Sync, name))

@@ -35,6 +35,7 @@ from .utils.signatures import lists_keywords
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
+    from openai import AsyncOpenAI, OpenAI
     from torch import Tensor
     from transformers import PreTrainedModel
 
@@ -292,6 +293,15 @@ class LLM:
             reasoning_parser=reasoning_parser,
         )
 
+    def openai_client(self) -> AsyncOpenAI:
+        """An `openai.AsyncOpenAI` that this model answers, in memory. It needs the `openai` extra.
+
+        Our own options go in `extra_body`. The client keeps this `LLM` alive until it is closed.
+        """
+        from .openai_api import async_client
+
+        return async_client(self, self._runtime)
+
     def stats(self) -> Stats:
         """The engine's state now, and its totals."""
         return self._runtime.engine.stats()
@@ -407,3 +417,9 @@ class Sync:
         """As `generate`, as an iterator of `Delta`."""
         runtime = self._llm._runtime
         return SyncStream(runtime, runtime.parse_request(prompt, options, chat=False), self._llm)
+
+    def openai_client(self) -> OpenAI:
+        """As `LLM.openai_client`, but an `openai.OpenAI`."""
+        from .openai_api import sync_client
+
+        return sync_client(self._llm, self._llm._runtime)

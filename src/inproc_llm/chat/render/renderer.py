@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import logging
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from ...errors import InvalidRequestError
@@ -107,13 +106,13 @@ class TemplateRenderer:
         reordered = history.in_turns(fitted, template)
         if "tools" in variables and history.loses_part_beside_tools(fitted, template):
             fitted = reordered
-        render = partial(template.render, continues=continues, opens_turn=opens_turn, **variables)
+        options = {**variables, "continues": continues, "opens_turn": opens_turn}
         try:
-            return render(fitted)
+            return template.render(fitted, **options)
         except InvalidRequestError:
             if reordered == fitted:
                 raise
-        return render(reordered)
+        return template.render(reordered, **options)
 
     def _variables(self, request: ChatRequest) -> dict[str, Any]:
         template, variables = self._template, request.variables
