@@ -1,4 +1,4 @@
-"""Adding each row's LoRA adapter to a linear layer's outputs: the definition that kernels follow."""
+"""Adding each row's LoRA adapter to a layer's outputs: the definition that kernels follow."""
 
 from __future__ import annotations
 
