@@ -32,6 +32,9 @@ class Replayer(Protocol):
     def run(self, stages: Sequence[tuple[Stage, int]]) -> None:
         """Run stages in order, each on its padded rows."""
 
+    def forget(self, stage: Stage) -> None:
+        """Drop the recordings of a stage that will not run again. None of them may be running."""
+
     def clear(self) -> None:
         """Forget the recordings, because tensors have moved."""
 
@@ -50,6 +53,9 @@ class Eager:
     def run(self, stages: Sequence[tuple[Stage, int]]) -> None:
         for stage, rows in stages:
             stage.run(rows)
+
+    def forget(self, stage: Stage) -> None:
+        pass
 
     def clear(self) -> None:
         pass

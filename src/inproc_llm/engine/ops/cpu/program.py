@@ -158,5 +158,8 @@ class ProgramReplayer:
             self.prepare(stage)
         self._runtime.replay([(self._recordings[stage], rows) for stage, rows in stages])
 
+    def forget(self, stage: Stage) -> None:
+        self._recordings.pop(stage, None)
+
     def clear(self) -> None:
         self._recordings.clear()
