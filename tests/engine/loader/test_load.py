@@ -368,7 +368,7 @@ def test_a_wrong_path_gets_a_hint(folder):
         ({"dtype": "bflaot16"}, "Did you mean 'bfloat16'"),
         ({"dtype": torch.int8}, "quantize='int8'"),
         ({"dtype": torch.float64}, "Unknown dtype 'float64'"),
-        ({"quantize": "int4"}, "quantize"),
+        ({"quantize": "int3"}, "quantize"),
         ({"max_context": 513}, "513 is beyond the model's context of 512"),
         ({"max_running": 0}, "max_running"),
         ({"kv_cache_tokens": float("nan")}, "kv_cache_tokens"),

@@ -159,15 +159,16 @@ def test_a_strategy_is_worked_out_by_accelerate(tiny_folder, monkeypatch):
 def test_layers_are_spread_whole_and_within_each_devices_room(strategy, meta_is_a_device):
     meta_model = skeleton_of(num_hidden_layers=8)
     room = {0: 700_000, 1: 700_000, "cpu": 10**9}
-    placement = place(meta_model, infer_device_map(meta_model, strategy, room, torch.float32))
-    sizes = meta_model.weight_bytes(placement, 4)
+    needs = meta_model.weight_bytes(torch.float32)
+    sizes = place(meta_model, infer_device_map(meta_model, strategy, room, needs)).totals(needs)
     assert sum(sizes.values()) == 4 * meta_model.module.num_parameters()
     assert all(0 < sizes[torch.device("cuda", gpu)] <= room[gpu] for gpu in (0, 1))
 
 
 def test_a_model_that_fits_nowhere_is_not_sent_to_disk():
+    meta_model, room = skeleton_of(), {0: 100_000, "cpu": 100_000}
     with pytest.raises(ModelLoadError, match=r"need 0\.4 MB, and do not fit in the 0\.2 MB"):
-        infer_device_map(skeleton_of(), "auto", {0: 100_000, "cpu": 100_000}, torch.float32)
+        infer_device_map(meta_model, "auto", room, meta_model.weight_bytes(torch.float32))
 
 
 @pytest.mark.parametrize(

@@ -24,8 +24,8 @@ from ..models.weights import Weights
 from ..ops import Ops
 from ..ops.types import LinearWeight
 from .files import ModelFiles
-from .fingerprint import tensor_digest
-from .load import Digesting, LoadedModel
+from .fingerprint import Digesting, tensor_digest
+from .load import LoadedModel
 from .wrappers import Renamed
 
 # What only training uses; the map of the vocabulary, which is read apart; and DSpark's estimate of
@@ -99,7 +99,7 @@ def _fill(
     ops: Ops,
     quantize: str | None,
 ) -> LoadedHead:
-    weights, digesting = Weights(quantize), Digesting(tensors)
+    weights, digesting = Weights(quantize), Digesting(tensors, {})
     try:
         with without_callers_modes():
             head = build(ops, weights)
@@ -114,7 +114,7 @@ def _fill(
             weights.fill(digesting, name)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise ModelLoadError(f"There is no room in memory for {name}: {error}") from error
-    described = repr((config, ops.dtype, quantize, sorted(digesting.digests.items())))
+    described = repr((config, ops.dtype, quantize, sorted(digesting.digests().items())))
     return LoadedHead(head, hashlib.blake2b(described.encode(), digest_size=16).hexdigest())
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...errors import ModelLoadError, UnsupportedModelError
+from ..ops.formats import QuantFormat
 
 _ALWAYS_APPLIED = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _APPLIED_WHEN_SAMPLING = ("temperature", "top_p", "top_k", "min_p")
@@ -66,6 +68,12 @@ def describe(
         ),
         sampling_defaults=_sampling_defaults(generation),
     )
+
+
+def describe_formats(scheme: str | None, formats: Counter[QuantFormat]) -> str | None:
+    """`ModelInfo.quantization`, from how many weights each format has. The commonest is first."""
+    names = ", ".join(dict.fromkeys(str(format) for format, _ in formats.most_common()))
+    return f"{scheme} ({names})" if scheme and names else names or None
 
 
 def _context(config: Any) -> int:

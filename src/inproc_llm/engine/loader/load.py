@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from ...errors import InvalidRequestError, ModelLoadError, UnsupportedModelError
 from ...settings import Settings
 from ..memory import available_bytes, format_bytes
 from ..models.base import Model
+from ..models.config import MODEL_TYPES, states_mxfp4
 from ..models.decoder import build_decoder, why_not_native
 from ..models.placement import (
     Placement,
@@ -24,11 +25,12 @@ from ..models.placement import (
     single_device,
     without_callers_modes,
 )
+from ..models.stored import StoredMatrix
 from ..models.weights import Weights
 from ..ops import Ops, select_ops
-from .fingerprint import tensor_digest
+from .fingerprint import Digesting
 from .head_start import HeadStart
-from .info import ModelInfo, describe
+from .info import ModelInfo, describe, describe_formats
 from .kinds import check_head
 from .sources import ModelSource, open_source
 from .wrappers import Unwrapped
@@ -64,35 +66,20 @@ def load_model(source: Any, settings: Settings, head_start: HeadStart | None = N
         plan.check_room()
         try:
             tensors = Unwrapped(opened.tensors(), ModelLoadError)
-            check_head(opened.name, tensors)
-            if dtype is None and (found := dtype_of_matrices(tensors)) != torch.bfloat16:
-                plan = _Plan(opened, settings, found, device)
+            matrices = Unwrapped(opened.matrices(), ModelLoadError)
+            check_head(opened.name, [*tensors, *matrices])
+            found = dtype or dtype_of_matrices(tensors)
+            if opened.scheme or matrices or found != (dtype or torch.bfloat16):
+                plan = _Plan(opened, settings, found, device, matrices)
                 plan.check_room()
             model = plan.build(tensors, info.context, head_start or HeadStart())
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise ModelLoadError(f"{opened.name} does not fit in memory: {error}") from error
     if settings.graphs == "load" and not model.recordable:
         logger.warning("graphs='load' has no effect: steps of %s cannot be recorded.", info.name)
-    return LoadedModel(model, tokenizer, replace(info, weight_digests=plan.digests))
-
-
-class Digesting(Mapping[str, Tensor]):
-    """Wraps a checkpoint's tensors, and records the digest of each one as it is read."""
-
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._tensors = tensors
-        self.digests: dict[str, bytes] = {}
-
-    def __getitem__(self, name: str) -> Tensor:
-        tensor = self._tensors[name]
-        self.digests[name] = tensor_digest(tensor)
-        return tensor
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
+    quantization = describe_formats(opened.scheme, model.weights.formats)
+    info = replace(info, weight_digests=plan.digests, quantization=quantization)
+    return LoadedModel(model, tokenizer, info)
 
 
 class _Plan:
@@ -104,106 +91,132 @@ class _Plan:
         settings: Settings,
         dtype: torch.dtype,
         device: torch.device | None,
+        matrices: Mapping[str, StoredMatrix] | None = None,
     ) -> None:
-        """Without a `device`, the settings' `device_map` decides."""
+        """Without a `device`, the settings' `device_map` decides.
+
+        Until a checkpoint's `matrices` are at hand, they count as quantised at load.
+        """
         self._source, self._settings, self._dtype = source, settings, dtype
+        self._matrices, self._quantize = matrices or {}, settings.quantize
+        if source.scheme and matrices is None:
+            self._quantize = "int4" if source.bits < 8 else settings.quantize or "int8"
         self.digests: dict[str, bytes] = {}
-        self._stored_dtype = torch.int8 if settings.quantize else dtype
         self._meta_model: MetaModel | None = None
         """Set if transformers' code will run the model, and not our decoder."""
-        reason = "It has its own class." if source.custom_class else why_not_native(source.config)
+        self._decoder_bytes = 0
+        self._reason = reason = self._try_decoder()
         if device is None and reason is None and self._fits_first_gpu():
             device = torch.device("cuda", 0)
         if reason is not None:
             self._meta_model = self._make_meta_model(reason)
         elif device is None:
+            self._reason = "device_map may use several devices."
             try:
-                self._meta_model = self._make_meta_model("device_map may use several devices.")
+                self._meta_model = self._make_meta_model(self._reason)
             except UnsupportedModelError as error:
                 raise UnsupportedModelError(
                     f"{source.name} runs on one device only, so device_map cannot spread it. "
-                    "Pass `device=`, with quantize='int8' if memory is short."
+                    "Pass `device=`, with quantize='int8' or 'int4' if memory is short."
                 ) from error
         self._placement = self._spread() if device is None else Placement({"": device})
         if reason is None and self._placement.only_device is not None:
             self._meta_model = None
 
     def check_room(self) -> None:
-        needs: Mapping[torch.device, int]
-        if self._meta_model is None:
-            needs = {self._placement.device_of(""): self._decoder_bytes()}
-        else:
-            needs = self._meta_model.weight_bytes(self._placement, self._stored_dtype.itemsize)
-        for device, size in needs.items():
+        sizes = {"": self._decoder_bytes} if self._meta_model is None else self._parameter_bytes()
+        for device, size in self._placement.totals(sizes).items():
             if size > (room := available_bytes(device)):
-                smaller = "" if self._settings.quantize else "quantize='int8', "
+                smaller = {None: "quantize='int8' or 'int4', ", "int8": "quantize='int4', "}
+                advice = "" if self._source.scheme else smaller.get(self._quantize, "")
                 raise ModelLoadError(
                     f"The weights of {self._source.name} need {format_bytes(size)}, but {device} "
                     f"has {format_bytes(room)} of memory free. Close other models, or use "
-                    f"{smaller}a device_map or a smaller model."
+                    f"{advice}a device_map or a smaller model."
                 )
 
     def build(self, tensors: Mapping[str, Tensor], context: int, head_start: HeadStart) -> Model:
-        source, settings = self._source, self._settings
+        source, quantize = self._source, self._settings.quantize
         head_start.wait()
         ops = {
-            device: select_ops(device, self._dtype, settings.backend)
+            device: select_ops(device, self._dtype, self._settings.backend)
             for device in set(self._placement.devices.values())
         }
         head_start.hand_over(ops.values())
         if self._meta_model is None:
             (only_ops,) = ops.values()
-            decoder = build_decoder(
-                source.config, only_ops, settings.quantize, tensors, source.matrices()
-            )
+            read = Digesting(tensors, self._matrices)
+            decoder = build_decoder(source.config, only_ops, quantize, tensors, read.matrices)
             head_start.close()
-            self._fill(decoder.weights, tensors)
+            self._fill(decoder.weights, read)
             return decoder
         from ..models.transformers_backend import TransformersModel
 
-        tensors = self._meta_model.adopt(tensors)
-        model = TransformersModel(self._meta_model, self._placement, ops, settings.quantize)
+        logger.info("%s runs through transformers' modelling code. %s", source.name, self._reason)
+        converted = self._meta_model.adopt(tensors, self._matrices)
+        read = Digesting(converted, converted.matrices)
+        model = TransformersModel(self._meta_model, self._placement, ops, quantize, read.matrices)
         head_start.close()
-        self._fill(model.weights, tensors)
+        self._fill(model.weights, read)
         model.prepare(context)
         return model
 
-    def _fill(self, weights: Weights, tensors: Mapping[str, Tensor]) -> None:
+    def _fill(self, weights: Weights, read: Digesting) -> None:
         name = self._source.name
-        extra = weights.match(tensors)[2]
-        if extra and self._source.folder is None:
+        if self._source.folder is None and (extra := weights.match([*read, *read.matrices])[2]):
             raise UnsupportedModelError(
                 f"{name} has tensors that its config does not describe, such as {extra[0]}, so a "
                 "copy would not behave like it."
             )
-        digesting = Digesting(tensors)
-        weights.fill(digesting, name)
-        for stored, digest in digesting.digests.items():
+        weights.fill(read, name)
+        for stored, digest in read.digests().items():
             own = weights.rename(stored) or stored
             self.digests[weights.aliases.get(own, own)] = digest
 
-    def _decoder_bytes(self) -> int:
+    def _try_decoder(self) -> str | None:
+        """Measure our decoder, or say why it cannot run the model."""
+        config = self._source.config
+        if self._source.custom_class:
+            return "It has its own class."
+        if reason := why_not_native(config):
+            return reason
         ops = Ops(torch.device("meta"), self._dtype)
-        return build_decoder(self._source.config, ops, self._settings.quantize).weights.nbytes
+        try:
+            decoder = build_decoder(config, ops, self._quantize, matrices=self._matrices)
+        except UnsupportedModelError as error:  # Its experts cannot share a matrix.
+            return str(error)
+        self._decoder_bytes = decoder.weights.nbytes
+        return None
+
+    def _parameter_bytes(self) -> dict[str, int]:
+        assert self._meta_model is not None
+        return self._meta_model.weight_bytes(self._dtype, self._quantize, self._matrices)
 
     def _fits_first_gpu(self) -> bool:
         """Spreading a model slows it down, so it is done only if asked for or needed."""
         if self._settings.device_map not in ("auto", "sequential"):
             return False
-        return self._decoder_bytes() <= room_for_weights()[0]
+        return self._decoder_bytes <= room_for_weights()[0]
 
     def _make_meta_model(self, reason: str) -> MetaModel:
         from ..models.transformers_backend import MetaModel
 
         source, settings = self._source, self._settings
-        if getattr(source.config, "quantization_config", None):
+        if states_mxfp4(source.config):
             raise UnsupportedModelError(
                 f"The MXFP4 weights of {source.name} run only in this engine's own decoder. "
                 f"{reason}"
             )
-        logger.info("%s runs through transformers' modelling code. %s", source.name, reason)
         trusted = source.folder if settings.trust_remote_code else None
-        return MetaModel(source.config, settings.max_context, trusted, source.custom_class)
+        try:
+            return MetaModel(source.config, settings.max_context, trusted, source.custom_class)
+        except UnsupportedModelError as error:
+            if source.config.model_type not in MODEL_TYPES:
+                raise
+            raise UnsupportedModelError(
+                f"{source.name} runs only in this engine's own decoder, which cannot take it. "
+                f"{reason}"
+            ) from error
 
     def _spread(self) -> Placement:
         from ..models.transformers_backend.device_map import infer_device_map, place
@@ -211,6 +224,6 @@ class _Plan:
         assert self._meta_model is not None
         device_map = self._settings.device_map
         if isinstance(device_map, str):
-            room = room_for_weights()
-            device_map = infer_device_map(self._meta_model, device_map, room, self._stored_dtype)
+            room, sizes = room_for_weights(), self._parameter_bytes()
+            device_map = infer_device_map(self._meta_model, device_map, room, sizes)
         return place(self._meta_model, device_map)

@@ -42,6 +42,10 @@ class ModelSource:
     """The class of a model in memory, if it is not one of transformers' own."""
     matrices: Callable[[], Mapping[str, StoredMatrix]] = dict
     """Returns the quantised weights, which `tensors` leaves out, under the names of plain ones."""
+    scheme: str | None = None
+    """The name of what quantised the `matrices`, such as "AWQ"."""
+    bits: int = 4
+    """The fewest that a weight of theirs has, by which memory is judged before they are fetched."""
 
 
 def open_source(model: Any, settings: Settings) -> ModelSource:

@@ -116,16 +116,13 @@ def read_model_config(outer_config: Any, expanded: bool = False) -> ModelConfig:
     )
 
 
+def states_mxfp4(config: Any) -> bool:
+    return dict(getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4"
+
+
 def _is_mxfp4(config: Any) -> bool:
-    quantization = getattr(config, "quantization_config", None)
-    if not quantization:
+    if not states_mxfp4(config):
         return False
-    method = dict(quantization).get("quant_method")
-    if method != "mxfp4" or config.model_type != "gpt_oss":
-        raise UnsupportedModelError(
-            f"The model is quantised with {method!r}, which is not supported for "
-            f"{config.model_type}. Load the unquantised model, with quantize='int8' if need be."
-        )
     if config.hidden_size % MXFP4.group or config.intermediate_size % MXFP4.group:
         raise UnsupportedModelError(
             f"MXFP4 needs widths that are multiples of {MXFP4.group}, but the config has "

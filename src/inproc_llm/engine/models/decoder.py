@@ -51,9 +51,9 @@ def build_decoder(
     """
     expanded = tensors is not None and not any(name.endswith("_blocks") for name in tensors)
     model_config = read_model_config(config, expanded)
-    if model_config.tied_embeddings and tensors is not None and _has_own_head(tensors):
-        model_config = dataclasses.replace(model_config, tied_embeddings=False)
     stored = {own: one for name, one in (matrices or {}).items() if (own := _own_name(name))}
+    if model_config.tied_embeddings and _has_own_head(tensors or {}, stored):
+        model_config = dataclasses.replace(model_config, tied_embeddings=False)
     return Decoder(model_config, ops, quantize, stored)
 
 
@@ -65,11 +65,15 @@ def _own_name(stored: str) -> str | None:
     return name if name.startswith(("model.", _LM_HEAD)) else f"model.{name}"
 
 
-def _has_own_head(tensors: Mapping[str, Tensor]) -> bool:
-    """Fine-tunes sometimes train the head apart and leave the config saying that it is tied."""
-    stored = {_own_name(name): name for name in tensors}
-    lm_head, embedding = stored.get(f"{_LM_HEAD}.weight"), stored.get(f"{_EMBEDDING}.weight")
-    return bool(lm_head and embedding and not tensors[lm_head].equal(tensors[embedding]))
+def _has_own_head(tensors: Mapping[str, Tensor], stored: Mapping[str, StoredMatrix]) -> bool:
+    """Fine-tunes train the head apart, and quantisers round it, under a config that ties it."""
+    plain = {_own_name(name): name for name in tensors}
+    pair = (f"{_LM_HEAD}.weight", f"{_EMBEDDING}.weight")
+    if not all(name in plain or name in stored for name in pair):
+        return False
+    if any(name in stored for name in pair):
+        return True
+    return not tensors[plain[pair[0]]].equal(tensors[plain[pair[1]]])
 
 
 class Layer:

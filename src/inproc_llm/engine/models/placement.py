@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +39,13 @@ class Placement:
         path = self._longest_match(name)
         # A tensor outside every placed module, such as a decoder's constant, uses the first device.
         return next(iter(self.devices.values())) if path is None else self.devices[path]
+
+    def totals(self, sizes: Mapping[str, int]) -> Counter[torch.device]:
+        """The bytes on each device, from those of each parameter."""
+        totals: Counter[torch.device] = Counter()
+        for name, size in sizes.items():
+            totals[self.device_of(name)] += size
+        return totals
 
     @property
     def only_device(self) -> torch.device | None:
@@ -79,7 +87,8 @@ def room_for_weights() -> dict[int | str, int]:
 def resolve_device(name: Any, setting: str) -> torch.device:
     if name == "disk":
         raise InvalidRequestError(
-            f"{setting} offloads to 'disk', which is not supported. Use 'cpu', or quantize='int8'."
+            f"{setting} offloads to 'disk', which is not supported. Use 'cpu', or "
+            "quantize='int8' or 'int4'."
         )
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -99,8 +108,10 @@ def resolve_dtype(wanted: Any) -> torch.dtype | None:
     if wanted == "auto":
         return None
     name = str(wanted).removeprefix("torch.")
-    if name == "int8":
-        raise InvalidRequestError("dtype cannot be int8. Pass quantize='int8' for int8 weights.")
+    if name in ("int8", "int4"):
+        raise InvalidRequestError(
+            f"dtype cannot be {name}. Pass quantize={name!r} for {name} weights."
+        )
     if name not in _DTYPES:
         raise unknown_name("dtype", name, _DTYPES)
     return _DTYPES[name]

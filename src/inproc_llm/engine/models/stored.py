@@ -40,7 +40,21 @@ class StoredMatrix:
         for first in range(0, outputs, step):
             yield first, self.read(slice(first, min(first + step, outputs)))
 
+    def expanded_pieces(self) -> Iterator[tuple[int, Tensor]]:
+        """The `pieces` in float32, with the inputs in their own order."""
+        columns = slice(None) if self.order is None else self.order.argsort()
+        for first, rows in self.pieces():
+            yield first, rows.dequantize()[:, columns]
+
     def dequantize(self) -> Tensor:
         """The whole matrix in float32, with its inputs in their own order."""
-        weights = torch.cat([rows.dequantize() for _, rows in self.pieces()])
-        return weights if self.order is None else weights[:, self.order.argsort()]
+        return torch.cat([weights for _, weights in self.expanded_pieces()])
+
+
+def expert_modules(stack: str, expert: int) -> list[str]:
+    """The modules that hold one expert's share of a tensor of all experts, in the outputs' order.
+
+    For `experts.gate_up_proj` and 3, they are `experts.3.gate_proj` and `experts.3.up_proj`.
+    """
+    path, _, leaf = stack.rpartition(".")
+    return [f"{path}.{expert}.{part}_proj" for part in leaf.removesuffix("_proj").split("_")]

@@ -3,72 +3,22 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from ...errors import InvalidRequestError, ModelLoadError
-from ..ops import Ops, quantization, rounding
+from ...errors import InvalidRequestError, ModelLoadError, UnsupportedModelError
+from ..ops import Ops, rounding
 from ..ops.formats import QuantFormat
 from ..ops.types import LinearWeight, Norm
 from .linear import Linear, Part, Product
+from .parameters import Parameter, Target, bias_parameter, matrix_parameter
+from .parameters import write_weights as write_weights
 from .stored import StoredMatrix
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Parameter:
-    """One tensor of a checkpoint, and how to put its values in place."""
-
-    shape: tuple[int, ...]
-    write: Callable[[Tensor], object]
-    packed: bool = False
-    """Whether the tensor holds bytes of a quantised format, and not floating-point numbers."""
-    write_stored: Callable[[StoredMatrix], object] | None = None
-    """Takes a checkpoint's quantised matrix as it is. Without it, that is expanded for `write`."""
-
-
-@dataclass(frozen=True, eq=False)
-class Target:
-    """Where a parameter's outputs, or only its `rows`, go: into `matrix` from `first` on."""
-
-    ops: Ops
-    matrix: LinearWeight
-    first: int
-    rows: Tensor | None = None
-
-    def write(self, values: Tensor) -> None:
-        write_weights(self.ops, self.matrix, self.first, self._own(values))
-
-    def write_bias(self, values: Tensor) -> None:
-        write_bias(self.matrix, self.first, self._own(values))
-
-    def write_stored(self, stored: StoredMatrix) -> None:
-        if self.matrix.format != stored.format:
-            self.write(stored.dequantize())
-            return
-        for first, rows in (stored if self.rows is None else stored.select(self.rows)).pieces():
-            self.ops.write_matrix(self.matrix, self.first + first, rows.codes)
-            self.ops.write_scales(self.matrix, self.first + first, rows.scales)
-
-    def _own(self, values: Tensor) -> Tensor:
-        return values if self.rows is None else values[self.rows]
-
-
-def matrix_parameter(shape: tuple[int, int], targets: Sequence[Target]) -> Parameter:
-    def write(values: Tensor) -> None:
-        for target in targets:
-            target.write(values)
-
-    def write_stored(stored: StoredMatrix) -> None:
-        for target in targets:
-            target.write_stored(stored)
-
-    return Parameter(shape, write, write_stored=write_stored)
 
 
 class Weights:
@@ -79,6 +29,8 @@ class Weights:
     ) -> None:
         """`stored` has a checkpoint's quantised matrices, under our names for their parameters."""
         self._quantize, self._stored = quantize, dict(stored or {})
+        self._fixed = {name: matrix.format for name, matrix in self._stored.items()}
+        """What only the checkpoint's quantiser can make, and so no update can replace."""
         self._targets: dict[str, list[Target]] = {}
         self.linears: list[Linear] = []
         self.parameters: dict[str, Parameter] = {}
@@ -90,6 +42,8 @@ class Weights:
         self.rename: Callable[[str], str | None] = lambda name: name
         """Our name for a checkpoint's tensor, or None for one that is skipped on purpose."""
         self.tensors: list[Tensor] = []
+        self.formats: Counter[QuantFormat] = Counter()
+        """How many weights are kept in each quantised format."""
 
     @property
     def nbytes(self) -> int:
@@ -97,15 +51,28 @@ class Weights:
 
     @property
     def is_quantized(self) -> bool:
-        return any(one.matrix.format for linear in self.linears for one in linear.products)
+        return bool(self.formats)
 
     # Allocating
 
     def format_of(self, name: str, is_vocabulary: bool = False) -> QuantFormat | None:
         """The format of a parameter: the checkpoint's, or else the one that `quantize` gives."""
         if stored := self._stored.get(name):
-            return stored.format
+            # Looking a token up cannot undo act-order, so such a matrix is expanded.
+            return None if is_vocabulary and stored.order is not None else stored.format
         return rounding.format_at_load(self._quantize, is_vocabulary)
+
+    def common_format(self, names: Sequence[str]) -> QuantFormat | None:
+        """The format of experts that are to share one matrix, which has no act-order."""
+        format = self.format_of(names[0])
+        for name in names:
+            if self._order_of(name) is not None:
+                raise UnsupportedModelError(f"The expert {name} is quantised with act-order.")
+            if self.format_of(name) != format:
+                raise UnsupportedModelError(
+                    f"The experts {names[0]} and {name} are stored in different formats."
+                )
+        return format
 
     def new_matrix(
         self, ops: Ops, outputs: int, inputs: int, bias: bool, format: QuantFormat | None
@@ -115,14 +82,14 @@ class Weights:
             matrix = ops.new_matrix(outputs, inputs, bias)
         else:
             matrix = ops.new_quantized_matrix(outputs, inputs, bias, format)
+            self.formats[format] += outputs * inputs
         self.tensors += matrix.tensors
         return matrix
 
     def vocabulary(self, ops: Ops, name: str, tokens: int, size: int) -> LinearWeight:
         """An embedding or an output matrix, which has a row for each token."""
         key = f"{name}.weight"
-        format = self.format_of(key, is_vocabulary=True) if self._order_of(key) is None else None
-        matrix = self.new_matrix(ops, tokens, size, False, format)
+        matrix = self.new_matrix(ops, tokens, size, False, self.format_of(key, is_vocabulary=True))
         self.parameters[key] = matrix_parameter((tokens, size), [Target(ops, matrix, 0)])
         return matrix
 
@@ -135,18 +102,30 @@ class Weights:
         dense: bool = False,
     ) -> Linear:
         """One layer for projections of one input. A mapping has their names and output widths."""
+        self.linears.append(self.unlisted_linear(ops, parts, inputs, bias, dense))
+        return self.linears[-1]
+
+    def unlisted_linear(
+        self,
+        ops: Ops,
+        parts: Mapping[str, int] | Sequence[Part],
+        inputs: int,
+        bias: bool = False,
+        dense: bool = False,
+        is_vocabulary: bool = False,
+    ) -> Linear:
+        """A layer that is not among `linears`: an embedding, or one expert of a stack."""
         if isinstance(parts, Mapping):
             parts = [Part(name, outputs) for name, outputs in parts.items()]
         runs: list[tuple[QuantFormat | None, Tensor | None, list[Part]]] = []
         for part in parts:
             key = f"{part.name}.weight"
-            format, order = (None, None) if dense else (self.format_of(key), self._order_of(key))
+            format = None if dense else self.format_of(key, is_vocabulary)
+            order = None if format is None else self._order_of(key)
             if not runs or runs[-1][0] != format or not _same_order(runs[-1][1], order):
                 runs.append((format, order, []))
             runs[-1][2].append(part)
-        products = [self._product(ops, inputs, bias, *run) for run in runs]
-        self.linears.append(Linear(ops, parts, products))
-        return self.linears[-1]
+        return Linear(ops, parts, [self._product(ops, inputs, bias, *run) for run in runs])
 
     def _product(
         self,
@@ -165,8 +144,7 @@ class Weights:
             outputs = part.module_outputs
             self.parameters[f"{part.name}.weight"] = matrix_parameter((outputs, inputs), targets)
             if bias:
-                write = partial(_write_biases, targets)
-                self.parameters[f"{part.name}.bias"] = Parameter((outputs,), write)
+                self.parameters[f"{part.name}.bias"] = bias_parameter(outputs, targets)
             first += part.outputs
         return Product(matrix, None if order is None else order.to(ops.device))
 
@@ -217,25 +195,39 @@ class Weights:
             raise ModelLoadError(
                 f"{len(missing)} of the weights of {model_name} are missing, such as {missing[0]}."
             )
+        if stored:
+            # GPTQ's tools give every layer a bias, of zeros if the model has none.
+            unused = [n for n in unused if not n.endswith(".bias") or tensors[n].any()]
+        if unused and stored:
+            raise UnsupportedModelError(
+                f"{model_name} has {len(unused)} tensors that would not be used, such as "
+                f"{unused[0]}. In a quantised checkpoint they may change what the weights mean."
+            )
         if unused:
             logger.warning(
                 "%s has %d unused tensors, such as %s.", model_name, len(unused), unused[0]
             )
         for name, parameter in found.items():
             values = stored[name] if name in stored else tensors[name]
-            if problem := _mismatch(name, values, parameter):
+            if problem := parameter.mismatch(name, values):
                 raise ModelLoadError(
                     f"The weights of {model_name} do not fit its config: {problem}"
                 )
-            if not isinstance(values, StoredMatrix):
-                parameter.write(values)
-            elif parameter.write_stored:
-                parameter.write_stored(values)
-            else:
-                parameter.write(values.dequantize())
+            parameter.load(values)
 
     def check_update(self, tensors: Mapping[str, Tensor]) -> None:
         """Raise unless every tensor fits a parameter. An update may leave parameters out."""
+        for name in tensors if self._fixed else ():
+            own = self.rename(name) or name
+            own = self.aliases.get(own, own)
+            if format := next(
+                filter(None, map(self._fixed.get, (own, *self.pieces.get(own, ())))), None
+            ):
+                raise InvalidRequestError(
+                    f"{name} cannot be updated: the checkpoint has it in {format}, which only its "
+                    "quantiser can make. Train an adapter and pass it to `load_lora`, or load the "
+                    "unquantised model with quantize='int4' or 'int8', which quantises updates."
+                )
         found, _, unused = self.match(tensors)
         if not found:  # Even names that are skipped on purpose must not be all that there is.
             unused = list(tensors)
@@ -245,7 +237,7 @@ class Weights:
                 f"Use the names of a transformers state dict, like {next(iter(self.parameters))}."
             )
         for name, parameter in found.items():
-            if problem := _mismatch(name, tensors[name], parameter):
+            if problem := parameter.mismatch(name, tensors[name]):
                 raise InvalidRequestError(problem)
         given = {self.rename(name): tensor for name, tensor in tensors.items()}
         for alias, name in self.aliases.items():
@@ -253,29 +245,6 @@ class Weights:
                 raise InvalidRequestError(
                     f"{alias} and {name} differ, but this model ties them. Give only one."
                 )
-
-
-def write_weights(ops: Ops, matrix: LinearWeight, first: int, values: Tensor) -> None:
-    """Write floating-point weights from output `first` on, quantising them if the matrix is."""
-    if matrix.format is None:
-        ops.write_matrix(matrix, first, values)
-        return
-    step = quantization.block_outputs(matrix.in_features)
-    for start in range(0, len(values), step):
-        block = values[start : start + step].to(ops.device)
-        rows = rounding.quantize(block, matrix.format)
-        ops.write_matrix(matrix, first + start, rows.codes)
-        ops.write_scales(matrix, first + start, rows.scales)
-
-
-def write_bias(matrix: LinearWeight, first: int, values: Tensor) -> None:
-    assert matrix.bias is not None
-    matrix.bias[first : first + len(values)].copy_(values)
-
-
-def _write_biases(targets: Sequence[Target], values: Tensor) -> None:
-    for target in targets:
-        target.write_bias(values)
 
 
 def _same_order(first: Tensor | None, second: Tensor | None) -> bool:
@@ -287,20 +256,3 @@ def _same(first: object, second: Tensor) -> bool:
         return False
     is_shared = (first.data_ptr(), first.stride()) == (second.data_ptr(), second.stride())
     return is_shared or first.to(second).equal(second)
-
-
-def _mismatch(name: str, tensor: object, parameter: Parameter) -> str | None:
-    if not isinstance(tensor, Tensor | StoredMatrix):
-        return f"{name} is a {type(tensor).__name__}, not a tensor."
-    if isinstance(tensor, Tensor) and tensor.is_meta:
-        return f"{name} is on the meta device, and holds no values."
-    if tuple(tensor.shape) != parameter.shape:
-        return f"{name} has the shape {tuple(tensor.shape)}, but the model's is {parameter.shape}."
-    if isinstance(tensor, StoredMatrix):
-        return None
-    # An 8-bit float is a quantised code too, whose scale lies elsewhere.
-    is_plain = tensor.is_floating_point() and tensor.element_size() > 1
-    if not (tensor.dtype == torch.uint8 if parameter.packed else is_plain):
-        wanted = "torch.uint8" if parameter.packed else "floating-point numbers of 16 bits or more"
-        return f"{name} holds {tensor.dtype}, but the model takes {wanted}."
-    return None

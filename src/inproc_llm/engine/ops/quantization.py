@@ -101,6 +101,11 @@ def row_layout(format: QuantFormat, inputs: int) -> list[tuple[int, torch.dtype]
     ]
 
 
+def row_bytes(format: QuantFormat, inputs: int) -> int:
+    """The memory of one output's codes and scales."""
+    return sum(part[0] * part[1].itemsize for part in row_layout(format, inputs) if part)
+
+
 def pack_codes(codes: Tensor, format: QuantFormat) -> Tensor:
     """From `uint8` codes, one for each weight, to their rows of bytes."""
     if format.bits == 8:

@@ -16,7 +16,8 @@ from ...ops import Ops
 from ...ops.types import DeltaParams, ForwardBatch
 from ..base import CacheSpec
 from ..config import DeltaShape, ModelConfig
-from ..weights import Parameter, Weights
+from ..parameters import Parameter
+from ..weights import Weights
 
 MAX_LOGGED_DRAFT = 15
 """With a longer draft, a GPU would take the rows for a prompt, whose kernel keeps no log."""

@@ -12,7 +12,16 @@ from ...ops import Ops
 from ...ops.formats import MXFP4, Scales
 from ...ops.types import EXPERT_ALIGNMENT, Experts, LinearWeight
 from ..config import ModelConfig, MoEShape
-from ..weights import Parameter, Target, Weights, matrix_parameter, write_bias, write_weights
+from ..parameters import (
+    Parameter,
+    Target,
+    matrix_parameter,
+    stacked_parameter,
+    write_bias,
+    write_weights,
+)
+from ..stored import expert_modules
+from ..weights import Weights
 from .mlp import GatedMlp
 
 
@@ -73,22 +82,19 @@ def _qwen_stack(
     """
     outputs = len(parts) * part_outputs
     stride = _stride(outputs)
-    format = weights.format_of(f"{name}.0.{parts[0]}_proj.weight")
-    matrix = weights.new_matrix(ops, shape.count * stride, inputs, False, format)
-
-    def write_all(values: Tensor) -> None:
-        for expert, own in enumerate(values):
-            write_weights(ops, matrix, expert * stride, own)
-
     whole = f"{name}.{'_'.join(parts)}_proj"
-    weights.parameters[whole] = Parameter((shape.count, outputs, inputs), write_all)
-    weights.pieces[whole] = {
-        f"{name}.{expert}.{part}_proj.weight": matrix_parameter(
-            (part_outputs, inputs), [Target(ops, matrix, expert * stride + place * part_outputs)]
-        )
+    firsts = {
+        f"{module}.weight": expert * stride + place * part_outputs
         for expert in range(shape.count)
-        for place, part in enumerate(parts)
+        for place, module in enumerate(expert_modules(whole, expert))
     }
+    format = weights.common_format(list(firsts))
+    matrix = weights.new_matrix(ops, shape.count * stride, inputs, False, format)
+    weights.pieces[whole] = pieces = {
+        key: matrix_parameter((part_outputs, inputs), [Target(ops, matrix, first)])
+        for key, first in firsts.items()
+    }
+    weights.parameters[whole] = stacked_parameter((shape.count, outputs, inputs), pieces)
     return matrix
 
 

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ...ops import Ops
-from ..linear import Linear, Part, Product
+from ...ops.quantization import row_bytes
+from ..parameters import Parameter, stacked_parameter
 from ..placement import Placement
-from ..weights import Parameter, Weights, write_weights
+from ..stored import expert_modules
+from ..weights import Weights
 from .weight_proxy import WeightProxy
 
 # A small error in a router changes the expert, and some models read its weight directly.
@@ -49,42 +51,72 @@ class Allocator:
                     self._weights.aliases[name], value = first_use[meta]
                 else:
                     wide = any(re.search(pattern, name) for pattern in in_float32)
-                    if not wide and _can_proxy(path, module, meta, root.config.vocab_size):
-                        is_vocabulary = len(meta) >= root.config.vocab_size
-                        value = self._matrices(name, module, meta, ops, is_vocabulary)
+                    if wide or not _can_proxy(path, module, meta, root.config.vocab_size):
+                        dtype = torch.float32 if wide else self._dtype
+                        value = self._tensor(name, module, meta, ops, dtype)
+                    elif meta.ndim == 3:
+                        value = self._experts(name, module, meta, ops)
                     else:
-                        value = self._tensor(name, meta, ops, torch.float32 if wide else None)
+                        value = self._matrix(path, module, meta, ops, _is_vocabulary(root, module))
                     first_use[meta] = name, value
                 delattr(module, leaf)
                 setattr(module, leaf, value)
 
-    def _tensor(self, name: str, meta: Tensor, ops: Ops, dtype: torch.dtype | None) -> Tensor:
-        tensor = torch.zeros(meta.shape, dtype=dtype or self._dtype, device=ops.device)
+    def _tensor(
+        self, name: str, module: nn.Module, meta: Tensor, ops: Ops, dtype: torch.dtype
+    ) -> Tensor:
+        tensor = torch.zeros(meta.shape, dtype=dtype, device=ops.device)
         self._weights.tensors.append(tensor)
-        self._weights.parameters[name] = Parameter(tuple(meta.shape), tensor.copy_)
+        self._weights.parameters[name] = Parameter(
+            tuple(meta.shape), tensor.copy_, is_transposed=_is_transposed(module)
+        )
         return tensor
 
-    def _matrices(
-        self, name: str, module: nn.Module, meta: Tensor, ops: Ops, is_vocabulary: bool
-    ) -> WeightProxy | list[WeightProxy]:
+    def _matrix(
+        self, path: str, module: nn.Module, meta: Tensor, ops: Ops, is_vocabulary: bool
+    ) -> WeightProxy:
+        weights, (outputs, inputs) = self._weights, _sizes(module, meta)
+        linear = weights.unlisted_linear(ops, {path: outputs}, inputs, is_vocabulary=is_vocabulary)
+        if not isinstance(module, nn.Embedding):
+            weights.linears.append(linear)
+        if _is_transposed(module):
+            weights.parameters[f"{path}.weight"] = weights.parameters[f"{path}.weight"].transposed()
+        return WeightProxy(linear, self._dtype, _is_transposed(module))
+
+    def _experts(self, name: str, module: nn.Module, meta: Tensor, ops: Ops) -> list[WeightProxy]:
         """A stack of experts becomes a list, which transformers' loop indexes in the same way."""
-        transposed = isinstance(module, Conv1D) or bool(getattr(module, "is_transposed", False))
-        outputs, inputs = (meta.mT if transposed else meta).shape[-2:]
-        weights, format = self._weights, self._weights.format_of(name, is_vocabulary)
-        count = len(meta) if meta.ndim == 3 else 1
-        matrices = [weights.new_matrix(ops, outputs, inputs, False, format) for _ in range(count)]
+        weights, (outputs, inputs) = self._weights, _sizes(module, meta)
+        transposed, stack, pieces = _is_transposed(module), [], {}
+        for parts in _expert_parts(name, module, meta):
+            linear = weights.unlisted_linear(
+                ops, dict.fromkeys(parts, outputs // len(parts)), inputs
+            )
+            stack.append(WeightProxy(linear, self._dtype, transposed))
+            for key in (f"{part}.weight" for part in parts):
+                piece = weights.parameters.pop(key)
+                pieces[key] = piece.transposed() if transposed else piece
+        weights.parameters[name] = stacked_parameter(tuple(meta.shape), pieces)
+        weights.pieces[name] = pieces
+        return stack
 
-        def write(values: Tensor) -> None:
-            for matrix, own in zip(matrices, values.reshape(count, *meta.shape[-2:]), strict=True):
-                write_weights(ops, matrix, 0, own.T if transposed else own)
 
-        weights.parameters[name] = Parameter(tuple(meta.shape), write)
-        parts = [Part(name.removesuffix(".weight"), outputs)]
-        linears = [Linear(ops, parts, [Product(matrix)]) for matrix in matrices]
-        if meta.ndim == 2 and not isinstance(module, nn.Embedding):
-            weights.linears += linears
-        stack = [WeightProxy(linear, self._dtype, transposed) for linear in linears]
-        return stack if meta.ndim == 3 else stack[0]
+def parameter_bytes(root: Any, weights: Weights, dtype: torch.dtype) -> dict[str, int]:
+    """The memory that each of a meta model's parameters will take, in the formats of `weights`."""
+    sizes = {}
+    for name, meta in root.named_parameters():
+        path = name.rpartition(".")[0]
+        module = root.get_submodule(path)
+        if not _can_proxy(path, module, meta, root.config.vocab_size):
+            sizes[name] = meta.numel() * dtype.itemsize
+            continue
+        experts = _expert_parts(name, module, meta) if meta.ndim == 3 else [[path]]
+        is_vocabulary, (outputs, inputs) = _is_vocabulary(root, module), _sizes(module, meta)
+        formats = [
+            weights.format_of(f"{part}.weight", is_vocabulary) for one in experts for part in one
+        ]
+        rows = (row_bytes(one, inputs) if one else inputs * dtype.itemsize for one in formats)
+        sizes[name] = sum(rows) * (outputs // len(experts[0]))
+    return sizes
 
 
 def _can_proxy(path: str, module: nn.Module, meta: Tensor, vocab_size: int) -> bool:
@@ -95,3 +127,24 @@ def _can_proxy(path: str, module: nn.Module, meta: Tensor, vocab_size: int) -> b
     if isinstance(module, nn.Embedding):
         return module.num_embeddings >= vocab_size  # Not the small table of positions.
     return type(module) in (nn.Linear, Conv1D)
+
+
+def _is_vocabulary(root: Any, module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding) or module is root.get_output_embeddings()
+
+
+def _is_transposed(module: nn.Module) -> bool:
+    return isinstance(module, Conv1D) or bool(getattr(module, "is_transposed", False))
+
+
+def _sizes(module: nn.Module, meta: Tensor) -> torch.Size:
+    """The outputs and the inputs of a matrix, or of one expert's."""
+    return (meta.mT if _is_transposed(module) else meta).shape[-2:]
+
+
+def _expert_parts(name: str, module: nn.Module, meta: Tensor) -> list[list[str]]:
+    """For each expert of a stack, the modules that a checkpoint may hold its projections as."""
+    if _is_transposed(module) or not getattr(module, "is_concatenated", True):
+        # Separate projections do not lie end to end here, so no checkpoint has these names.
+        return [[f"{name}.{expert}"] for expert in range(len(meta))]
+    return [expert_modules(name, expert) for expert in range(len(meta))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,13 +16,20 @@ from .meta_model import MetaModel
 
 
 def infer_device_map(
-    meta_model: MetaModel, strategy: str, room: Mapping[int | str, int], dtype: torch.dtype
+    meta_model: MetaModel, strategy: str, room: Mapping[int | str, int], sizes: Mapping[str, int]
 ) -> dict[str, Any]:
-    """accelerate's map, for weights of `dtype` and the bytes that each device has for them."""
+    """accelerate's map, from the bytes that each device has and that each parameter takes."""
     from accelerate.utils import get_balanced_memory, infer_auto_device_map
 
-    module = meta_model.module
-    shared = {"no_split_module_classes": list(module._no_split_modules), "dtype": dtype}
+    # accelerate measures parameters by shape and dtype, so it gets a copy with as many bytes.
+    as_bytes = {
+        id(parameter): nn.Parameter(
+            torch.empty(sizes[name], dtype=torch.uint8, device="meta"), requires_grad=False
+        )
+        for name, parameter in meta_model.module.named_parameters()
+    }
+    module = copy.deepcopy(meta_model.module, as_bytes)
+    shared = {"no_split_module_classes": list(module._no_split_modules)}
     limits = dict(room)
     if strategy != "sequential":
         limits = get_balanced_memory(
@@ -29,11 +37,11 @@ def infer_device_map(
         )
     device_map = dict(infer_auto_device_map(module, limits, offload_buffers=True, **shared))
     if "disk" in device_map.values():
-        size = sum(parameter.numel() for parameter in module.parameters()) * dtype.itemsize
+        size = sum(sizes.values())
         raise ModelLoadError(
             f"The weights need {format_bytes(size)}, and do not fit in the "
             f"{format_bytes(sum(room.values()))} that the GPUs and the host have for them. "
-            "Use quantize='int8' or a smaller model."
+            "Use quantize='int8' or 'int4', or a smaller model."
         )
     return device_map
 

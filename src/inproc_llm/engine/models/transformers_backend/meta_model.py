@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,9 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from ..hf_config import is_known, text_config_of
-from ..placement import Placement
+from ..stored import StoredMatrix
+from ..weights import Weights
+from .allocator import parameter_bytes
 from .model_types import check_config, refusal
 from .weight_names import ConvertedTensors, renamer
 
@@ -52,23 +53,28 @@ class MetaModel:
         self.config = self.module.config
         self.is_stock = type(self.module).__module__.startswith("transformers.models.")
 
-    def weight_bytes(self, placement: Placement, bytes_each: int) -> Counter[torch.device]:
-        sizes: Counter[torch.device] = Counter()
-        for name, parameter in self.module.named_parameters():
-            sizes[placement.device_of(name)] += parameter.numel() * bytes_each
-        return sizes
+    def weight_bytes(
+        self,
+        dtype: torch.dtype,
+        quantize: str | None = None,
+        matrices: Mapping[str, StoredMatrix] | None = None,
+    ) -> dict[str, int]:
+        """The memory that each parameter will take. `matrices` are a checkpoint's."""
+        stored = matrices and ConvertedTensors({}, matrices, self.module, self.rename).matrices
+        return parameter_bytes(self.module, Weights(quantize, stored), dtype)
 
-    def adopt(self, stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """The stored tensors in the module's names and layouts.
+    def adopt(
+        self, stored: Mapping[str, Tensor], matrices: Mapping[str, StoredMatrix]
+    ) -> ConvertedTensors:
+        """The stored tensors and quantised matrices in the module's names and layouts.
 
         Tied parameters are untied if the checkpoint holds different values for them.
         """
-        tensors = ConvertedTensors(stored, self.module, self.rename)
+        tensors = ConvertedTensors(stored, matrices, self.module, self.rename)
         first_names: dict[int, str] = {}
         for name, parameter in list(self.module.named_parameters(remove_duplicate=False)):
             first = first_names.setdefault(id(parameter), name)
-            both_stored = first != name and first in tensors and name in tensors
-            if both_stored and not tensors[first].equal(tensors[name].to(tensors[first].device)):
+            if first != name and _differ(tensors, first, name):
                 path, _, leaf = name.rpartition(".")
                 own = nn.Parameter(parameter.clone(), requires_grad=False)
                 setattr(self.module.get_submodule(path), leaf, own)
@@ -84,12 +90,22 @@ class MetaModel:
                 module.warn_if_padding_and_no_attention_mask = _no_warning  # type: ignore[method-assign]
 
 
+def _differ(tensors: ConvertedTensors, *pair: str) -> bool:
+    if not all(name in tensors or name in tensors.matrices for name in pair):
+        return False
+    if any(name in tensors.matrices for name in pair):
+        return True
+    first, second = (tensors[name] for name in pair)
+    return not first.equal(second.to(first.device))
+
+
 def _no_warning(input_ids: Any, attention_mask: Any) -> None:
     pass
 
 
 def _private_config(config: Any, max_context: int | None) -> Any:
     config = copy.deepcopy(config)
+    vars(config).pop("quantization_config", None)  # The modules are plain ones, on our matrices.
     config.dtype = None  # Or transformers changes torch's default dtype while it builds.
     config._attn_implementation = config._experts_implementation = "eager"
     config.output_attentions = config.output_hidden_states = False

@@ -14,6 +14,7 @@ from ...ops import Ops
 from ...ops.types import ForwardBatch, LinearWeight
 from ..base import CacheSpec
 from ..placement import Placement
+from ..stored import StoredMatrix
 from ..weights import Weights
 from .allocator import Allocator
 from .attention import (
@@ -44,6 +45,7 @@ class TransformersModel:
         placement: Placement,
         ops: Mapping[torch.device, Ops],
         quantize: str | None,
+        stored: Mapping[str, StoredMatrix] | None = None,
     ) -> None:
         self._module = module = meta_model.module
         self._config = config = meta_model.config
@@ -68,7 +70,7 @@ class TransformersModel:
                 send = partial(_send_inputs, placement.device_of(path))
                 part.register_forward_pre_hook(send, with_kwargs=True)
         meta_model.compute_buffers()
-        self.weights = Weights(quantize)
+        self.weights = Weights(quantize, stored)
         self.weights.rename = meta_model.rename
         Allocator(self.weights, placement, ops, self.ops.activation_dtype).allocate(module)
         self._hook = AttentionHook(module)

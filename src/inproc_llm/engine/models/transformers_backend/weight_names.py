@@ -10,13 +10,16 @@ from typing import Any
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
     rename_source_key,
 )
 
-from ....errors import ModelLoadError
+from ....errors import ModelLoadError, UnsupportedModelError
+from ..stored import StoredMatrix, expert_modules
 
 Rename = Callable[[str], str | None]
 
@@ -34,6 +37,7 @@ _TEXT_PREFIXES = {
 }
 # Constants that older checkpoints kept.
 _CONSTANTS = (".inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
+_EXPERT_NUMBER = re.compile(r"\.(\d+)\.\w+\.weight$")
 
 
 def renamer(*, wrapped: bool) -> Rename:
@@ -55,7 +59,13 @@ def renamer(*, wrapped: bool) -> Rename:
 class ConvertedTensors(Mapping[str, Tensor]):
     """Applies transformers' own table of conversions, to one tensor at a time, on demand."""
 
-    def __init__(self, stored: Mapping[str, Tensor], module: Any, rename: Rename) -> None:
+    def __init__(
+        self,
+        stored: Mapping[str, Tensor],
+        matrices: Mapping[str, StoredMatrix],
+        module: Any,
+        rename: Rename,
+    ) -> None:
         self._stored = stored
         self._plain: dict[str, str] = {}
         self._converted: dict[str, tuple[Any, str]] = {}
@@ -67,7 +77,7 @@ class ConvertedTensors(Mapping[str, Tensor]):
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
         wanted = module.state_dict()
-        for key in sorted(stored, key=dot_natural_key):
+        for key in sorted([*stored, *matrices], key=dot_natural_key):
             if (name := rename(key)) is None:
                 continue
             pattern = None
@@ -79,13 +89,21 @@ class ConvertedTensors(Mapping[str, Tensor]):
                 if name in wanted or not _is_dispensable(name, module):
                     self._plain[name] = key
                 continue
-            converter = by_pattern[pattern]
             self._inputs.setdefault(name, []).append((key, pattern))
+        for name, inputs in self._inputs.items():
+            converter = by_pattern[inputs[0][1]]
+            if any(key in matrices for key, _ in inputs):
+                # Stacking would expand quantised experts, so they stay apart.
+                self._plain |= {_expert_name(name, converter, *one): one[0] for one in inputs}
+                continue
             for target in converter.target_patterns:
-                self._converted[name.replace(converter.target_patterns[0], target)] = (
-                    converter,
-                    name,
-                )
+                made = name.replace(converter.target_patterns[0], target)
+                self._converted[made] = converter, name
+        self.matrices = {
+            name: matrices[key] for name, key in self._plain.items() if key in matrices
+        }
+        """The quantised matrices, which are not among the tensors, under the module's names."""
+        self._plain = {name: key for name, key in self._plain.items() if key not in matrices}
         # Converters read parameters' shapes, and by then the module's own have been replaced.
         self._module = copy.deepcopy(module) if self._converted else module
 
@@ -113,6 +131,19 @@ class ConvertedTensors(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._plain | self._converted)
+
+
+def _expert_name(stack: str, converter: Any, key: str, pattern: str) -> str:
+    """Our name for a stored tensor that is one expert's projection, such as Mixtral's `w1`."""
+    number = _EXPERT_NUMBER.search(key)
+    modules = expert_modules(stack, int(number[1])) if number else []
+    only_stacks = all(type(step) in (MergeModulelist, Concatenate) for step in converter.operations)
+    if not only_stacks or len(modules) != len(converter.source_patterns):
+        raise UnsupportedModelError(
+            f"transformers rearranges {key} as it loads it, which cannot be done to quantised "
+            "weights. Load the unquantised model, with quantize='int4' or 'int8'."
+        )
+    return f"{modules[converter.source_patterns.index(pattern)]}.weight"
 
 
 def _is_dispensable(name: str, module: Any) -> bool:
