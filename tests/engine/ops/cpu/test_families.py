@@ -1,4 +1,4 @@
-"""The C kernels for quantised weights, experts and Gated DeltaNet, against the reference ops."""
+"""The C kernels for experts and Gated DeltaNet, against the reference ops."""
 
 import dataclasses
 import itertools
@@ -47,48 +47,6 @@ def new_matrix(ops, outputs, inputs, format, bias=True):
     if bias:
         matrix.bias.copy_(randn(outputs))
     return matrix
-
-
-@pytest.mark.parametrize(
-    ("format", "outputs", "inputs"),
-    [
-        *((INT8, *shape) for shape in ((3, 1), (33, 17), (32, 128), (75, 129), (100, 403))),
-        *((MXFP4, *shape) for shape in ((3, 32), (33, 96), (100, 416))),
-    ],
-)
-def test_a_quantised_product_matches_and_ignores_other_rows(ops, format, outputs, inputs):
-    matrix, x = new_matrix(ops, outputs, inputs, format), randn(29, inputs)
-    x[1], x[2, 0], x[3] = 0, 3000, x[3] * 1e-20
-    found = ops.linear(x, matrix)
-    assert_close(found, REFERENCE.linear(x, new_matrix(REFERENCE, outputs, inputs, format)), 2e-4)
-    for rows in range(1, 14):
-        assert ops.linear(x[rows : 2 * rows], matrix).equal(found[rows : 2 * rows])
-
-
-@pytest.mark.parametrize(("format", "largest"), [(INT8, 127), (MXFP4, 6)])
-def test_the_largest_codes_and_activations_do_not_overflow(ops, format, largest):
-    matrix = ops.new_quantized_matrix(2, 1024, False, format)
-    write_weights(ops, matrix, 0, torch.tensor([[1.0], [-1.0]]).expand(2, 1024) * largest)
-    expected = torch.tensor([[1.0, -1.0]]) * 1024 * largest * 1e30
-    assert_close(ops.linear(torch.full((1, 1024), 1e30), matrix), expected)
-
-
-@pytest.mark.parametrize("format", [INT8, MXFP4])
-@pytest.mark.parametrize("bad", [math.nan, math.inf])
-def test_rounding_activations_does_not_hide_a_nan(ops, format, bad):
-    x = randn(3, 160)
-    x[1, 137] = bad
-    found = ops.linear(x, new_matrix(ops, 40, 160, format))
-    assert found[1].isnan().all()
-    assert found[::2].isfinite().all()
-
-
-def test_an_int8_embedding_is_exact(ops):
-    token_ids = ints([0, 74, 31, 32, 0])
-    found, expected = (o.embed(new_matrix(o, 75, 131, INT8), token_ids) for o in (ops, REFERENCE))
-    assert found.equal(expected)
-    with pytest.raises(IndexError):
-        ops.embed(new_matrix(ops, 75, 131, INT8), ints([75]))
 
 
 def new_experts(ops, format, hidden, inner, count=7, top_k=3, renormalize=True, **activation):

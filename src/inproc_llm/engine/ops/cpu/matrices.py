@@ -1,41 +1,22 @@
-"""Matrices in the layouts of native/linear.h and native/quantized.h."""
+"""Matrices in the layouts of native/linear.h and native/codes.h."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..formats import INT8, MXFP4, QuantFormat, Scales
+from ..formats import QuantFormat, Scales
 from ..types import Experts, LinearWeight
 from .buffers import WeightArena
 from .checks import checked, optional
 from .program import Argument, CpuRuntime
+from .quantized import FORMATS, SIDE, Pieces, Quantization
 
-# As in native/square.h and native/tile.h.
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-SIDE = 16
+# As in native/tile.h.
 PANEL = 32
 
 # Weights are converted in pieces, so that loading needs little more memory than they do.
 _VALUES_AT_ONCE = 1 << 22
-
-
-@dataclass(frozen=True)
-class _Quantized:
-    number: int
-    code_dtype: torch.dtype
-    codes_in_byte: int
-    piece_bytes: int
-    scale_dtype: torch.dtype
-
-
-_QUANTIZED: dict[QuantFormat | None, _Quantized] = {
-    INT8: _Quantized(3, torch.int8, 1, 2, torch.float32),
-    MXFP4: _Quantized(4, torch.uint8, 2, 4, torch.uint8),
-}
 
 
 class Matrices:
@@ -44,25 +25,22 @@ class Matrices:
     def __init__(self, runtime: CpuRuntime, dtype: torch.dtype) -> None:
         self._runtime = runtime
         self._dtype = dtype
+        self._quantizations: dict[tuple[QuantFormat, int], Quantization] = {}
         self.arena = WeightArena()
 
     def new(
         self, outputs: int, inputs: int, bias: bool, format: QuantFormat | None
     ) -> LinearWeight:
-        data, *scales = (self.arena.zeros(*part) for part in self._parts(outputs, inputs, format))
+        data = self.arena.zeros(*self._layout(outputs, inputs, format))
         vector = torch.zeros(outputs, dtype=torch.float32, device="cpu") if bias else None
-        return LinearWeight(
-            data, vector, outputs, inputs, format, Scales(*scales) if scales else None
-        )
+        return LinearWeight(data, vector, outputs, inputs, format)
 
     def write(self, matrix: LinearWeight, first: int, values: Tensor) -> None:
         self._check_outputs(matrix, first, len(values))
         for block in values.detach().split(max(_VALUES_AT_ONCE // matrix.in_features, 1)):
-            if kind := _QUANTIZED.get(matrix.format):
-                width = matrix.in_features // kind.codes_in_byte
-                codes = checked(block.cpu().contiguous(), len(block), width, dtype=kind.code_dtype)
-                padding = matrix.data.shape[2] * kind.piece_bytes - width
-                self._pack_pieces(matrix.data, first, F.pad(codes, (0, padding)), kind.piece_bytes)
+            if matrix.format:
+                quantization = self._quantization(matrix.format, matrix.in_features)
+                self._pack_pieces(matrix, first, quantization.pieces_of_codes(block))
             else:
                 plain = block.to("cpu", self._dtype).contiguous()
                 checked(plain, len(block), matrix.in_features, dtype=self._dtype)
@@ -70,25 +48,20 @@ class Matrices:
                 self._runtime.call("pack_matrix", len(block), matrix.data, plain, *layout)
             first += len(block)
 
-    def write_scales(self, matrix: LinearWeight, first: int, given: Scales) -> None:
-        assert matrix.scales is not None
-        scales, packed = given.groups, matrix.scales.groups
-        self._check_outputs(matrix, first, len(scales))
-        plain = checked(scales.cpu().contiguous(), len(scales), packed.shape[2], dtype=packed.dtype)
-        self._pack_pieces(packed, first, plain, packed.element_size())
+    def write_scales(self, matrix: LinearWeight, first: int, scales: Scales) -> None:
+        assert matrix.format is not None
+        quantization = self._quantization(matrix.format, matrix.in_features)
+        for pieces in quantization.pieces_of_scales(scales):
+            self._check_outputs(matrix, first, len(pieces.values))
+            self._pack_pieces(matrix, first, pieces)
 
     def arguments(self, matrix: LinearWeight) -> tuple[Argument, ...]:
         """The fields of the C struct `Matrix`."""
-        parts = self._parts(matrix.out_features, matrix.in_features, matrix.format)
-        scales = matrix.scales.groups if matrix.scales else None
-        tensors = [tensor for tensor in (matrix.data, scales) if tensor is not None]
-        for tensor, (shape, dtype) in zip(tensors, parts, strict=True):
-            checked(tensor, *shape, dtype=dtype)
-        kind = _QUANTIZED.get(matrix.format)
-        number = kind.number if kind else FORMATS[self._dtype]
-        bias = optional(matrix.bias, matrix.out_features)
-        sizes = (matrix.out_features, matrix.in_features, matrix.data.shape[1])
-        return matrix.data, scales, bias, number, *sizes
+        outputs, inputs, format = matrix.out_features, matrix.in_features, matrix.format
+        shape, dtype = self._layout(outputs, inputs, format)
+        data, bias = checked(matrix.data, *shape, dtype=dtype), optional(matrix.bias, outputs)
+        quantization = self._quantization(format, inputs).fields if format else None
+        return data, quantization, bias, FORMATS[self._dtype], outputs, inputs, shape[1]
 
     def of_experts(self, experts: Experts) -> tuple[Argument, ...]:
         """The fields of the C struct `FusedMoe`, from its matrices on."""
@@ -101,25 +74,27 @@ class Matrices:
         settings = (count, experts.top_k, experts.renormalize, experts.limit, experts.alpha)
         return *self.arguments(gate_up), *self.arguments(down), *settings
 
-    def _parts(
+    def _quantization(self, format: QuantFormat, inputs: int) -> Quantization:
+        if (format, inputs) not in self._quantizations:
+            self._quantizations[format, inputs] = Quantization(format, inputs, self._dtype)
+        return self._quantizations[format, inputs]
+
+    def _layout(
         self, outputs: int, inputs: int, format: QuantFormat | None
-    ) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        """The shape and dtype of the data, and of any scales."""
-        panels, chunks = -(-outputs // PANEL), -(-inputs // SIDE)
+    ) -> tuple[tuple[int, ...], torch.dtype]:
+        """The shape and dtype of the data. A quantised matrix has its scales there too."""
+        panels = -(-outputs // PANEL)
         if format is None:
-            return [((2, panels, chunks, SIDE * SIDE), self._dtype)]
-        kind = _QUANTIZED[format]
-        pieces = chunks * SIDE // kind.codes_in_byte // kind.piece_bytes
-        return [
-            ((2, panels, pieces, SIDE, kind.piece_bytes), kind.code_dtype),
-            ((2, panels, -(-inputs // format.group), SIDE), kind.scale_dtype),
-        ]
+            return (2, panels, -(-inputs // SIDE), SIDE * SIDE), self._dtype
+        return (2, panels, self._quantization(format, inputs).column_bytes), torch.uint8
 
     def _check_outputs(self, matrix: LinearWeight, first: int, count: int) -> None:
         self.arguments(matrix)
         if not 0 <= first <= matrix.out_features - count:
             raise ValueError(f"{count} rows from {first} on are outside the matrix.")
 
-    def _pack_pieces(self, packed: Tensor, first: int, plain: Tensor, piece_bytes: int) -> None:
-        layout = (*packed.shape[1:3], piece_bytes, first)
-        self._runtime.call("pack_pieces", len(plain), packed, plain, *layout)
+    def _pack_pieces(self, matrix: LinearWeight, first: int, pieces: Pieces) -> None:
+        values, start, piece_bytes, high_bits = pieces
+        place = (*matrix.data.shape[1:], first, start)
+        row = (values.shape[1] * values.element_size(), piece_bytes, high_bits)
+        self._runtime.call("pack_pieces", len(values), matrix.data, values, *place, *row)

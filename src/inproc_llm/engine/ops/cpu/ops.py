@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...limits import PAGE_SIZE
-from ..formats import MXFP4, QuantFormat, Scales
+from ..formats import QuantFormat, Scales
 from ..replay import Replayer
 from ..types import (
     AttentionParams,
@@ -20,8 +20,9 @@ from ..types import (
 from .buffers import WeightArena
 from .checks import checked, indices, optional
 from .head_ops import CpuHeadOps
-from .matrices import FORMATS, PANEL, SIDE, Matrices
+from .matrices import PANEL, Matrices
 from .program import Argument, CpuRuntime, ProgramReplayer
+from .quantized import FORMATS, SIDE
 from .recurrent_ops import CpuRecurrentOps
 from .step_ops import CpuStepOps, vector_fields
 
@@ -68,8 +69,6 @@ class CpuOps(CpuStepOps, CpuHeadOps, CpuRecurrentOps):
 
     def embed(self, table: LinearWeight, token_ids: Tensor) -> Tensor:
         rows = len(token_ids)
-        if table.format == MXFP4:
-            raise ValueError("An embedding table cannot be MXFP4.")
         out = self.runtime.empty(rows, table.in_features)
         inputs = (indices(token_ids, rows), *self._matrices.arguments(table))
         self.runtime.call("embed", rows, out, *inputs)
@@ -181,6 +180,13 @@ class CpuOps(CpuStepOps, CpuHeadOps, CpuRecurrentOps):
         out = self.runtime.empty(count, x.shape[1])
         inputs = (checked(x, len(x), x.shape[1]), indices(rows, count))
         self.runtime.call("gather_rows", count, out, *inputs, *x.shape)
+        return out
+
+    def gather_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        rows, width = x.shape
+        out = self.runtime.empty(rows, len(columns))
+        inputs = (checked(x, rows, width), indices(columns, len(columns)))
+        self.runtime.call("gather_columns", rows, out, *inputs, width, len(columns))
         return out
 
     def copy(self, target: Tensor, x: Tensor) -> None:

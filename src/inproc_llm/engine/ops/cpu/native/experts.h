@@ -111,7 +111,7 @@ static void multiply_share(const void *argument, int64_t index, Worker *worker) 
     Matrix own = from_panel(job->stack, share.expert * (job->stack->outputs / job->args->count / PANEL));
     own.outputs = job->outputs;
     float *out = job->products + share.first * job->outputs;
-    multiply_panel(&own, index % panels, packed_share(job, share), share.rows, out);
+    multiply_panel(&own, index % panels, packed_share(job, share), share.rows, out, worker);
 }
 
 static void combine_row(const void *argument, int64_t row, Worker *worker) {

@@ -7,6 +7,10 @@
 #include "square.h"
 #include "tile.h"
 
+#include "codes.h"
+#include "rounding.h"
+#include "scales.h"
+
 #include "quantized.h"
 
 #include "attention.h"
@@ -24,11 +28,12 @@
 #include "gates.h"
 #include "heads.h"
 #include "logits.h"
+#include "packing.h"
 #include "rotary.h"
 
 const Kernel KERNELS[] = {
     {"pack_matrix", "PPqqqq", pack_matrix},
-    {"pack_pieces", "PPqqqq", pack_pieces},
+    {"pack_pieces", "PPqqq" "qqqq", pack_pieces},
     {"embed", "PP" "PPPqqqq", embed},
     {"linear", "PP" "PPPqqqq", linear},
     {"fused_moe", "PPP" "PPPqqqq" "PPPqqqq" "qqqdd", fused_moe},
@@ -41,6 +46,7 @@ const Kernel KERNELS[] = {
     {"count_drafts", "PPPq" "Pq", count_drafts},
     {"log_drafts", "PPP" "PPPqqPPqq" "qq", log_drafts},
     {"gather_rows", "PPPqq", gather_rows},
+    {"gather_columns", "PPPqq", gather_columns},
     {"rope_cos_sin", "PPPdq", rope_cos_sin},
     {"rotate_and_cache", "PPPPq" "Pdd" "Pdd" "Pqqqqq", rotate_and_cache},
     {"attention", "PPPPPPPqqqqdd" "Pqqqqq", attention},

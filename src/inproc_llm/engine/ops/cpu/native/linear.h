@@ -1,5 +1,5 @@
 /* Matrices, packed as [column][panel of 32 outputs][chunk of 16 inputs][square], zero past their
- * edges, or quantised as quantized.h describes.
+ * edges, or quantised as codes.h describes.
  *
  * A panel's two columns lie half a matrix apart, so a thread reads two long streams. The hardware
  * prefetches those up to 40% faster than one. */
@@ -8,14 +8,15 @@
 #define STREAM_AHEAD (128 * LANES)
 
 typedef struct {
-    const char *data, *scales;
+    const char *data;
+    const Quantization *quantization; /* NULL for plain weights. */
     const float *bias;
     int64_t format, outputs, inputs;
     int64_t panels; /* Of the whole matrix, also where this is a part of it. */
 } Matrix;
 
 INLINE int64_t column_bytes(const Matrix *matrix) {
-    if (is_quantized(matrix->format)) return column_code_bytes(matrix->format, matrix->inputs);
+    if (matrix->quantization) return matrix->quantization->column_bytes;
     return divide_up(matrix->inputs, SIDE) * square_bytes(matrix->format);
 }
 
@@ -23,7 +24,6 @@ INLINE int64_t column_bytes(const Matrix *matrix) {
 INLINE Matrix from_panel(const Matrix *matrix, int64_t panel) {
     Matrix rest = *matrix;
     rest.data += panel * column_bytes(matrix);
-    if (rest.scales) rest.scales += panel * column_scale_bytes(rest.format, rest.inputs);
     if (rest.bias) rest.bias += panel * PANEL;
     rest.outputs -= panel * PANEL;
     return rest;
@@ -34,60 +34,14 @@ INLINE const char *column_data(const Matrix *matrix, int column) {
     return matrix->data + column * matrix->panels * column_bytes(matrix);
 }
 
-INLINE const char *column_scales(const Matrix *matrix, int column) {
-    return matrix->scales + column * matrix->panels * column_scale_bytes(matrix->format, matrix->inputs);
-}
-
 INLINE int64_t place_in_column(Format format, uint64_t output, uint64_t input) {
     return input / SIDE * SIDE * SIDE + place_in_square(format, input % SIDE, output % SIDE);
-}
-
-/* Copies plain rows of the same format into a matrix, from its output `first` on. */
-typedef struct {
-    char *matrix;
-    const char *values;
-    int64_t format, inputs, panels, first;
-} PackMatrix;
-
-typedef struct {
-    const PackMatrix *args;
-    int64_t rows;
-} PackJob;
-
-INLINE void pack_outputs(Format format, const PackMatrix *args, int64_t begin, int64_t end) {
-    const int64_t size = value_bytes(format), inputs = args->inputs;
-    const int64_t together = format == BFLOAT16 ? 2 : 1;
-    for (int64_t chunk = 0; chunk < inputs; chunk += SIDE) {
-        for (int64_t row = begin; row < end; row++) {
-            const char *from = args->values + (row * inputs + chunk) * size;
-            const int64_t output = args->first + row;
-            const int64_t column = column_number(args->panels, output) * SIDE * round_up(inputs, SIDE);
-            char *to = args->matrix + (column + place_in_column(format, output, chunk)) * size;
-            if (chunk + SIDE <= inputs) {
-                UNROLLED for (int input = 0; input < SIDE; input += together)
-                    memcpy(to + input * SIDE * size, from + input * size, together * size);
-                continue;
-            }
-            for (int64_t input = 0; input < inputs - chunk; input++)
-                memcpy(to + place_in_square(format, input, 0) * size, from + input * size, size);
-        }
-    }
-}
-
-static void pack_task(const void *argument, int64_t index, Worker *worker) {
-    const PackJob *job = argument;
-    int64_t end = lesser((index + 1) * PANEL, job->rows);
-    WITH_CONSTANT_FORMAT(job->args->format, pack_outputs, job->args, index * PANEL, end)
-}
-
-static void pack_matrix(ThreadPool *pool, const void *arguments, int64_t rows) {
-    pool_run(pool, pack_task, &(PackJob){arguments, rows}, divide_up(rows, PANEL));
 }
 
 typedef struct {
     float *out;
     const int32_t *token_ids;
-    Matrix table; /* Not MXFP4. */
+    Matrix table;
 } Embed;
 
 static void embed_row(const void *arguments, int64_t row, Worker *worker) {
@@ -95,12 +49,12 @@ static void embed_row(const void *arguments, int64_t row, Worker *worker) {
     const int64_t token = args->token_ids[row], inputs = args->table.inputs;
     if (token < 0 || token >= args->table.outputs) return worker_fail(worker, FAULT_INDEX);
     const Matrix own = from_panel(&args->table, token / PANEL);
-    const int column = token / SIDE % 2;
-    const char *data = column_data(&own, column);
+    const char *data = column_data(&own, token / SIDE % 2);
+    float *out = args->out + row * inputs;
+    if (own.quantization)
+        return dequantize_output(own.quantization, data, inputs, token % SIDE, out, worker);
     for (int64_t input = 0; input < inputs; input++)
-        args->out[row * inputs + input] =
-            own.format == INT8 ? int8_weight(data, column_scales(&own, column), token % SIDE, input)
-                               : read_value(own.format, data, place_in_column(own.format, token, input));
+        out[input] = read_value(own.format, data, place_in_column(own.format, token, input));
 }
 
 static void embed(ThreadPool *pool, const void *arguments, int64_t rows) {
@@ -108,7 +62,7 @@ static void embed(ThreadPool *pool, const void *arguments, int64_t rows) {
 }
 
 INLINE int64_t packed_row_bytes(const Matrix *matrix) {
-    if (is_quantized(matrix->format)) return rounded_row_bytes(matrix->format, matrix->inputs);
+    if (matrix->quantization) return rounded_row_bytes(matrix->quantization, matrix->inputs);
     return divide_up(matrix->inputs, SIDE) * packed_chunk_bytes(matrix->format);
 }
 
@@ -117,8 +71,8 @@ static void pack_input(const Matrix *matrix, char *packed, int64_t rows, int64_t
     const int64_t step = rows_per_tile(rows), first = row - row % step;
     const int64_t count = lesser(step, rows - first);
     char *tile = packed + first * packed_row_bytes(matrix);
-    if (is_quantized(matrix->format))
-        return round_row(matrix->format, tile, count, row - first, x, matrix->inputs);
+    if (matrix->quantization)
+        return round_row(matrix->quantization, tile, count, row - first, x, matrix->inputs);
     WITH_CONSTANT_FORMAT(matrix->format, pack_row, tile, count, row - first, x, matrix->inputs)
 }
 
@@ -135,7 +89,7 @@ INLINE void store_panel(float *out, int64_t outputs, const float *bias, int64_t 
 
 /* One panel's outputs for all the packed rows. A row of `out` has room for the whole matrix's. */
 static void multiply_panel(const Matrix *matrix, int64_t panel, const char *packed, int64_t rows,
-                           float *out) {
+                           float *out, Worker *worker) {
     const Matrix own = from_panel(matrix, panel);
     const int64_t step = rows_per_tile(rows), tiles = divide_up(rows, step);
     const int64_t bytes = column_bytes(matrix);
@@ -143,22 +97,22 @@ static void multiply_panel(const Matrix *matrix, int64_t panel, const char *pack
     _Alignas(64) float sums[TILE_ROWS * PANEL];
     /* With several passes, this panel is in the cache, and each pass fetches a part of the next. */
     int64_t lead = is_one_pass(rows) ? STREAM_AHEAD : bytes;
+    QuantizedTile quantized = {.format = own.quantization, .inputs = own.inputs, .out = sums};
+    if (own.quantization) {
+        quantized.codes = codes_for_rows(own.quantization, rows);
+        if (!unpack_panel(&quantized, (const char *[]){left, right}, 2, worker)) return;
+        lead = quantized.codes <= FLOATS ? bytes : lead + own.quantization->codes_start;
+    }
     for (int64_t first = 0; first < rows; first += step, lead += bytes / tiles) {
         const int64_t count = lesser(step, rows - first);
         const char *activations = packed + first * packed_row_bytes(matrix);
         const Prefetch ahead = {{(uintptr_t)left + lead, (uintptr_t)right + lead}, bytes / tiles};
         for (int64_t row = first; row < first + count; row++)
             prefetch_floats(out + row * matrix->outputs + panel * PANEL, PANEL);
-        if (is_quantized(own.format)) {
-            QuantizedTile tile = {
-                .out = sums,
-                .activations = activations,
-                .codes = {left, right},
-                .scales = {own.scales, column_scales(&own, 1)},
-                .inputs = own.inputs,
-                .ahead = ahead,
-            };
-            multiply_quantized(own.format, &tile, count);
+        if (own.quantization) {
+            quantized.activations = activations;
+            quantized.ahead = ahead;
+            multiply_quantized(&quantized, count);
         } else {
             Tile tile = {
                 .out = sums,
@@ -197,7 +151,7 @@ static void pack_tile(const void *argument, int64_t index, Worker *worker) {
 
 static void linear_panel(const void *argument, int64_t panel, Worker *worker) {
     const LinearJob *job = argument;
-    multiply_panel(&job->args->matrix, panel, job->packed, job->rows, job->args->out);
+    multiply_panel(&job->args->matrix, panel, job->packed, job->rows, job->args->out, worker);
 }
 
 static void linear(ThreadPool *pool, const void *arguments, int64_t rows) {

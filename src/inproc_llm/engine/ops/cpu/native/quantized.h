@@ -1,234 +1,227 @@
-/* The product of a few rows with a panel of int8 or MXFP4 weights.
+/* The product of a few rows with a panel of quantised weights.
  *
- * Codes are widened to 16 bits in registers and meet activations that were rounded to 16 bits,
- * with a scale for each row and group. A group's sum is then an exact integer, and widening costs
- * little enough for decoding to stay bound by memory.
+ * There are three kinds of arithmetic: on bytes, on 16-bit integers and on floats. A few rows unpack
+ * the codes in registers, which costs little enough for decoding to stay bound by memory. For more
+ * rows they are unpacked once, into the cache. The sums are the same either way. */
+
+/* Adds a step's codes times its activations `x` to each sum.
  *
- * Codes lie as [column][panel][piece][output], and scales as [column][panel][group][output]. A piece
- * is as in a plain row: 2 int8 codes, or 8 of MXFP4. Inputs are padded with zeros to whole chunks. */
-
-enum { INT8 = FLOAT16 + 1, MXFP4 };
-
-typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
-typedef int16_t HalfShorts __attribute__((vector_size(2 * LANES)));
-
-INLINE int is_quantized(int64_t format) { return format >= INT8; }
-INLINE int64_t group_inputs(int64_t format) { return format == INT8 ? 128 : 32; }
-INLINE int64_t piece_inputs(int64_t format) { return format == INT8 ? 2 : 8; }
-INLINE int64_t piece_bytes(int64_t format) { return format == INT8 ? 2 : 4; }
-INLINE int64_t scale_bytes(int64_t format) { return format == INT8 ? 4 : 1; }
-
-INLINE int64_t column_code_bytes(int64_t format, int64_t inputs) {
-    return round_up(inputs, SIDE) / piece_inputs(format) * piece_bytes(format) * SIDE;
-}
-
-INLINE int64_t column_scale_bytes(int64_t format, int64_t inputs) {
-    return divide_up(inputs, group_inputs(format)) * scale_bytes(format) * SIDE;
-}
-
-/* Copies plain rows of codes or scales into columns, from the output `first` on. */
-typedef struct {
-    char *columns;
-    const char *values;
-    int64_t panels, pieces, piece_bytes, first;
-} PackPieces;
-
-INLINE void copy_pieces(const PackPieces *args, int64_t row, int size) {
-    const int64_t output = args->first + row, pieces = args->pieces;
-    const char *from = args->values + row * pieces * size;
-    char *to = args->columns + (column_number(args->panels, output) * pieces * SIDE + output % SIDE) * size;
-    for (int64_t n = 0; n < pieces; n++) memcpy(to + n * SIDE * size, from + n * size, size);
-}
-
-static void pack_pieces_row(const void *arguments, int64_t row, Worker *worker) {
-    const PackPieces *args = arguments;
-    if (args->piece_bytes == 1) copy_pieces(args, row, 1);
-    if (args->piece_bytes == 2) copy_pieces(args, row, 2);
-    if (args->piece_bytes == 4) copy_pieces(args, row, 4);
-}
-
-static void pack_pieces(ThreadPool *pool, const void *arguments, int64_t rows) {
-    each_row(pool, pack_pieces_row, arguments, rows, TASK_VALUES / PANEL);
-}
-
-/* One weight of an int8 column. */
-INLINE float int8_weight(const char *codes, const char *scales, uint64_t output, uint64_t input) {
-    int8_t code = codes[(input / 2 * SIDE + output) * 2 + input % 2];
-    return code * ((const float *)scales)[input / group_inputs(INT8) * SIDE + output];
-}
-
-/* A tile's activations are [chunk][row][input] in 16 bits, and then [group][row] scales. */
-INLINE int64_t rounded_row_bytes(int64_t format, int64_t inputs) {
-    return 2 * round_up(inputs, SIDE) + 4 * divide_up(inputs, group_inputs(format));
-}
-
-/* Each half of an MXFP4 piece yields its codes in turn, so input n is paired with n + 4. */
-INLINE void pair_for_mxfp4(int16_t *chunk) {
-    int16_t plain[SIDE];
-    memcpy(plain, chunk, sizeof plain);
-    UNROLLED for (int n = 0; n < SIDE; n++) chunk[n] = plain[(n & 8) + n % 8 / 2 + n % 2 * 4];
-}
-
-static void round_row(int64_t format, char *packed, int64_t rows, int64_t row, const float *x,
-                      int64_t inputs) {
-    const int64_t padded = round_up(inputs, SIDE), size = group_inputs(format);
-    float *scale = (float *)(packed + 2 * padded * rows) + row;
-    for (int64_t begin = 0; begin < inputs; begin += size, scale += rows) {
-        const int64_t end = lesser(begin + size, padded);
-        Floats most = splat(1e-30f), nans = splat(0);
-        for (int64_t n = begin; n < lesser(end, inputs); n += LANES) {
-            Floats value = load_upto(x + n, inputs - n, 0);
-            most = maximum(maximum(value, -value), most);
-            nans += value * 0.0f;
-        }
-        const float step = lane_max(most) / INT16_MAX, inverse = 1 / step;
-        /* An integer cannot hold NaN, so the scale carries it. MXFP4 codes are widened doubled. */
-        *scale = (format == MXFP4 ? step / 2 : step) + lane_sum(nans);
-        for (int64_t first = begin; first < end; first += SIDE) {
-            int16_t *chunk = (int16_t *)packed + first * rows + row * SIDE;
-            UNROLLED for (int n = 0; n < SIDE; n += LANES) {
-                Floats value = load_upto(x + lesser(first + n, inputs), inputs - first - n, 0);
-                /* Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits. */
-                Ints whole = (Ints)(value * inverse + 12582912.0f);
-                HalfShorts rounded = __builtin_convertvector(whole, HalfShorts);
-                memcpy(chunk + n, &rounded, sizeof rounded);
-            }
-            if (format == MXFP4) pair_for_mxfp4(chunk);
-        }
-    }
-}
-
-/* Twice the E2M1 number in the low four bits of each lane. */
-INLINE Shorts doubled_e2m1(Shorts codes) {
-#define DOUBLED 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
+ * Without VNNI, bytes are summed in two halves of 16 bits, which wrap around. They end up right,
+ * because a span is short enough for the sums of its centred codes to fit. */
+INLINE Words add_products(Codes arithmetic, Words sums, Words codes, Words x) {
+    if (arithmetic == FLOATS) return (Words)accumulate((Floats)codes, (Floats)x, (Floats)sums);
 #if LANES == 16
-    return (Shorts)_mm512_permutexvar_epi16((__m512i)codes, (__m512i)(Shorts){DOUBLED, DOUBLED});
+    if (arithmetic == BYTES) return (Words)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)x);
+    return (Words)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)codes, (__m512i)x);
 #elif LANES == 8
-    __m256i table = _mm256_setr_epi8(DOUBLED, DOUBLED);
-    return (Shorts)_mm256_shuffle_epi8(table, (__m256i)((codes & 15) << 8)) >> 8;
-#else
-    Shorts level = codes & 7, negative = (codes & 8) != 0;
-    level += ((level > 4) & (level - 4)) + ((level == 7) & 2);
-    return (level ^ negative) - negative;
-#endif
-#undef DOUBLED
-}
-
-/* One pair of codes from each of LANES pieces. */
-INLINE Shorts widen_pairs(int format, const char *pieces, int pair) {
-    if (format == MXFP4) return doubled_e2m1((Shorts)load(pieces) >> 4 * pair);
-#if LANES == 16
-    return (Shorts)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)pieces));
-#elif LANES == 8
-    return (Shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)pieces));
-#else
-    int8_t __attribute__((vector_size(2 * LANES))) codes;
-    memcpy(&codes, pieces, sizeof codes);
-    return __builtin_convertvector(codes, Shorts);
-#endif
-}
-
-INLINE Floats widen_scales(int format, const char *scales) {
-    if (format == INT8) return load(scales);
-#if LANES == 16
-    Words exponents = (Words)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)scales));
-#elif LANES == 8
-    Words exponents = (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)scales));
-#else
-    Words exponents;
-    UNROLLED for (int lane = 0; lane < LANES; lane++) exponents[lane] = (uint8_t)scales[lane];
-#endif
-    return (Floats)(exponents << 23);
-}
-
-/* Adds to each sum its two codes times the two activations in `pair`. */
-INLINE Ints add_pair_products(Ints sums, Shorts codes, int32_t pair) {
-#if LANES == 16
-    return (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)codes, _mm512_set1_epi32(pair));
-#elif LANES == 8
-    Ints products = (Ints)_mm256_madd_epi16((__m256i)codes, _mm256_set1_epi32(pair));
     /* As in `accumulate`: GCC would reorder the additions, and spill. */
-    __asm__ volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
+    Words products;
+    if (arithmetic == BYTES)
+        __asm__ volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+                         : "+x"(sums), "=&x"(products) : "x"(codes), "x"(x));
+    else
+        __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+                         : "+x"(sums), "=&x"(products) : "x"(codes), "x"(x));
     return sums;
 #else
-    return sums + ((Ints)((Words)codes << 16) >> 16) * (int16_t)pair +
-           ((Ints)codes >> 16) * (pair >> 16);
+    if (arithmetic == SHORTS)
+        return sums + (Words)(((Ints)(codes << 16) >> 16) * ((Ints)(x << 16) >> 16)) +
+               (Words)(((Ints)codes >> 16) * ((Ints)x >> 16));
+    const UnsignedShorts pairs = (UnsignedShorts)codes;
+    const Shorts even = (Shorts)((UnsignedShorts)x << 8) >> 8, odd = (Shorts)x >> 8;
+    return (Words)((UnsignedShorts)sums + (pairs & 255) * (UnsignedShorts)even +
+                   (pairs >> 8) * (UnsignedShorts)odd);
 #endif
 }
 
+INLINE Floats finish_sums(Codes arithmetic, Words sums) {
+    if (arithmetic == FLOATS) return (Floats)sums;
+    if (arithmetic == SHORTS || LANES == 16) return as_floats((Ints)sums);
+#if LANES == 8
+    return as_floats((Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)));
+#else
+    return as_floats(((Ints)(sums << 16) >> 16) + ((Ints)sums >> 16));
+#endif
+}
+
+INLINE Words repeat_word(const void *from) {
+    uint32_t word;
+    memcpy(&word, from, 4);
+    return word + (Words){0};
+}
+
 typedef struct {
-    float *out; /* PANEL sums for each row */
-    const char *activations, *codes[2], *scales[2];
+    const Quantization *format;
     int64_t inputs;
+    Codes codes; /* The format's, or what they have been unpacked to. */
+    const char *columns[2];
+    const float *scales[2], *shifts[2];
+    float *out; /* PANEL sums for each row */
+    const char *activations;
     Prefetch ahead;
 } QuantizedTile;
 
-#define SCALES_AHEAD 256
+INLINE const Span *tile_spans(const QuantizedTile *tile, int rows) {
+    const int64_t row_bytes = divide_up(tile->inputs, SIDE) * chunk_row_bytes(tile->format->arithmetic);
+    return (const Span *)(tile->activations + rows * row_bytes);
+}
 
-INLINE void multiply_codes(const QuantizedTile *tile, int format, int rows, int first, int columns) {
-    const int vectors = columns * SIDE_VECTORS, pairs = piece_inputs(format) / 2;
-    const int piece_size = SIDE * piece_bytes(format), line_pieces = 64 / piece_size;
-    const int lines = SIDE / piece_inputs(format) / line_pieces; /* Of a column, in a chunk. */
-    const int64_t chunks = divide_up(tile->inputs, SIDE), group = group_inputs(format) / SIDE;
-    Pacer pacer = new_pacer(tile->ahead, first, 2 / columns, chunks * lines);
-    const char *activations = tile->activations;
-    const float *row_scales = (const float *)(activations + chunks * rows * 2 * SIDE);
-    const char *codes[2] = {tile->codes[first], tile->codes[1]};
-    const char *scales[2] = {tile->scales[first], tile->scales[1]};
+/* From a span's number to its group's. */
+INLINE int group_shift(const Quantization *format) {
+    return __builtin_ctz(format->group) - __builtin_ctz(format->span);
+}
+
+INLINE void multiply_codes(const QuantizedTile *tile, Codes codes, int rows, int first, int columns) {
+    const Codes arithmetic = unpacked(codes);
+    const int vectors = columns * SIDE_VECTORS, steps = chunk_steps(codes);
+    const int prefetches = codes <= FLOATS ? 1 : chunk_bytes(codes) / 64 + 1;
+    const int64_t chunks = divide_up(tile->inputs, SIDE), in_span = tile->format->span / SIDE;
+    const int64_t row_bytes = chunk_row_bytes(arithmetic), shift = group_shift(tile->format);
+    const Levels levels = load_levels(tile->format);
+    Pacer pacer = new_pacer(tile->ahead, first, 2 / columns, chunks * prefetches);
+    const char *activations = tile->activations, *chunk[2] = {tile->columns[first], tile->columns[1]};
+    const float *scales[2] = {tile->scales[first], tile->scales[1]};
+    const Span *spans = tile_spans(tile, rows);
     float *out = tile->out + first * SIDE;
 
-    for (int64_t begin = 0; begin < chunks; begin += group) {
-        Ints sums[TILE_SUMS];
+    for (int64_t span = 0, left = chunks; left > 0; span++, spans += rows, left -= in_span) {
+        Words sums[TILE_SUMS];
         UNROLLED for (int row = 0; row < rows; row++)
-            UNROLLED for (int v = 0; v < vectors; v++) sums[row * vectors + v] = (Ints){0};
-        for (int64_t left = lesser(group, chunks - begin); left; left--, activations += rows * 2 * SIDE) {
-            _Pragma("GCC unroll 1") for (int line = 0; line < lines; line++) {
-                prefetch_next(&pacer);
-                UNROLLED for (int pair = 0; pair < line_pieces * pairs; pair++) {
-                    Shorts weights[2 * SIDE_VECTORS];
-                    UNROLLED for (int v = 0; v < vectors; v++) {
-                        const char *piece = codes[v / SIDE_VECTORS] + pair / pairs * piece_size;
-                        piece += v % SIDE_VECTORS * LANES * piece_bytes(format);
-                        weights[v] = widen_pairs(format, piece, pair % pairs);
-                    }
-                    UNROLLED for (int row = 0; row < rows; row++) {
-                        int32_t x;
-                        memcpy(&x, activations + row * 2 * SIDE + 4 * (line * line_pieces * pairs + pair), 4);
-                        UNROLLED for (int v = 0; v < vectors; v++)
-                            sums[row * vectors + v] =
-                                add_pair_products(sums[row * vectors + v], weights[v], x);
-                    }
+            UNROLLED for (int v = 0; v < vectors; v++)
+                sums[row * vectors + v] = arithmetic == BYTES ? repeat_word(&spans[row].start) : (Words){0};
+        int64_t count = lesser(in_span, left);
+        _Pragma("GCC unroll 1") do {
+            UNROLLED for (int n = 0; n < prefetches; n++) prefetch_next(&pacer);
+            UNROLLED for (int step = 0; step < steps; step++) {
+                Words weights[2 * SIDE_VECTORS];
+                UNROLLED for (int v = 0; v < vectors; v++)
+                    weights[v] = read_codes(codes, &levels, chunk[v / SIDE_VECTORS], step,
+                                            v % SIDE_VECTORS * LANES);
+                UNROLLED for (int row = 0; row < rows; row++) {
+                    const Words x = repeat_word(activations + row * row_bytes + 4 * step);
+                    UNROLLED for (int v = 0; v < vectors; v++)
+                        sums[row * vectors + v] =
+                            add_products(arithmetic, sums[row * vectors + v], weights[v], x);
                 }
-                UNROLLED for (int column = 0; column < columns; column++) codes[column] += 64;
             }
-        }
-        UNROLLED for (int v = 0; v < vectors; v++) {
-            const char *own = scales[v / SIDE_VECTORS] + v % SIDE_VECTORS * LANES * scale_bytes(format);
-            Floats scale = widen_scales(format, own);
-            UNROLLED for (int row = 0; row < rows; row++) {
+            UNROLLED for (int column = 0; column < columns; column++) chunk[column] += chunk_bytes(codes);
+            activations += rows * row_bytes;
+        } while (--count);
+        const int64_t group = (span >> shift) * SIDE;
+        UNROLLED for (int row = 0; row < rows; row++) {
+            const Floats row_scale = splat(spans[row].scale);
+            UNROLLED for (int v = 0; v < vectors; v++) {
+                const Floats scale = load(scales[v / SIDE_VECTORS] + group + v % SIDE_VECTORS * LANES);
+                const Floats sum = finish_sums(arithmetic, sums[row * vectors + v]);
                 float *total = out + row * PANEL + v * LANES;
-                Floats sum = __builtin_convertvector(sums[row * vectors + v], Floats);
-                store(total, fused(sum * scale, splat(row_scales[row]), load(total)));
+                store(total, fused(sum * scale, row_scale, load(total)));
             }
         }
-        UNROLLED for (int column = 0; column < columns; column++) {
-            __builtin_prefetch(scales[column] + SCALES_AHEAD);
-            scales[column] += SIDE * scale_bytes(format);
-        }
-        row_scales += rows;
     }
 }
 
-INLINE void multiply_code_rows(const QuantizedTile *tile, int format, int rows) {
-    memset(tile->out, 0, 4 * rows * PANEL);
-    if (is_one_pass(rows)) return multiply_codes(tile, format, rows, 0, 2);
+INLINE void multiply_code_rows(const QuantizedTile *tile, Codes codes, int rows) {
+    if (is_one_pass(rows)) return multiply_codes(tile, codes, rows, 0, 2);
     _Pragma("GCC unroll 1") for (int column = 0; column < 2; column++)
-        multiply_codes(tile, format, rows, column, 1);
+        multiply_codes(tile, codes, rows, column, 1);
 }
 
+/* Starts the sums with each span's shift times the sum of its activations. */
+INLINE void multiply_shifts(const QuantizedTile *tile, int rows) {
+    const int columns = is_one_pass(rows) ? 2 : 1, vectors = columns * SIDE_VECTORS;
+    const int64_t count = divide_up(tile->inputs, tile->format->span), shift = group_shift(tile->format);
+    _Pragma("GCC unroll 1") for (int first = 0; first < 2; first += columns) {
+        const Span *spans = tile_spans(tile, rows);
+        Floats sums[TILE_SUMS];
+        UNROLLED for (int row = 0; row < rows; row++)
+            UNROLLED for (int v = 0; v < vectors; v++) sums[row * vectors + v] = splat(0);
+        for (int64_t span = 0; span < count; span++, spans += rows) {
+            Floats shifts[2 * SIDE_VECTORS];
+            UNROLLED for (int v = 0; v < vectors; v++)
+                shifts[v] = load(tile->shifts[first + v / SIDE_VECTORS] + (span >> shift) * SIDE +
+                                 v % SIDE_VECTORS * LANES);
+            UNROLLED for (int row = 0; row < rows; row++)
+                UNROLLED for (int v = 0; v < vectors; v++)
+                    sums[row * vectors + v] =
+                        accumulate(shifts[v], splat(spans[row].sum), sums[row * vectors + v]);
+        }
+        UNROLLED for (int row = 0; row < rows; row++)
+            UNROLLED for (int v = 0; v < vectors; v++)
+                store(tile->out + row * PANEL + first * SIDE + v * LANES, sums[row * vectors + v]);
+    }
+}
+
+/* The most rows that unpack codes in registers. int8 needs so little that any number do. */
+#define FEW_ROWS (LANES == 16 ? 4 : LANES == 8 ? 2 : 1)
+
+INLINE void multiply_few_rows(const QuantizedTile *tile, Codes codes, int rows) {
+    if (rows <= FEW_ROWS) multiply_code_rows(tile, codes, rows);
+}
+
+/* A function for each kind of codes, since one for all of them takes much longer to compile. */
+#define DEFINE_PRODUCT(name, function, codes) \
+    __attribute__((noinline)) static void name(const QuantizedTile *tile, int64_t rows) { \
+        WITH_CONSTANT_ROWS(rows, function, tile, codes) \
+    }
+DEFINE_PRODUCT(multiply_bytes, multiply_code_rows, BYTES)
+DEFINE_PRODUCT(multiply_shorts, multiply_code_rows, SHORTS)
+DEFINE_PRODUCT(multiply_floats, multiply_code_rows, FLOATS)
+DEFINE_PRODUCT(multiply_int4, multiply_few_rows, INT4)
+DEFINE_PRODUCT(multiply_int5, multiply_few_rows, INT5)
+DEFINE_PRODUCT(multiply_int6, multiply_few_rows, INT6)
+DEFINE_PRODUCT(multiply_int8, multiply_code_rows, INT8)
+DEFINE_PRODUCT(multiply_table, multiply_few_rows, TABLE)
+DEFINE_PRODUCT(multiply_e4m3, multiply_few_rows, E4M3)
+
 /* `rows` is from 1 to TILE_ROWS. */
-__attribute__((noinline)) static void multiply_quantized(int64_t format, const QuantizedTile *tile,
-                                                         int64_t rows) {
-    if (format == INT8) WITH_CONSTANT_ROWS(rows, multiply_code_rows, tile, INT8)
-    if (format == MXFP4) WITH_CONSTANT_ROWS(rows, multiply_code_rows, tile, MXFP4)
+static void multiply_quantized(const QuantizedTile *tile, int64_t rows) {
+    static void (*const products[])(const QuantizedTile *, int64_t) = {
+        [BYTES] = multiply_bytes, [SHORTS] = multiply_shorts, [FLOATS] = multiply_floats,
+        [INT4] = multiply_int4,   [INT5] = multiply_int5,     [INT6] = multiply_int6,
+        [INT8] = multiply_int8,   [TABLE] = multiply_table,   [E4M3] = multiply_e4m3,
+    };
+    if (has_offsets(tile->format))
+        WITH_CONSTANT_ROWS(rows, multiply_shifts, tile)
+    else
+        memset(tile->out, 0, 4 * rows * PANEL);
+    products[tile->codes](tile, rows);
+}
+
+/* Unpacks the scales of a panel's first `count` columns into the worker's scratch, and their codes
+ * too unless they are wanted as they are stored. Returns 0 if there is no memory. */
+static int unpack_panel(QuantizedTile *tile, const char *const *columns, int count, Worker *worker) {
+    const Quantization *format = tile->format;
+    const int64_t chunks = divide_up(tile->inputs, SIDE);
+    const int64_t scales = divide_up(tile->inputs, format->group) * SIDE;
+    const int64_t code_bytes = tile->codes <= FLOATS ? chunks * chunk_bytes(tile->codes) : 0;
+    char *scratch = worker_scratch(worker, count * (8 * scales + code_bytes));
+    if (!scratch) return 0;
+    for (int n = 0; n < count; n++, scratch += 8 * scales + code_bytes) {
+        float *own = (float *)(scratch + code_bytes);
+        unpack_scales(format, columns[n], tile->inputs, own, own + scales);
+        if (code_bytes) unpack_column(format, tile->codes, columns[n], chunks, scratch);
+        tile->scales[n] = own;
+        tile->shifts[n] = own + scales;
+        tile->columns[n] = code_bytes ? scratch : columns[n] + format->codes_start;
+    }
+    return 1;
+}
+
+/* The form in which a product with so many rows reads the codes. */
+INLINE Codes codes_for_rows(const Quantization *format, int64_t rows) {
+    const Codes codes = format->codes, arithmetic = format->arithmetic;
+    return unpacked(codes) == arithmetic && (codes == INT8 || rows <= FEW_ROWS) ? codes : arithmetic;
+}
+
+/* The weights of one output of a column. */
+static void dequantize_output(const Quantization *format, const char *column, int64_t inputs, int output,
+                              float *weights, Worker *worker) {
+    QuantizedTile tile = {.format = format, .inputs = inputs, .codes = FLOATS};
+    if (!unpack_panel(&tile, &column, 1, worker)) return;
+    const float *values = (const float *)tile.columns[0] + output;
+    for (int64_t input = 0, n = output; input < inputs; n += SIDE) {
+        const float scale = tile.scales[0][n], shift = has_offsets(format) ? tile.shifts[0][n] : 0;
+        for (const int64_t end = lesser(input + format->group, inputs); input < end; input++)
+            weights[input] = values[input * SIDE] * scale + shift;
+    }
 }

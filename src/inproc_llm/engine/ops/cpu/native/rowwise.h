@@ -79,3 +79,23 @@ static void gather_row(const void *arguments, int64_t row, Worker *worker) {
 static void gather_rows(ThreadPool *pool, const void *arguments, int64_t rows) {
     each_row(pool, gather_row, arguments, rows, ((const GatherRows *)arguments)->width);
 }
+
+typedef struct {
+    float *out;
+    const float *x;
+    const int32_t *columns;
+    int64_t x_width, width;
+} GatherColumns;
+
+static void gather_columns_row(const void *arguments, int64_t row, Worker *worker) {
+    const GatherColumns args = *(const GatherColumns *)arguments;
+    for (int64_t n = 0; n < args.width; n++) {
+        const int64_t source = args.columns[n];
+        if (source < 0 || source >= args.x_width) return worker_fail(worker, FAULT_INDEX);
+        args.out[row * args.width + n] = args.x[row * args.x_width + source];
+    }
+}
+
+static void gather_columns(ThreadPool *pool, const void *arguments, int64_t rows) {
+    each_row(pool, gather_columns_row, arguments, rows, ((const GatherColumns *)arguments)->width);
+}
