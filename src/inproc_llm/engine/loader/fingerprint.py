@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..models.stored import StoredMatrix
 from ..ops.quantization import QuantizedRows
+from .merged import corner
 
 _WORD_BYTES = 8
 _ROW_WORDS = 1021  # A prime, so that these rows never line up with a matrix's own.
@@ -27,6 +28,7 @@ class Digesting(Mapping[str, Tensor]):
     def __init__(self, tensors: Mapping[str, Tensor], matrices: Mapping[str, StoredMatrix]) -> None:
         self._tensors = tensors
         self._digests: dict[str, bytes] = {}
+        self.corners: dict[str, Tensor | None] = {}
         self._hashed = {name: _HashedRows(matrix) for name, matrix in matrices.items()}
         self.matrices = {
             name: replace(matrix, read=self._hashed[name].read) for name, matrix in matrices.items()
@@ -40,6 +42,7 @@ class Digesting(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         tensor = self._tensors[name]
         self._digests[name] = tensor_digest(tensor)
+        self.corners[name] = corner(name, tensor)
         return tensor
 
     def __contains__(self, name: object) -> bool:

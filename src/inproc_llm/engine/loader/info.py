@@ -43,6 +43,8 @@ class ModelInfo:
     """False without a language-model head. The embedding stands in, and its logits mean nothing."""
     score_head: ScoreHead | None = None
     """Of a sequence classifier or a reward model."""
+    weight_corners: Mapping[str, Tensor | None] = field(default_factory=dict)
+    """The `corner` of each weight, by which an update shows whether it has an adapter merged."""
 
 
 def describe(

@@ -78,7 +78,9 @@ def load_model(source: Any, settings: Settings, head_start: HeadStart | None = N
     if settings.graphs == "load" and not model.recordable:
         logger.warning("graphs='load' has no effect: steps of %s cannot be recorded.", info.name)
     quantization = describe_formats(opened.scheme, model.weights.formats)
-    info = replace(info, weight_digests=plan.digests, quantization=quantization)
+    info = replace(
+        info, weight_digests=plan.digests, weight_corners=plan.corners, quantization=quantization
+    )
     return LoadedModel(model, tokenizer, info)
 
 
@@ -102,6 +104,7 @@ class _Plan:
         if source.scheme and matrices is None:
             self._quantize = "int4" if source.bits < 8 else settings.quantize or "int8"
         self.digests: dict[str, bytes] = {}
+        self.corners: dict[str, Tensor | None] = {}
         self._meta_model: MetaModel | None = None
         """Set if transformers' code will run the model, and not our decoder."""
         self._decoder_bytes = 0
@@ -171,7 +174,8 @@ class _Plan:
         weights.fill(read, name)
         for stored, digest in read.digests().items():
             own = weights.rename(stored) or stored
-            self.digests[weights.aliases.get(own, own)] = digest
+            own = weights.aliases.get(own, own)
+            self.digests[own], self.corners[own] = digest, read.corners.get(stored)
 
     def _try_decoder(self) -> str | None:
         """Measure our decoder, or say why it cannot run the model."""
