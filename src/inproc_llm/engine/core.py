@@ -17,6 +17,7 @@ from ..settings import Settings
 from .drafter import DraftContext, Drafter
 from .kv_transfer import KVTransfers
 from .limits import CacheGroup
+from .lora_tracker import LoraTracker
 from .memory import is_out_of_memory
 from .models.base import Model
 from .output_queue import OutputQueue, wake
@@ -27,7 +28,7 @@ from .runner.step_output import SpeculatedDraft
 from .runner.token_state import edit_flags
 from .scheduler.cache_groups import new_cache_manager
 from .scheduler.output import DraftPlan, ScheduledStep
-from .scheduler.page_pool import PUBLIC_SALT
+from .scheduler.page_pool import prefix_root
 from .scheduler.scheduler import Scheduler
 from .scheduler.sequence import Sequence, SequenceGroup
 from .sizing import Sizes
@@ -71,6 +72,7 @@ class EngineCore:
         self.transfers = KVTransfers(
             self.scheduler, self.runner, self.totals, sizes.cache.window, speculator
         )
+        self.loras = LoraTracker(self.scheduler, self.runner, settings.max_loras)
         self._prefix_cache = settings.prefix_cache
         self._on_end = on_end
         self._ids = itertools.count()
@@ -112,9 +114,12 @@ class EngineCore:
         """Take on a request. It runs once it is given to `enqueue`."""
         # Without the prefix cache, samples still share their prompt, under a salt of their own.
         own_salt = private_salt or (os.urandom(16) if request.sampling.n > 1 else None)
-        salt = PUBLIC_SALT if self._prefix_cache else own_salt
+        root = prefix_root(request.adapter).salt
+        salt = root if self._prefix_cache else own_salt and own_salt + root
         salt = salt if self.scheduler.cache.shares_prefixes else None
         group = self.groups[output_queue] = SequenceGroup(request, output_queue, salt)
+        if request.adapter is not None:
+            self.loras.hold(request.adapter)
         for index in range(request.sampling.n):
             group.new_sequence(index, next(self._ids), self.scheduler.limits.max_model_len)
         if output_queue.deadline is not None:
@@ -130,6 +135,11 @@ class EngineCore:
         except (MemoryError, RuntimeError) as error:
             message = f"There is no memory for penalties and logit biases. {_FREE_MEMORY}"
             self.drop(group.output_queue, LLMError(f"{message} Or lower max_running. ({error!r})"))
+        try:
+            if group.request.adapter is not None and group.sequences:
+                self.loras.reserve(group.request.adapter)
+        except LLMError as error:
+            self.drop(group.output_queue, error.with_traceback(None))
         for seq in group.sequences.values():
             self.scheduler.add(seq)
 
@@ -140,6 +150,8 @@ class EngineCore:
             return
         for seq in list(group.sequences.values()):
             self._remove(seq)
+        if group.request.adapter is not None:
+            self.loras.release(group.request.adapter)
         output_queue.end(error)
         self._to_wake.append(output_queue)
 

@@ -28,11 +28,13 @@ from .core import EngineCore
 from .drafter import Drafter
 from .limits import PAGE_SIZE
 from .loader.load import LoadedModel
+from .lora.layout import LoraLayout
+from .loras import Loras
 from .output_queue import OutputQueue, wake
 from .scheduler.page_pool import CacheListener
 from .sizing import Sizes, check_request_fits
 from .sleep import SleepMode
-from .types import EngineRequest, LocalPrefixHit
+from .types import Adapter, EngineRequest, LocalPrefixHit
 from .weight_sync import WeightUpdater
 
 logger = logging.getLogger(__name__)
@@ -82,8 +84,18 @@ class Engine:
         self._updater = WeightUpdater(loaded, settings, self.fail)
         self._sleep_mode = SleepMode(self._updater)
         self._sleeps: set[Future[None]] = set()  # Those that no wake or cancel has undone.
+        own = getattr(loaded, "adapter", None)
+        layout = LoraLayout(model.weights)
+        self.loras = Loras(layout, own, settings.token, self._reserve_lora, self._publish_loras)
         self._thread = threading.Thread(target=self._serve, name="inproc-llm", daemon=True)
         self._thread.start()
+        if own is not None:
+            try:
+                self._publish_loras([own.adapter])
+                self._reserve_lora(own.adapter)
+            except BaseException:
+                self.close()
+                raise
 
     @property
     def closed(self) -> bool:
@@ -154,6 +166,7 @@ class Engine:
             # While the engine sleeps the device may be full, so the write waits for the wake.
             self._updater.apply(tensors, defer=self._sleep_mode.weights_offloaded)
             core.pool.forget_prefixes()
+            core.runner.loras.follow_weights()
 
         return self._call(update, after="running")
 
@@ -187,9 +200,11 @@ class Engine:
     def count_waiting_tokens(self) -> Future[int]:
         return self._call(lambda core: sum(len(seq.tokens) for seq in core.scheduler.waiting))
 
-    def find_local_prefix(self, prompt: list[int]) -> Future[LocalPrefixHit]:
+    def find_local_prefix(
+        self, prompt: list[int], adapter: Adapter | None = None
+    ) -> Future[LocalPrefixHit]:
         """The cached pages at the start of `prompt`, which a KV transfer need not fetch."""
-        return self._call(lambda core: core.transfers.find_local_prefix(prompt))
+        return self._call(lambda core: core.transfers.find_local_prefix(prompt, adapter))
 
     def note_failed_transfer(self, reason: str) -> None:
         self._call(lambda core: core.transfers.fall_back(reason))
@@ -219,6 +234,7 @@ class Engine:
                 self._thread.join(_JOIN_SECONDS)
                 if self._thread.is_alive():
                     logger.warning("The engine is in a long step, and frees its memory after that.")
+        self.loras.close()
         self._sleep_mode.close()
         self._updater.close()
 
@@ -244,6 +260,17 @@ class Engine:
             future.add_done_callback(self._calls.discard)
             self._inbox.put(lambda barrier: barrier.call(function, future, after))
         return future
+
+    def _reserve_lora(self, adapter: Adapter) -> None:
+        def reserve(core: EngineCore) -> None:
+            if not self._sleep_mode.released:
+                core.loras.reserve(adapter)
+
+        self.check_may_wait()
+        self._call(reserve).result()
+
+    def _publish_loras(self, adapters: list[Adapter]) -> None:
+        self._call(lambda core: core.loras.set_loaded(adapters))
 
     def _undo_unfinished_sleep(self, sleep: Future[None]) -> None:
         if sleep.cancelled() or sleep.exception() is not None:
@@ -335,6 +362,7 @@ class Engine:
                 core.step()
                 shrink_at = time.monotonic() + _IDLE_SECONDS if can_shrink else None
                 barrier.open_if_drained()
+            core.loras.sweep()
             core.wake_callers()
 
     def _take_message(self, barrier: DrainBarrier, deadline: float | None) -> bool:

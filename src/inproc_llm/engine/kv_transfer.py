@@ -22,10 +22,10 @@ from .runner.kv_cache import KVCache
 from .runner.model_runner import ModelRunner
 from .runner.speculator import Speculator
 from .scheduler.output import NewPages
-from .scheduler.page_pool import PUBLIC_SALT, PagePool, hash_page
+from .scheduler.page_pool import BASE_ROOT, PagePool, PrefixRoot, hash_page, prefix_root
 from .scheduler.scheduler import Scheduler
 from .scheduler.sequence import Sequence
-from .types import LocalPrefixHit, RawLogprob, RemotePrefill, ReservedPage
+from .types import Adapter, LocalPrefixHit, RawLogprob, RemotePrefill, ReservedPage
 
 logger = logging.getLogger(__name__)
 
@@ -92,11 +92,13 @@ class KVTransfers:
             return None
         return [copy.view(-1).view(torch.uint8).numpy().data for copy in copies]
 
-    def find_local_prefix(self, prompt: list[int]) -> LocalPrefixHit:
+    def find_local_prefix(
+        self, prompt: list[int], adapter: Adapter | None = None
+    ) -> LocalPrefixHit:
         pools, savers = self._scheduler.cache.pools, self._savers
         first_in_window = self.layout.first_page("window", len(prompt))
         found: dict[CacheGroup, list[ReservedPage]] = {"page": [], "window": []}
-        page_hash, lookahead = PUBLIC_SALT, pools["page"].lookahead
+        page_hash, lookahead = prefix_root(adapter).salt, pools["page"].lookahead
         # As for any request, the page with the last token is never taken from the cache.
         for index, end in enumerate(range(PAGE_SIZE, len(prompt), PAGE_SIZE)):
             page_hash = hash_page(page_hash, prompt[end - PAGE_SIZE : end + lookahead])
@@ -226,7 +228,9 @@ class _EvictionSaver:
     def read(self, page: int) -> dict[int, Tensor]:
         return {index: _read(self._cache.tensors[index], [page]) for index in self._indices}
 
-    def stored(self, page_hash: bytes, parent: bytes, tokens: Iterable[int]) -> None:
+    def stored(
+        self, page_hash: bytes, parent: bytes, tokens: Iterable[int], root: PrefixRoot = BASE_ROOT
+    ) -> None:
         pass
 
     def removed(self, page_hash: bytes) -> None:

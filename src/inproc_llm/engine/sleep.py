@@ -26,6 +26,11 @@ class SleepMode:
     def weights_offloaded(self) -> bool:
         return bool(self._offloaded)
 
+    @property
+    def released(self) -> bool:
+        """Whether nothing should be put on the device until the wake."""
+        return self._released
+
     def sleep(self, core: EngineCore) -> None:
         """No request may be running."""
         if core.drafter is not None:
@@ -41,6 +46,7 @@ class SleepMode:
             self._restore_weights()
             self._updater.resume()
             core.runner.prepare()
+            core.loras.reserve_loaded()
             self._released = False
 
     def close(self) -> None:

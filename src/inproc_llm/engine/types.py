@@ -15,6 +15,45 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class LoraNeeds:
+    """What an adapter asks of one device's slots. `|` gives what serves both."""
+
+    weights: int
+    vectors: int
+    rank: int
+    layers: frozenset[int]
+
+    def __or__(self, other: LoraNeeds) -> LoraNeeds:
+        return LoraNeeds(
+            max(self.weights, other.weights),
+            max(self.vectors, other.vectors),
+            max(self.rank, other.rank),
+            self.layers | other.layers,
+        )
+
+
+class PackedLora(NamedTuple):
+    """An adapter's share of one device, on the host, laid out as one slot of `LoraSlots`."""
+
+    weights: Tensor
+    vectors: Tensor
+    table: Tensor
+    dora: tuple[int, ...]
+    """The entries whose gains are still DoRA's magnitudes."""
+    needs: LoraNeeds
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """One version of a LoRA adapter. Loading its name again makes another."""
+
+    name: str
+    digest: str
+    """Of its weights and scales as the engine holds them. It is the same in any process."""
+    packed: tuple[PackedLora, ...] = field(repr=False)
+
+
+@dataclass(frozen=True)
 class EngineRequest:
     """One request, with checked ids and options. The engine makes `sampling.n` samples of it."""
 
@@ -38,6 +77,7 @@ class EngineRequest:
     """Hand over the prompt's cache in `FinishInfo`. `max_tokens` must be 1."""
     remote_prefill: RemotePrefill | None = None
     """The prompt's cache and first tokens, from another engine."""
+    adapter: Adapter | None = None
 
 
 class RawLogprob(NamedTuple):

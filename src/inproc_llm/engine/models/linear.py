@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..ops import Ops
-from ..ops.types import LinearWeight
+from ..ops.types import LinearWeight, LoraSlots
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +42,8 @@ class Linear:
         self.ops, self.parts, self.products = ops, parts, products
         self.in_features = products[0].matrix.in_features
         self.out_features = sum(part.outputs for part in parts)
+        self.adapters: tuple[LoraSlots, int, int] | None = None
+        """Only while a stage with adapters runs: the slots, its first part there, and the rows."""
 
     @property
     def matrix(self) -> LinearWeight | None:
@@ -56,10 +58,18 @@ class Linear:
             ops.linear(x if one.order is None else ops.gather_columns(x, one.order), one.matrix)
             for one in self.products
         ]
-        return outputs[0] if len(outputs) == 1 else ops.concat(outputs)
+        y = outputs[0] if len(outputs) == 1 else ops.concat(outputs)
+        if self.adapters is not None:
+            slots, first_part, rows = self.adapters
+            if len(x) != rows:
+                raise NotImplementedError(
+                    f"{self.parts[0].name} does not run once a token, so it takes no adapter."
+                )
+            ops.lora_add(y, x, slots, first_part, [part.outputs for part in self.parts])
+        return y
 
     def gated(self, x: Tensor) -> Tensor:
         """SiLU of the first half of the outputs, times the second half."""
-        if (matrix := self.matrix) is not None:
+        if self.adapters is None and (matrix := self.matrix) is not None:
             return self.ops.gated_linear(x, matrix)
         return self.ops.silu_and_mul(self(x))

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import time
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -17,15 +17,18 @@ import torch
 from torch import Tensor
 
 from ..limits import CacheGroup, CacheLimits, StepLimits
+from ..lora.layout import adaptable_layers
 from ..memory import when_dropped
 from ..models.base import Model, Network
 from ..models.placement import without_callers_modes
 from ..ops import select_host_io
 from ..ops.replay import Stage
 from ..scheduler.output import NewPages, ScheduledSeq, SchedulerOutput
+from ..types import Adapter
 from .input_buffers import InputBuffers
 from .inspection import Inspected, Inspection, Inspector
 from .kv_cache import target_parts
+from .lora_store import LoraStore
 from .mapped_cache import MappedKVCache, new_kv_cache
 from .recordings import Recordings
 from .sampler import Sampler, Steering, all_variants
@@ -94,8 +97,12 @@ class ModelRunner:
         self._hidden = new_states()
         aux = {layer: new_states() for layer in (speculator.aux_layers if speculator else ())}
         # A method would make a reference cycle through the stage, and keep the weights alive.
-        self._run_forward = partial(_forward, model, inputs, self.cache.tensors, self._hidden, aux)
+        self._run_forward: Callable[..., None] = partial(
+            _forward, model, inputs, self.cache.tensors, self._hidden, aux
+        )
         self._forward = Stage(self._run_forward, limits.max_num_batched_tokens)
+        self.loras = LoraStore(adaptable_layers(model.weights), host_io, self._forward.max_rows)
+        self._adapted: Stage | None = None  # The forward stage of a step with adapters.
         self.sampler = Sampler(model, limits, host_io, self._hidden, inputs, self._outputs)
         self._inspector = Inspector(model, limits, host_io)
         context = SpeculatorContext(
@@ -132,8 +139,28 @@ class ModelRunner:
         if self.host_io.overlaps:
             torch.cuda.empty_cache()  # Each capture followed an ordinary run, with its own memory.
 
+    def resize_loras(self, adapters: Collection[Adapter], num_slots: int) -> None:
+        """Between steps, replace the slots with empty ones that fit each of `adapters`, if any."""
+        self.host_io.wait()
+        if self._adapted is not None:
+            self.recordings.forget(self._adapted)
+        self._adapted = None
+        self.loras.release()
+        if not adapters:
+            if self.host_io.overlaps:
+                torch.cuda.empty_cache()
+            return
+        self.loras.allocate(adapters, num_slots)
+        self._adapted = Stage(self.loras.with_adapters(self._run_forward), self._forward.max_rows)
+        if self.host_io.overlaps:
+            self._upload_padding()
+            self.loras.upload(())
+            self._adapted.run(1)  # As in `_warm_up`.
+            self.recordings.record_late(self._adapted)
+
     def release_memory(self) -> None:
-        """Free the KV cache, the token state and the recordings. Nothing may be in flight."""
+        """Free the KV cache, adapters, token state and recordings. Nothing may be in flight."""
+        self.resize_loras((), 0)
         self.recordings.clear()
         self.sampler.release()
         self.cache.release()
@@ -150,14 +177,20 @@ class ModelRunner:
             states.upload(scheduled)
             step.stages += [(states.restore, 1)] if scheduled.restores else []
             saves = [(states.save, 1)] if scheduled.saves else []
+        forward = self._forward
+        if scheduled.adapters:
+            assert self._adapted is not None
+            self.loras.upload(scheduled.adapters)
+            forward = self._adapted
         layers = {n % (self.model.layer_count + 1) for one in inspections for n in one.layers}
         if layers:  # A recording keeps no layer's output.
             step.hidden_states = dict.fromkeys(layers, self._hidden)
             self._replay(step)
-            self._run_forward(scheduled.num_tokens, step.hidden_states)
+            run = self._run_forward
+            run = self.loras.with_adapters(run) if scheduled.adapters else run
+            run(scheduled.num_tokens, step.hidden_states)
         else:
-            rows = self.replayers[0].padded(self._forward, scheduled.num_tokens)
-            step.stages.append((self._forward, rows))
+            step.stages.append((forward, self.replayers[0].padded(forward, scheduled.num_tokens)))
         step.stages += saves
         # On the CPU nothing runs beside the host, and each replay has to wait for the GIL again.
         if self.host_io.overlaps:

@@ -49,6 +49,15 @@ class Recordings:
         if self._never_in_a_step:
             self.replayers[:] = [Eager() for _ in self._recorders]
 
+    def forget(self, stage: Stage) -> None:
+        """Drop the recordings of one of the target's stages."""
+        self._recorders[0].forget(stage)
+
+    def record_late(self, stage: Stage) -> None:
+        """With `graphs="load"`, record a new stage of the target's. Padding must be staged."""
+        if self.all_ahead:
+            self.replayers[0].prepare(stage)
+
     def lose(self) -> None:
         """As `clear`, while requests run."""
         if self._never_in_a_step and self._is_complete:

@@ -9,7 +9,7 @@ from operator import attrgetter
 
 from ..limits import PAGE_SIZE, CacheGroup
 from .output import ScheduledStep
-from .page_pool import PUBLIC_SALT, PagePool, extend_page_hashes
+from .page_pool import PagePool, extend_page_hashes
 from .page_tables import PageTables
 from .sequence import Sequence
 
@@ -76,13 +76,13 @@ class CacheManager:
         if full <= seq.num_cached_pages:
             return
         hashes = self._page_hashes(seq, full)
-        listeners = self.pool.listeners if seq.group.cache_salt == PUBLIC_SALT else ()
+        root, listeners = seq.group.root, self.pool.listeners if seq.group.is_public else ()
         for index in range(seq.num_cached_pages, len(hashes)):
             if self.pool.cache_full_page(seq.page_table[index], hashes[index]):
-                parent = hashes[index - 1] if index else PUBLIC_SALT
+                parent = hashes[index - 1] if index else root.salt
                 for listener in listeners:
                     tokens = seq.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]
-                    listener.stored(hashes[index], parent, tokens)
+                    listener.stored(hashes[index], parent, tokens, *[root][: bool(root.salt)])
         seq.num_cached_pages = full
 
     def send_again(self, seq: Sequence) -> None:

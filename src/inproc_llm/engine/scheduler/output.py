@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...options import SamplingParams
+from ..types import Adapter
 from .sequence import Sequence
 
 
@@ -58,6 +59,13 @@ class NewPages(NamedTuple):
     pages: array[int]
 
 
+class AdapterRows(NamedTuple):
+    slot: int
+    """Among the device's slots for adapters."""
+    adapter: Adapter
+    rows: array[int]
+
+
 @dataclass
 class SchedulerOutput:
     """A step as plain data, for the runner: its rows, and what has changed since the last step."""
@@ -78,6 +86,8 @@ class SchedulerOutput:
     """Each saved state to copy, with the slot that gets it before the forward pass."""
     saves: list[tuple[int, int]] = field(default_factory=list)
     """Each slot to copy after the forward pass, with the entry that gets it."""
+    adapters: list[AdapterRows] = field(default_factory=list)
+    """The adapters that the step uses, in the order of their slots."""
 
 
 @dataclass

@@ -6,12 +6,28 @@ import hashlib
 from array import array
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ..limits import PAGE_SIZE
+from ..types import Adapter
 
 PUBLIC_SALT = b""
-"""The parent of every first page that any request may reuse."""
+"""The parent of every first page that any request without an adapter may reuse."""
+
+
+class PrefixRoot(NamedTuple):
+    """What a tree of public prefixes was computed with: the base, or one version of an adapter."""
+
+    salt: bytes = PUBLIC_SALT
+    """The parent of its first pages."""
+    lora_name: str | None = None
+
+
+BASE_ROOT = PrefixRoot()
+
+
+def prefix_root(adapter: Adapter | None) -> PrefixRoot:
+    return BASE_ROOT if adapter is None else PrefixRoot(bytes.fromhex(adapter.digest), adapter.name)
 
 
 def hash_page(parent: bytes, tokens: Sequence[int]) -> bytes:
@@ -31,7 +47,9 @@ def extend_page_hashes(
 class CacheListener(Protocol):
     """Follows the prefix cache's contents. Called on the engine thread, so it must be quick."""
 
-    def stored(self, page_hash: bytes, parent: bytes, tokens: Sequence[int]) -> None: ...
+    def stored(
+        self, page_hash: bytes, parent: bytes, tokens: Sequence[int], root: PrefixRoot = BASE_ROOT
+    ) -> None: ...
 
     def removed(self, page_hash: bytes) -> None: ...
 
@@ -42,10 +60,12 @@ class _Directory:
     """Remembers the public pages' tokens, for a listener that comes later."""
 
     def __init__(self) -> None:
-        self.entries: dict[bytes, tuple[bytes, Sequence[int]]] = {}
+        self.entries: dict[bytes, tuple[bytes, Sequence[int], PrefixRoot]] = {}
 
-    def stored(self, page_hash: bytes, parent: bytes, tokens: Sequence[int]) -> None:
-        self.entries[page_hash] = (parent, tokens)
+    def stored(
+        self, page_hash: bytes, parent: bytes, tokens: Sequence[int], root: PrefixRoot = BASE_ROOT
+    ) -> None:
+        self.entries[page_hash] = (parent, tokens, root)
 
     def removed(self, page_hash: bytes) -> None:
         self.entries.pop(page_hash, None)
@@ -60,7 +80,9 @@ class FollowsPages:
     def __init__(self, pool: PagePool) -> None:
         self._pool = pool
 
-    def stored(self, page_hash: bytes, parent: bytes, tokens: Sequence[int]) -> None:
+    def stored(
+        self, page_hash: bytes, parent: bytes, tokens: Sequence[int], root: PrefixRoot = BASE_ROOT
+    ) -> None:
         pass
 
     def removed(self, page_hash: bytes) -> None:
@@ -175,15 +197,22 @@ class PagePool:
 
     def subscribe(self, listener: CacheListener) -> None:
         """Add a listener, and tell it of every public prefix there is, parents first."""
-        children = defaultdict(list)
-        for page_hash, (parent, tokens) in self._directory.entries.items():
-            children[parent].append((page_hash, parent, tokens))
-        pending = children[PUBLIC_SALT]
+        entries, children = self._directory.entries, defaultdict(list)
+        for page_hash, (parent, _, root) in entries.items():
+            children[None if parent == root.salt else parent].append(page_hash)
+        pending = children[None]
         while pending:
-            page_hash, parent, tokens = pending.pop()
-            listener.stored(page_hash, parent, tokens)
+            page_hash = pending.pop()
+            parent, tokens, root = entries[page_hash]
+            listener.stored(page_hash, parent, tokens, *[root][: bool(root.salt)])
             pending += children[page_hash]
         self.listeners.append(listener)
+
+    def forget_root(self, salt: bytes) -> None:
+        """Forget the public prefixes of one root."""
+        entries = self._directory.entries.items()
+        for page_hash in [known for known, (*_, root) in entries if root.salt == salt]:
+            self.discard(page_hash)
 
     def forget_prefixes(self) -> None:
         self._page_of.clear()

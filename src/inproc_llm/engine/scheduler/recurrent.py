@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..limits import PAGE_SIZE
 from .cache_manager import CacheManager
 from .output import ScheduledStep
-from .page_pool import PUBLIC_SALT, FollowsPages, PagePool
+from .page_pool import FollowsPages, PagePool
 from .sequence import Sequence
 
 # A save costs a copy of the state, and in a prompt a step, so it has to spare this many pages.
@@ -87,7 +87,7 @@ class RecurrentManager(CacheManager):
     def advance(self, seq: Sequence) -> None:
         super().advance(seq)
         has_room = len(self._replies) < self._states.ceiling // _ENTRIES_FOR_A_REPLY
-        if has_room and seq.group.cache_salt == PUBLIC_SALT:
+        if has_room and seq.group.is_public:
             self._replies[seq] = self._saves[seq]
 
     def complete(self, step: ScheduledStep, in_flight: ScheduledStep | None) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from ..limits import PAGE_SIZE, StepLimits
+from .adapter_slots import AdapterSlots
 from .cache_manager import CacheManager
 from .draft_rows import reserve_for_speculator, schedule_drafts
 from .output import (
@@ -38,6 +39,7 @@ class Scheduler:
         """`grow_slots(count)` asks for state behind that many slots, and says how many have it."""
         self.cache = cache
         self.limits = limits
+        self.adapters = AdapterSlots()
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # Oldest first.
         self.decoding: dict[Sequence, int] = {}
@@ -62,6 +64,7 @@ class Scheduler:
             self._stop_running(seq)
         else:
             self.waiting.pop(seq, None)
+            self.adapters.withdraw(seq)
         if not self.running and not self.waiting:
             self.step_tokens = self.limits.max_num_batched_tokens
 
@@ -128,6 +131,7 @@ class Scheduler:
             num_passes=min(plan.num_passes, most_passes),
             speculator_follows=len(speculated) < len(decodes) + len(others)
             or any(scheduled.token_ids for scheduled in others.values()),
+            adapters=self.adapters.rows(decodes, others),
         )
         step = ScheduledStep(output, decodes, others, speculated, admitted)
         self.cache.complete(step, in_flight)
@@ -139,7 +143,7 @@ class Scheduler:
         `schedule` leaves these alone: they decode at once, so they must get their drafts first.
         """
         seq = self._next_to_admit()
-        if seq is None or seq.remote_prefill is None:
+        if seq is None or seq.remote_prefill is None or self.adapters.must_wait(seq, self.waiting):
             return None
         return seq if self._visit_due(in_flight) and self._admit(seq) else None
 
@@ -258,7 +262,7 @@ class Scheduler:
         yield from list(self._prefilling)
         deferred = 0
         while admit and (seq := self._next_to_admit(deferred)) and not seq.remote_prefill:
-            if self.cache.must_wait(seq):
+            if self.adapters.must_wait(seq, self.waiting) or self.cache.must_wait(seq):
                 deferred += 1
                 continue
             if not self._admit(seq):
@@ -278,6 +282,7 @@ class Scheduler:
             return False
         seq.num_prefilled = seq.num_cached_pages * PAGE_SIZE
         seq.slot = heapq.heappop(self._free_slots)
+        self.adapters.take(seq)
         if not seq.begun:
             seq.cached_tokens = seq.num_prefilled
             seq.begin()
@@ -305,5 +310,6 @@ class Scheduler:
         for members in (self._prefilling, self.due, self._seen_by_host, self._unknown_to_device):
             members.pop(seq, None)
         self.cache.free(seq)
+        self.adapters.release(seq)
         heapq.heappush(self._free_slots, seq.slot)
         seq.num_prefilled = seq.slot = 0

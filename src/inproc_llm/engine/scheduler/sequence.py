@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Literal
 from ...options import SamplingParams
 from ...protocols import Guide, StopWatcher
 from ..output_queue import OutputQueue, SampleOutput
-from ..types import EngineRequest, PackedLogprobs, RemotePrefill
+from ..types import Adapter, EngineRequest, PackedLogprobs, RemotePrefill
+from .page_pool import prefix_root
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,6 +29,9 @@ class SequenceGroup:
         self.output_queue = output_queue
         self.cache_salt = cache_salt
         """The parent of its first page's hash, or None if it may not use the prefix cache."""
+        self.root = prefix_root(request.adapter)
+        self.is_public = cache_salt == self.root.salt
+        """Whether any request with its adapter may reuse its pages."""
         self.sequences: dict[int, Sequence] = {}
         self.started = False
         seeds = (request.sampling.seed, request.default_seed, int.from_bytes(os.urandom(8)))
@@ -53,6 +57,7 @@ class SequenceGroup:
             hidden_states={layer: [] for layer in sampling.hidden_states},
             num_inspected=request.inspect_from,
             remote_prefill=request.remote_prefill,
+            adapter=request.adapter,
         )
         return seq
 
@@ -82,6 +87,7 @@ class Sequence:
     """The first position whose prompt logprobs or hidden states are not yet collected."""
     remote_prefill: RemotePrefill | None
     """Set until it is admitted. After a preemption it runs its prompt like any other."""
+    adapter: Adapter | None
 
     begun: bool = False
     ended: bool = False

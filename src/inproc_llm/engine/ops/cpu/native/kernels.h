@@ -29,6 +29,7 @@
 #include "heads.h"
 #include "logits.h"
 #include "packing.h"
+#include "lora.h"
 #include "rotary.h"
 
 const Kernel KERNELS[] = {
@@ -37,6 +38,7 @@ const Kernel KERNELS[] = {
     {"embed", "PP" "PPPqqqq", embed},
     {"linear", "PP" "PPPqqqq", linear},
     {"fused_moe", "PPP" "PPPqqqq" "PPPqqqq" "qqqdd", fused_moe},
+    {"lora_add", "PPPPPPP" "qqqqqqq" "qqqqqq", lora_add},
     {"add_rms_norm", "PPPPPddq", add_rms_norm},
     {"silu_and_mul", "PPq", silu_and_mul},
     {"sigmoid_gate", "PPPPqq", sigmoid_gate},

@@ -1,0 +1,118 @@
+"""The loaded adapters by name, as any thread sees them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, Literal
+
+from ..errors import InvalidRequestError, UnsupportedModelError
+from ..utils import checks
+from .loader.adapters import read_adapter
+from .lora.layout import LoraLayout
+from .lora.merge import OwnAdapter
+from .models.placement import without_callers_modes
+from .types import Adapter
+
+
+class Loras:
+    """Reads and copies on the caller's thread. A request keeps the version that it resolved."""
+
+    def __init__(
+        self,
+        layout: LoraLayout,
+        own: OwnAdapter | None,
+        token: Any,
+        reserve: Callable[[Adapter], None],
+        publish: Callable[[list[Adapter]], None],
+    ) -> None:
+        """`reserve` waits for room on the device. `publish` tells the engine what is loaded."""
+        self._layout, self._token = layout, token
+        self._reserve, self._publish = reserve, publish
+        self._default = own.adapter.name if own else None
+        self._merged = own.merged if own else None
+        self._own_init = own.changed_base if own else None
+        self._loaded = {own.adapter.name: own.adapter} if own else {}  # Replaced, never changed.
+        self._lock = threading.Lock()
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._loaded)
+
+    def load(self, name: str, source: Any) -> None:
+        """`source` is a PEFT folder, a hub id or a live PEFT model. The same name replaces."""
+        if not isinstance(name, str) or not name:
+            raise checks.invalid("An adapter's name", "a string that is not empty", name)
+        self._check_has_base("load another adapter")
+        with without_callers_modes():
+            peft = read_adapter(source, self._token)
+            if peft.changed_base != self._own_init:
+                raise UnsupportedModelError(
+                    _other_base(peft.source, peft.changed_base, self._own_init)
+                )
+            self._layout.check_takes_all(peft)
+            adapter = self._layout.pack(name, peft)
+        if not any(packed.needs.layers for packed in adapter.packed):
+            raise UnsupportedModelError(f"{peft.source} changes nothing in the language model.")
+        # A replacement of the same shapes needs no more room, and so waits for no step.
+        if (old := self._loaded.get(name)) is None or _needs(old) != _needs(adapter):
+            self._layout.warn_of_unused(peft)
+            self._reserve(adapter)
+        with self._lock:
+            self._set({**self._loaded, name: adapter})
+
+    def unload(self, name: str) -> None:
+        self._check_has_base("unload its adapter", exactly=True)
+        with self._lock:
+            gone = self._find(name)
+            self._set({key: one for key, one in self._loaded.items() if one is not gone})
+            if name == self._default:
+                self._default = None
+
+    def resolve(self, option: str | Literal[False] | None) -> Adapter | None:
+        """The adapter for a request's `lora`. Unset, it is the one that the LLM was made from."""
+        if option is None:
+            return self._loaded.get(self._default or "")
+        if option is False:
+            if self._default is not None:
+                self._check_has_base("run with lora=False", exactly=True)
+            return None
+        return self._find(option)
+
+    def close(self) -> None:
+        self._loaded = {}
+
+    def _set(self, loaded: dict[str, Adapter]) -> None:
+        self._publish(list(loaded.values()))
+        self._loaded = loaded
+
+    def _find(self, name: str) -> Adapter:
+        loaded = self._loaded
+        if not isinstance(name, str) or name not in loaded:
+            known = f"Loaded: {', '.join(map(repr, loaded))}." if loaded else "None is loaded."
+            raise InvalidRequestError(
+                f"There is no adapter named {name!r}. {known} `load_lora` adds one."
+            )
+        return loaded[name]
+
+    def _check_has_base(self, action: str, exactly: bool = False) -> None:
+        """Unless `exactly`, a base that an initialisation has changed will do."""
+        changed = self._merged or (exactly and self._own_init and f"its weights ({self._own_init})")
+        if changed:
+            raise InvalidRequestError(
+                f"This LLM cannot {action}: it was made from an adapter that changes {changed}, so "
+                "it does not hold the base model. Make another LLM for that."
+            )
+
+
+def _needs(adapter: Adapter) -> list[object]:
+    return [packed.needs for packed in adapter.packed]
+
+
+def _other_base(source: str, theirs: str | None, ours: str | None) -> str:
+    if theirs is None:
+        return f"{source} is for the plain base, but this LLM's was changed by {ours}."
+    return (
+        f"{source} has {theirs}, which changed its base's weights, so it is wrong on this one. "
+        "Save it with `path_initial_model_for_weight_conversion=`, or pass the live model to LLM."
+    )
