@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import logging
+import os
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,6 +39,16 @@ class AdaptedBase:
     settings: Settings
     """Those to open the base with."""
     files: ModelFiles | None = None
+
+    @contextlib.contextmanager
+    def opening_base(self) -> Iterator[None]:
+        """An error says where the base's name came from, since the user never gave it."""
+        try:
+            yield
+        except ModelLoadError as error:
+            if isinstance(self.base, str):
+                error.args = (f"{self.peft.source} is an adapter for {self.base!r}. {error}",)
+            raise
 
     def config(self, base: Any) -> Any:
         config = copy.deepcopy(base)
@@ -95,6 +107,10 @@ def base_of_files(files: ModelFiles, settings: Settings) -> AdaptedBase:
             f"{files.name} holds an adapter, and its {CONFIG_FILE} does not name the base. Load "
             "that model, and then call `load_lora`."
         )
+    if os.path.isfile(os.path.join(base, CONFIG_FILE)) and holds_only_adapter(
+        ModelFiles(base, None, None)
+    ):
+        raise ModelLoadError(f"The base of the adapter {files.name} is {base}, an adapter too.")
     _check_plain_base(peft)
     return AdaptedBase(peft, base, replace(settings, revision=peft.config.get("revision")), files)
 
