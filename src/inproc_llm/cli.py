@@ -26,7 +26,16 @@ _COUNTS = (
     "draft_tokens",
     "seed",
 )
-_TEXTS = ("device", "device_map", "dtype", "quantize", "backend", "revision")
+_TEXTS = (
+    "device",
+    "device_map",
+    "dtype",
+    "quantize",
+    "backend",
+    "revision",
+    "gguf_file",
+    "tokenizer",
+)
 _WORKER = (
     "host",
     "port",
@@ -97,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     serve = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
         "serve", help="run a gRPC worker for an SMG router, until SIGTERM or Ctrl-C"
     )
-    serve.add_argument("model", help="a hub id or a folder")
+    serve.add_argument("model", help="a hub id, a folder or a GGUF file")
 
     add = serve.add_argument_group("worker").add_argument
     add("--port", type=int, default=50051, help="0 picks a free one (default: %(default)s)")

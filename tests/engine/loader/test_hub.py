@@ -132,14 +132,6 @@ def test_weights_that_were_never_fetched_need_the_hub(hub):
         LLM(NAME)
 
 
-def test_a_gguf_repository_is_refused_by_name(hub):
-    for path in list(hub.folder.iterdir()):
-        path.unlink()
-    (hub.folder / "tiny-Q8_0.gguf").write_text("GGUF")
-    with pytest.raises(UnsupportedModelError, match="GGUF is not supported"):
-        LLM(NAME)
-
-
 def test_an_unknown_name_or_revision_is_a_load_error(hub):
     with pytest.raises(ModelLoadError, match=r"'tests/other' is not a folder.*`token=`"):
         LLM("tests/other")

@@ -321,13 +321,6 @@ def test_fp8_tensors_that_the_config_does_not_mention_are_refused(folder):
         LLM(folder)
 
 
-def test_gguf_is_refused_by_name(tmp_path):
-    (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
-    for source in (tmp_path, tmp_path / "model-Q4_K_M.gguf"):
-        with pytest.raises(UnsupportedModelError, match="GGUF is not supported"):
-            LLM(source)
-
-
 @pytest.mark.parametrize("with_config", [False, True])
 def test_an_adapter_only_folder_says_how_to_merge_it(with_config, folder):
     (folder / "model.safetensors").rename(folder / "adapter_model.safetensors")

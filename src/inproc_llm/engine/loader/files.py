@@ -10,15 +10,16 @@ import os
 import pickle
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ...errors import ModelLoadError, UnsupportedModelError
+from ...errors import ModelLoadError
+from .gguf_choice import choose, holds_only_gguf, parts_of, split_choice
 from .hub import HubModel, cached_folder, is_small_file
 
 _SINGLE_FILE = "model.safetensors"
@@ -31,7 +32,6 @@ _MARKED_ENCODINGS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_GGUF_ADVICE = "GGUF is not supported: load the model that it was made from, with quantize='int8'."
 
 
 class ModelFiles:
@@ -40,28 +40,64 @@ class ModelFiles:
     For a hub model, the weights are fetched last, once the config is accepted.
     """
 
-    def __init__(self, model: str | os.PathLike[str], revision: str | None, token: Any) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], revision: str | None, token: Any, gguf_file: Any = None
+    ) -> None:
         self.name = os.fspath(model)
         self._hub: HubModel | None = None
-        self.folder = Path(os.path.expanduser(self.name))
+        self.gguf: list[str] = []
+        """If the model is in a GGUF file: its name in `folder`, or those of its parts."""
+        place, wanted = split_choice(model, gguf_file)
+        self.folder = Path(os.path.expanduser(place))
         if not self.name:
             raise ModelLoadError("The model's name is empty. Give a hub id or a folder.")
-        if os.path.isdir(self.folder):
-            if revision is not None:
-                raise ModelLoadError(
-                    f"revision={revision!r} is for hub ids; {self.folder} is a folder."
-                )
-        elif self.name.lower().endswith(".gguf"):
-            raise UnsupportedModelError(f"Cannot load {self.name}. {_GGUF_ADVICE}")
-        elif os.path.isfile(self.folder):
+        if os.path.exists(self.folder) and revision is not None:
+            kind = "folder" if self.folder.is_dir() else "file"
             raise ModelLoadError(
-                f"{self.folder} is a file. Give the folder that holds config.json and the weights."
+                f"revision={revision!r} is for hub ids; {self.folder} is a {kind}."
             )
-        elif not isinstance(model, str) or _looks_like_path(model):
-            raise ModelLoadError(f"The folder {self.folder} does not exist.")
-        else:
-            self._hub = HubModel(model, revision, token)
+        if os.path.isfile(self.folder):
+            if wanted or not _is_gguf(self.folder):
+                raise ModelLoadError(
+                    f"{self.folder} is a file. Give the folder that holds config.json and the "
+                    "weights, or a GGUF file alone."
+                )
+            self.folder, self.gguf = self.folder.parent, parts_of(self.folder.name)
+            return
+        if not os.path.isdir(self.folder):
+            if place.lower().endswith(".gguf") and (_looks_like_path(place) or "/" not in place):
+                raise ModelLoadError(
+                    f"The file {self.folder} does not exist. For one on the hub, give the hub id, "
+                    "and the file's name as `gguf_file=`."
+                )
+            if not isinstance(model, str) or _looks_like_path(place):
+                raise ModelLoadError(f"The folder {self.folder} does not exist.")
+            self._hub = HubModel(place, revision, token, wants_gguf=wanted is not None)
             self.folder = self._hub.folder
+        names = _names_within(self.folder, self._hub)
+        if wanted or holds_only_gguf(names):
+            self.gguf = choose(names, wanted, place, self._hub.why_offline if self._hub else "")
+
+    def fetch(self, names: Sequence[str]) -> None:
+        if self._hub is not None:
+            self._hub.fetch(names)
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[tuple[IO[bytes], int]]:
+        """A file to read the start of, and its size. One on the hub is not downloaded for that."""
+        path = self.folder / name
+        if self._hub is not None and name in self._hub.files and not path.exists():
+            with self._hub.stream(name) as opened:
+                yield opened
+            return
+        try:
+            with path.open("rb") as file:
+                yield file, path.stat().st_size
+        except FileNotFoundError as error:
+            note = self._hub.why_offline if self._hub else ""
+            raise ModelLoadError(f"{name}, a part of {self.name}, is missing.{note}") from error
+        except OSError as error:
+            raise ModelLoadError(f"Cannot read {path}: {error}") from error
 
     def read_json(self, name: str) -> dict[str, Any]:
         """A JSON file's object, or an empty one if there is no such file."""
@@ -77,6 +113,9 @@ class ModelFiles:
         return content
 
     def read_config(self) -> dict[str, Any]:
+        """The content of config.json. Empty for a GGUF file, which has its own."""
+        if self.gguf:
+            return {}
         if self._has("adapter_config.json") and not self._has(_SINGLE_FILE, _INDEX_FILE):
             base = self.read_json("adapter_config.json").get("base_model_name_or_path")
             raise ModelLoadError(
@@ -84,9 +123,6 @@ class ModelFiles:
                 f"with `peft.AutoPeftModelForCausalLM.from_pretrained({self.name!r})"
                 ".merge_and_unload()`, and pass the result to LLM with `tokenizer=`, or save it."
             )
-        suffixes = {Path(name).suffix.lower() for name in self._names()}
-        if ".gguf" in suffixes and ".safetensors" not in suffixes:
-            raise UnsupportedModelError(f"{self.name} holds GGUF files. {_GGUF_ADVICE}")
         if config := self.read_json("config.json"):
             return config
         inner = sorted([*self.folder.glob("*/config.json"), *self.folder.glob("*/*/config.json")])
@@ -121,12 +157,10 @@ class ModelFiles:
     def tensors(self, or_pickled: bool = False) -> Mapping[str, Tensor]:
         """`or_pickled` also takes torch's own format, in which some heads are published."""
         if or_pickled and self._has(_PICKLED_FILE) and not self._has(_SINGLE_FILE, _INDEX_FILE):
-            if self._hub is not None:
-                self._hub.fetch([_PICKLED_FILE])
+            self.fetch([_PICKLED_FILE])
             return _read_pickled(self.folder / _PICKLED_FILE)
         shards = [_SINGLE_FILE] if self._has(_SINGLE_FILE) else self._shards()
-        if self._hub is not None:
-            self._hub.fetch(shards)
+        self.fetch(shards)
         if missing := [shard for shard in shards if not (self.folder / shard).exists()]:
             raise ModelLoadError(
                 f"The weights of {self.name} are missing: {', '.join(missing)}. Only safetensors "
@@ -153,15 +187,32 @@ class ModelFiles:
         return not self._names().isdisjoint(names)
 
 
-def weights_at_hand(model: str | os.PathLike[str], revision: str | None) -> list[Path]:
+def weights_at_hand(
+    model: str | os.PathLike[str], revision: str | None, gguf_file: Any = None
+) -> list[Path]:
     """The files on this machine that a load is likely to read. Nothing is checked or fetched."""
-    folder: Path | None = Path(os.path.expanduser(model))
-    if folder and not folder.is_dir():
-        folder = cached_folder(os.fspath(model), revision)
+    place, wanted = split_choice(model, gguf_file)
+    path = Path(os.path.expanduser(place))
+    if path.is_file():
+        return list(map(path.with_name, parts_of(path.name))) if _is_gguf(path) else []
+    folder = path if path.is_dir() else cached_folder(place, revision)
     if folder is None:
         return []
+    if wanted or holds_only_gguf(_names_within(folder)):
+        return [folder / name for name in choose(_names_within(folder), wanted, place)]
     single = folder / _SINGLE_FILE
     return [single] if single.is_file() else sorted(folder.glob("model*.safetensors"))
+
+
+def _names_within(folder: Path, hub: HubModel | None = None) -> set[str]:
+    """The parts of a large GGUF file often have a folder of their own."""
+    paths = [*folder.glob("*"), *folder.glob("*/*.gguf")]
+    return {path.relative_to(folder).as_posix() for path in paths}.union(hub.files if hub else ())
+
+
+def _is_gguf(path: Path) -> bool:
+    # Ollama keeps its files without a suffix.
+    return path.suffix.lower() == ".gguf" or _head_of(path).startswith(b"GGUF")
 
 
 def _looks_like_path(name: str) -> bool:
@@ -179,7 +230,7 @@ def _marked_encoding(path: Path) -> str | None:
     return next((name for mark, name in _MARKED_ENCODINGS.items() if head.startswith(mark)), None)
 
 
-def _unreadable(path: Path, reason: object) -> ModelLoadError:
+def unreadable(path: Path, reason: object) -> ModelLoadError:
     if _head_of(path) == _GIT_LFS_POINTER:
         return ModelLoadError(
             f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there."
@@ -192,9 +243,9 @@ def _read_pickled(path: Path) -> Mapping[str, Tensor]:
         tensors = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         # torch's own message advises running the file's code.
-        raise _unreadable(path, "or it holds more than tensors, and those are not read") from error
+        raise unreadable(path, "or it holds more than tensors, and those are not read") from error
     except Exception as error:  # torch raises many kinds.
-        raise _unreadable(path, error) from error
+        raise unreadable(path, error) from error
     if not isinstance(tensors, dict) or not all(
         isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in tensors.items()
     ):
@@ -213,7 +264,7 @@ class Checkpoint(Mapping[str, Tensor]):
                 with safe_open(path, framework="pt") as file:
                     self._path_of.update(dict.fromkeys(file.keys(), path))
             except (SafetensorError, OSError) as error:
-                raise _unreadable(path, error) from error
+                raise unreadable(path, error) from error
 
     def __getitem__(self, name: str) -> Tensor:
         # Mapped afresh for each tensor: pages of a file that stays mapped count as our memory.

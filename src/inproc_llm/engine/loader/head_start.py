@@ -85,12 +85,12 @@ class HeadStart:
             # Two threads that import parts of one package can deadlock, so Triton is imported here.
             _attempt(partial(importlib.import_module, "..ops.cuda.ops", __package__))
             self._start(partial(warm_up_gpu, device))
-        paths = weights_at_hand(model, settings.revision)
+        paths = weights_at_hand(model, settings.revision, settings.gguf_file)
         room = available_bytes(torch.device("cpu")) * _MOST_OF_FREE_MEMORY
         if not 0 < sum(path.stat().st_size for path in paths) <= room:
             return
         self._start(partial(self._read, paths))
-        if has_kernels and device == torch.device("cpu"):
+        if has_kernels and device == torch.device("cpu") and paths[0].suffix == ".safetensors":
             from ..ops.cpu.buffers import WeightArena
 
             sizes = [size for path in paths for size in _matrix_sizes(path)]

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
+import io
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import huggingface_hub
-from huggingface_hub.errors import RevisionNotFoundError
+from huggingface_hub.errors import LocalEntryNotFoundError, RevisionNotFoundError
 from tqdm.std import TqdmDefaultWriteLock, tqdm
 
-from ...errors import ModelLoadError
+from ...errors import LLMError, ModelLoadError
+from .gguf_choice import holds_only_gguf
 
 logger = logging.getLogger(__name__)
 
 _SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 _PATIENCE_SECONDS = 5
 """With a cached copy to fall back on, a silent network is not waited for any longer."""
+_STREAM_BYTES = 1 << 18
 
 
 def is_small_file(name: str) -> bool:
@@ -31,7 +35,15 @@ def is_small_file(name: str) -> bool:
 def cached_folder(name: str, revision: str | None) -> Path | None:
     """The cache's copy of a model, if it has one. The hub is not asked."""
     config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
-    return Path(config).parent if isinstance(config, str) else None
+    if isinstance(config, str):
+        return Path(config).parent
+    try:
+        folder = huggingface_hub.snapshot_download(
+            name, revision=revision, local_files_only=True, allow_patterns=[]
+        )
+    except LocalEntryNotFoundError:
+        return None
+    return Path(folder) if any(Path(folder).rglob("*.gguf")) else None
 
 
 class _NoBar(tqdm):  # type: ignore[misc]
@@ -46,8 +58,12 @@ class _NoBar(tqdm):  # type: ignore[misc]
 class HubModel:
     """One commit of a model, with its small files at hand in `folder`."""
 
-    def __init__(self, name: str, revision: str | None, token: Any) -> None:
+    def __init__(
+        self, name: str, revision: str | None, token: Any, wants_gguf: bool = False
+    ) -> None:
+        """A GGUF file needs no other, so with `wants_gguf` the small files are not fetched."""
         self._name, self._revision, self._token = name, revision, token
+        self._wants_gguf = wants_gguf
         self.files: Sequence[str] = ()
         """The names of all files in the commit. Empty if the hub could not be used."""
         self._hub_error: str | None = None
@@ -60,7 +76,30 @@ class HubModel:
                 raise self._failure(error) from error
             logger.info("Using the cached copy of %s: %s", name, error)
             self.folder, self._hub_error = cached, str(error)
-        self._replaces_cached = cached not in (None, self.folder)
+        # Without a cached copy, fetching the small files has pointed the branch here already.
+        self._replaces_cached = cached != self.folder and (bool(cached) or self._wants_gguf)
+
+    @property
+    def why_offline(self) -> str:
+        """A sentence to add to an error about the files, if only the cached ones are known."""
+        if self._hub_error is None:
+            return ""
+        return f" Only the local cache was searched, since the hub failed: {self._hub_error}"
+
+    @contextlib.contextmanager
+    def stream(self, file: str) -> Iterator[tuple[IO[bytes], int]]:
+        """A file that is transferred only as far as it is read, and its size."""
+        commit = self.folder.name
+        try:
+            url = huggingface_hub.hf_hub_url(self._name, file, revision=commit)
+            size = huggingface_hub.get_hf_file_metadata(url, token=self._token).size
+            hub: Any = huggingface_hub.HfFileSystem(token=self._token, skip_instance_cache=True)
+            with hub.open(f"{self._name}@{commit}/{file}", block_size=0) as raw:
+                yield io.BufferedReader(raw, _STREAM_BYTES), size or 0
+        except LLMError:
+            raise
+        except Exception as error:
+            raise self._failure(error) from error
 
     def fetch(self, files: Sequence[str]) -> None:
         missing = [file for file in files if not (self.folder / file).exists()]
@@ -75,13 +114,13 @@ class HubModel:
             except Exception as error:
                 raise self._failure(error) from error
         if self._replaces_cached and all((self.folder / file).exists() for file in files):
-            self._adopt_commit()
+            self._adopt_commit(files[0])
 
-    def _adopt_commit(self) -> None:
+    def _adopt_commit(self, file: str) -> None:
         """Point the cache's branch at the new commit, which asking for a file by branch does."""
         try:
             huggingface_hub.hf_hub_download(
-                self._name, "config.json", revision=self._revision, token=self._token
+                self._name, file, revision=self._revision, token=self._token
             )
         except Exception as error:
             logger.info("Offline loads of %s will use the older copy: %s", self._name, error)
@@ -92,6 +131,12 @@ class HubModel:
             self._name, revision=revision, token=self._token, timeout=patience
         )
         files = [file.rfilename for file in info.siblings or ()]
+        self._wants_gguf |= holds_only_gguf(files)
+        if self._wants_gguf:
+            own = f"models--{self._name.replace('/', '--')}"
+            cache = Path(huggingface_hub.constants.HF_HUB_CACHE)
+            snapshots = cached.parent if cached else cache / own / "snapshots"
+            return snapshots / str(info.sha), files
         small = list(filter(is_small_file, files))
         # A snapshot's folder is named after its commit.
         if cached and cached.name == info.sha and all((cached / file).exists() for file in small):

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
 
 from ...errors import InvalidRequestError, ModelLoadError
+from ...settings import Settings
 from ...utils import checks
 from ...utils.collector import collector_paused
+from ..models.hf_config import is_known
 from ..models.qwen3_config import Qwen3Config
 from .files import ModelFiles
 
@@ -21,10 +29,35 @@ _MISTRAL_TYPES = re.compile("mistral|mixtral|ministral|pixtral|voxtral")
 _CHOSEN_BY_NAME = ("deepseek-ai/", "allenai/", "google/", "salesforce/", "stepfun-ai/")
 
 
+def given_tokenizer(settings: Settings) -> Any:
+    """The tokenizer that `tokenizer=` is, or names."""
+    given = settings.tokenizer
+    if not isinstance(given, str | os.PathLike):
+        check_tokenizer(given)
+        return given
+    try:
+        files = ModelFiles(given, None, settings.token)
+    except ModelLoadError as error:
+        raise ModelLoadError(f"Cannot use tokenizer={os.fspath(given)!r}: {error}") from error
+    if files.gguf:
+        from .gguf import read_own_tokenizer
+
+        return read_own_tokenizer(files)
+    return read_tokenizer(files, _config_for_tokenizer(files), settings.trust_remote_code)
+
+
+def _config_for_tokenizer(files: ModelFiles) -> Any:
+    """transformers chooses a tokenizer's class by the model's type, too. Nothing else matters."""
+    model_type = files.read_json("config.json").get("model_type", "")
+    config = AutoConfig.for_model(model_type) if is_known(model_type) else PreTrainedConfig()
+    config.name_or_path = files.name
+    return config
+
+
 def check_tokenizer(given: Any) -> None:
     """Refuse a `tokenizer=` that the text layer cannot use."""
     if not isinstance(given, PreTrainedTokenizerBase):
-        wanted = "a transformers tokenizer, such as AutoTokenizer.from_pretrained(name)"
+        wanted = "a transformers tokenizer, a hub id or a folder"
         raise checks.invalid("tokenizer", wanted, given)
     if type(given).__name__ == "MistralCommonBackend":
         raise InvalidRequestError(
