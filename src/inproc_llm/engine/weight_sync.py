@@ -8,6 +8,7 @@ import json
 import logging
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,10 +20,20 @@ from ..utils import checks
 from .loader.fingerprint import tensor_digest
 from .loader.heads import MTP_PREFIX
 from .loader.load import LoadedModel
+from .loader.merged import check_merged, corner, is_lora_tensor
 from .loader.wrappers import Unwrapped
 from .models.weights import Weights
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Update:
+    """Checked tensors, under the bare model's names."""
+
+    tensors: dict[str, Tensor]
+    corners: dict[str, Tensor | None]
+    """Of those that are a new base for adapters, and not a base with one merged."""
 
 
 class WeightUpdater:
@@ -37,6 +48,7 @@ class WeightUpdater:
         """`on_failure` is called with the reason when a write fails midway."""
         self._weights: Weights | None = loaded.model.weights
         self._digests = dict(loaded.info.weight_digests)
+        self._corners = dict(loaded.info.weight_corners)
         self._variant = _variant(loaded, settings)
         self._on_failure = on_failure
         self._may_have_mtp = settings.speculate == "auto"
@@ -44,7 +56,7 @@ class WeightUpdater:
         self.weights_id = self._identify()
         self.num_updates = 0
 
-    def prepare(self, given: Any) -> dict[str, Tensor]:
+    def prepare(self, given: Any) -> Update:
         """Refuse a state dict that does not fit the model, or wait until it is safe to read."""
         state_dict = _as_dict(given)
         for name, value in state_dict.items():
@@ -52,30 +64,25 @@ class WeightUpdater:
                 raise checks.invalid("Each name in state_dict", "a string", name)
             if getattr(value, "is_sparse", False) or hasattr(value, "full_tensor"):
                 raise InvalidRequestError(f"{name} is sparse or sharded. Give a plain tensor.")
-        state_dict = dict(Unwrapped(state_dict, InvalidRequestError))
         try:
-            if self._weights is not None:
-                self._weights.check_update(state_dict)
+            update = self._check(state_dict)
         except InvalidRequestError as error:
             raise error.with_traceback(None) from None  # Its frames would hold the weights.
-        if self._may_have_mtp and any(map(MTP_PREFIX.match, state_dict)):
+        if self._may_have_mtp and any(map(MTP_PREFIX.match, update.tensors)):
             self._may_have_mtp = False
             logger.warning(
                 "The update's `mtp.*` tensors are left out. An MTP head, if one was loaded, keeps "
                 "its weights, which costs speed only. This is not logged again."
             )
-        _wait_for(state_dict.values())  # An optimiser's step may still be writing them.
-        return state_dict
+        _wait_for(update.tensors.values())  # An optimiser's step may still be writing them.
+        return update
 
-    def apply(self, given: dict[str, Tensor], *, defer: bool) -> None:
+    def apply(self, update: Update, *, defer: bool) -> None:
         """Write prepared tensors. With `defer`, keep copies on the host until `resume` instead."""
         weights = self._weights
         assert weights is not None
-        tensors = {name: given[name] for name in weights.match(given)[0]}
-        digests = {}
-        for name, tensor in tensors.items():
-            ours = weights.rename(name) or name
-            digests[weights.aliases.get(ours, ours)] = tensor_digest(tensor)
+        tensors = {name: update.tensors[name] for name in weights.match(update.tensors)[0]}
+        digests = {_own_name(weights, name): tensor_digest(one) for name, one in tensors.items()}
         if defer:
             copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
             needed = [old for old in self._deferred if not old.keys() <= copies.keys()]
@@ -88,6 +95,7 @@ class WeightUpdater:
             # Fused and separate experts overlap under different names, so the digests no longer
             # describe the weights. The new id depends on the old id and on this update.
             self._digests = {f"{self.weights_id} {name}": value for name, value in digests.items()}
+        self._corners |= update.corners
         self.num_updates += 1
         self.weights_id = self._identify()
 
@@ -105,6 +113,21 @@ class WeightUpdater:
         if any(tensor() is not None for tensor in held):
             gc.collect()
         torch.cuda.empty_cache()
+
+    def _check(self, state_dict: dict[str, Any]) -> Update:
+        plain = {name: value for name, value in state_dict.items() if not is_lora_tensor(name)}
+        unwrapped = Unwrapped(plain, InvalidRequestError)
+        tensors, weights = dict(unwrapped), self._weights
+        if weights is None:  # The engine has closed, and refuses the update.
+            return Update(tensors, {})
+        if tensors:
+            weights.check_update(tensors)
+        own = {given: _own_name(weights, name) for name, given in unwrapped.given_names.items()}
+        if len(plain) < len(state_dict):
+            check_merged(state_dict, {given: self._corners.get(own[given]) for given in own})
+        bases = (given for given in own if ".base_layer." not in given)
+        corners = {own[g]: corner(g, plain[g]) for g in bases if own[g] in self._corners}
+        return Update(tensors, corners)
 
     def _write(self, tensors: dict[str, Tensor]) -> None:
         weights = self._weights
@@ -124,6 +147,11 @@ class WeightUpdater:
         for name in sorted(self._digests):
             digest.update(name.encode() + self._digests[name])
         return digest.hexdigest()
+
+
+def _own_name(weights: Weights, name: str) -> str:
+    own = weights.rename(name) or name
+    return weights.aliases.get(own, own)
 
 
 def _as_dict(given: Any) -> dict[Any, Any]:

@@ -11,7 +11,7 @@ from ...errors import LLMError
 # These wrappers can stand around any module.
 _INNER = re.compile(
     r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer"
-    r"|modules_to_save\.[^.]+)\."
+    r"|token_adapter|modules_to_save\.[^.]+)\."
 )
 _OUTER = re.compile(r"^(module\.|base_model\.model\.)+")
 _ADAPTER = re.compile(r"(?<![^.])(lora_|ia3_|lokr_|hada_|vera_|oft_|trainable_tokens_)")
@@ -23,19 +23,19 @@ class Renamed(Mapping[str, Any]):
     """Some tensors under other names than they were given. They are read on demand."""
 
     def __init__(self, tensors: Mapping[str, Any], given_names: dict[str, str]) -> None:
-        self._tensors, self._given_names = tensors, given_names
+        self._tensors, self.given_names = tensors, given_names
 
     def __getitem__(self, name: str) -> Any:
-        return self._tensors[self._given_names[name]]
+        return self._tensors[self.given_names[name]]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._given_names
+        return name in self.given_names
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._given_names)
+        return iter(self.given_names)
 
     def __len__(self) -> int:
-        return len(self._given_names)
+        return len(self.given_names)
 
 
 class Unwrapped(Renamed):
@@ -52,5 +52,5 @@ class Unwrapped(Renamed):
                     "`merge_adapter()` and leave the adapter's own tensors out."
                 )
             name = _OUTER.sub("", _INNER.sub("", given))
-            if _SUPERSEDED not in given and self._given_names.setdefault(name, given) != given:
-                raise error(f"{self._given_names[name]} and {given} are one weight. Give only one.")
+            if _SUPERSEDED not in given and self.given_names.setdefault(name, given) != given:
+                raise error(f"{self.given_names[name]} and {given} are one weight. Give only one.")
