@@ -366,7 +366,7 @@ def test_a_wrong_path_gets_a_hint(folder):
         ({"max_running": 0}, "max_running"),
         ({"kv_cache_tokens": float("nan")}, "kv_cache_tokens"),
         ({"max_model_len": 100}, "Unknown setting 'max_model_len'"),
-        ({"tokenizer": "gpt2"}, "a transformers tokenizer"),
+        ({"tokenizer": 2}, "a transformers tokenizer"),
     ],
 )
 def test_a_bad_setting_is_refused_before_the_weights_are_read(settings, message, folder):

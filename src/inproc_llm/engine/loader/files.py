@@ -25,6 +25,7 @@ from .hub import HubModel, cached_folder, is_small_file
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _PICKLED_FILE = "pytorch_model.bin"
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _GIT_LFS_POINTER = b"version https://git-lfs"
 # What Windows editors and PowerShell write.
 _MARKED_ENCODINGS = {
@@ -78,16 +79,21 @@ class ModelFiles:
         if wanted or holds_only_gguf(names):
             self.gguf = choose(names, wanted, place, self._hub.why_offline if self._hub else "")
 
+    @property
+    def holds_only_adapter(self) -> bool:
+        has_model = bool(self.gguf) or self._has(_SINGLE_FILE, _INDEX_FILE)
+        return self._has("adapter_config.json") and not has_model
+
     def fetch(self, names: Sequence[str]) -> None:
         if self._hub is not None:
             self._hub.fetch(names)
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[tuple[IO[bytes], int]]:
-        """A file to read the start of, and its size. One on the hub is not downloaded for that."""
+        """A file to read a little of, and its size. One on the hub is not downloaded for that."""
         path = self.folder / name
         if self._hub is not None and name in self._hub.files and not path.exists():
-            with self._hub.stream(name) as opened:
+            with self._hub.open(name) as opened:
                 yield opened
             return
         try:
@@ -116,12 +122,12 @@ class ModelFiles:
         """The content of config.json. Empty for a GGUF file, which has its own."""
         if self.gguf:
             return {}
-        if self._has("adapter_config.json") and not self._has(_SINGLE_FILE, _INDEX_FILE):
+        if self.holds_only_adapter:
             base = self.read_json("adapter_config.json").get("base_model_name_or_path")
             raise ModelLoadError(
-                f"{self.name} holds only an adapter (LoRA or the like) for {base!r}. Merge the two "
-                f"with `peft.AutoPeftModelForCausalLM.from_pretrained({self.name!r})"
-                ".merge_and_unload()`, and pass the result to LLM with `tokenizer=`, or save it."
+                f"{self.name} holds only an adapter (LoRA or the like) for {base!r}, and a whole "
+                f"model is needed here. Save that of `peft.AutoPeftModelForCausalLM.from_pretrained"
+                f"({self.name!r}).merge_and_unload()`."
             )
         if config := self.read_json("config.json"):
             return config
@@ -167,6 +173,15 @@ class ModelFiles:
                 "files are read; transformers' `save_pretrained` writes them."
             )
         return Checkpoint([self.folder / shard for shard in shards])
+
+    def adapter_tensors(self) -> Mapping[str, Tensor]:
+        name = next(filter(self._has, _ADAPTER_FILES), None)
+        if name is None:
+            note = self._hub.why_offline if self._hub else ""
+            raise ModelLoadError(f"{self.name} has no {_ADAPTER_FILES[0]}.{note}")
+        self.fetch([name])
+        path = self.folder / name
+        return _read_pickled(path) if path.suffix == ".bin" else Checkpoint([path])
 
     def _shards(self) -> list[str]:
         if not self._has(_INDEX_FILE):

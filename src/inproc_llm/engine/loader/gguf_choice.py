@@ -35,7 +35,8 @@ def split_choice(model: str | os.PathLike[str], gguf_file: Any) -> tuple[str, st
 
 
 def holds_only_gguf(names: Collection[str]) -> bool:
-    return bool(_models(names)) and not any(name.endswith(".safetensors") for name in names)
+    others = (".safetensors", "adapter_config.json")
+    return bool(_models(names)) and not any(name.endswith(others) for name in names)
 
 
 def choose(names: Collection[str], wanted: str | None, place: str, note: str = "") -> list[str]:

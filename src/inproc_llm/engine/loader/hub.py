@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 _SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 _PATIENCE_SECONDS = 5
 """With a cached copy to fall back on, a silent network is not waited for any longer."""
-_STREAM_BYTES = 1 << 18
+_BYTES_PER_REQUEST = 2 << 20
 
 
 def is_small_file(name: str) -> bool:
@@ -34,9 +34,10 @@ def is_small_file(name: str) -> bool:
 
 def cached_folder(name: str, revision: str | None) -> Path | None:
     """The cache's copy of a model, if it has one. The hub is not asked."""
-    config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
-    if isinstance(config, str):
-        return Path(config).parent
+    for file in ("config.json", "adapter_config.json"):
+        config = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
+        if isinstance(config, str):
+            return Path(config).parent
     try:
         folder = huggingface_hub.snapshot_download(
             name, revision=revision, local_files_only=True, allow_patterns=[]
@@ -87,15 +88,16 @@ class HubModel:
         return f" Only the local cache was searched, since the hub failed: {self._hub_error}"
 
     @contextlib.contextmanager
-    def stream(self, file: str) -> Iterator[tuple[IO[bytes], int]]:
-        """A file that is transferred only as far as it is read, and its size."""
+    def open(self, file: str) -> Iterator[tuple[IO[bytes], int]]:
+        """A file of which only what is read is transferred, and its size."""
         commit = self.folder.name
         try:
             url = huggingface_hub.hf_hub_url(self._name, file, revision=commit)
             size = huggingface_hub.get_hf_file_metadata(url, token=self._token).size
             hub: Any = huggingface_hub.HfFileSystem(token=self._token, skip_instance_cache=True)
-            with hub.open(f"{self._name}@{commit}/{file}", block_size=0) as raw:
-                yield io.BufferedReader(raw, _STREAM_BYTES), size or 0
+            with hub.open(f"{self._name}@{commit}/{file}", size=size, cache_type="none") as raw:
+                # Its own reads are too slow for a vocabulary's many short strings.
+                yield io.BufferedReader(raw, _BYTES_PER_REQUEST), raw.size
         except LLMError:
             raise
         except Exception as error:
@@ -118,6 +120,7 @@ class HubModel:
 
     def _adopt_commit(self, file: str) -> None:
         """Point the cache's branch at the new commit, which asking for a file by branch does."""
+        self._replaces_cached = False
         try:
             huggingface_hub.hf_hub_download(
                 self._name, file, revision=self._revision, token=self._token

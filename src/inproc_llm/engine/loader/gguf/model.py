@@ -18,16 +18,17 @@ from ...models.stored import StoredMatrix
 from ..files import ModelFiles
 from .blocks import BLOCK_TYPES, FLOAT_TYPES
 from .config import check_kind, llama3_rotary, model_config, sampling_defaults
-from .header import Header, check_tensors, read_header
+from .header import Header, TensorInfo, check_tensors, read_header
 from .names import ROPE_FREQS, Placed, place_tensors
 from .tokenizer import build_tokenizer, check_tokenizer, end_token_ids, special_ids
 
 
 class GgufModel:
-    """Checks the headers, and only then downloads the file, if it is not at hand."""
+    """Made from the header alone. A file on the hub is fetched when its weights are wanted."""
 
     def __init__(self, files: ModelFiles, own_tokenizer: bool) -> None:
         """`own_tokenizer` says whether the file's tokenizer will be used."""
+        self._files = files
         self._header = header = _read_parts(files)
         raw = model_config(header)
         self._placed = place_tensors(header, raw)
@@ -37,9 +38,8 @@ class GgufModel:
         for name, (info, _) in self._placed.items():
             if info.type in BLOCK_TYPES and len(info.shape) == 1:
                 raise UnsupportedModelError(f"{header.path} has the vector {name} in {info.type}.")
-        files.fetch(files.gguf)
         if divisors := self._placed.pop(ROPE_FREQS, None):
-            values = _read_floats(divisors).double().numpy()
+            values = _peek(files, divisors.info).double().numpy()
             raw["rope_parameters"] = llama3_rotary(raw["rope_parameters"], values, header)
         ids = special_ids(header)
         raw |= {f"{name}_token_id": ids[name] for name in ("bos", "eos", "pad")}
@@ -59,9 +59,11 @@ class GgufModel:
         return build_tokenizer(self._header)
 
     def tensors(self) -> Mapping[str, Tensor]:
+        self._files.fetch(self._files.gguf)
         return _Floats({n: one for n, one in self._placed.items() if one.info.type in FLOAT_TYPES})
 
     def matrices(self) -> Mapping[str, StoredMatrix]:
+        self._files.fetch(self._files.gguf)
         return {n: _stored(one) for n, one in self._placed.items() if one.info.type in BLOCK_TYPES}
 
 
@@ -115,6 +117,13 @@ def _read_parts(files: ModelFiles) -> Header:
     if numbers != list(range(count)) or len(sizes) > 1:
         raise ModelLoadError(f"The parts of {first.path} do not belong together. Fetch them again.")
     return replace(first, tensors=tensors)
+
+
+def _peek(files: ModelFiles, info: TensorInfo) -> Tensor:
+    """A vector, without fetching the file that holds it."""
+    with files.open(info.path.relative_to(files.folder).as_posix()) as (file, _):
+        file.seek(info.start)
+        return torch.frombuffer(bytearray(file.read(info.row_bytes)), dtype=FLOAT_TYPES[info.type])
 
 
 def _in_order(outputs: int, head: int) -> Tensor:
