@@ -84,6 +84,9 @@ class GraphReplayer:
             else:
                 self._run_and_capture(stage, rows)
 
+    def forget(self, stage: Stage) -> None:
+        self._graphs = {key: graph for key, graph in self._graphs.items() if key[0] is not stage}
+
     def clear(self) -> None:
         if self._graphs:
             self._capturer.release()
