@@ -20,6 +20,7 @@ from ..types import (
 from .buffers import WeightArena
 from .checks import checked, indices, optional
 from .head_ops import CpuHeadOps
+from .lora_ops import CpuLoraOps
 from .matrices import PANEL, Matrices
 from .program import Argument, CpuRuntime, ProgramReplayer
 from .quantized import FORMATS, SIDE
@@ -29,7 +30,7 @@ from .step_ops import CpuStepOps, vector_fields
 assert PAGE_SIZE == SIDE
 
 
-class CpuOps(CpuStepOps, CpuHeadOps, CpuRecurrentOps):
+class CpuOps(CpuStepOps, CpuHeadOps, CpuLoraOps, CpuRecurrentOps):
     """Weights and the cache have the model's dtype. Activations are always float32."""
 
     name = "cpu"
