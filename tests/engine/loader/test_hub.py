@@ -118,8 +118,8 @@ def test_a_cached_model_loads_offline(hub, tiny_oracle, make_llm, monkeypatch):
 
 
 def test_a_refused_models_weights_are_never_fetched(hub):
-    edit(hub.folder / "config.json", quantization_config={"quant_method": "awq"})
-    with pytest.raises(UnsupportedModelError, match="AWQ"):
+    edit(hub.folder / "config.json", quantization_config={"quant_method": "hqq"})
+    with pytest.raises(UnsupportedModelError, match="hqq"):
         LLM(NAME)
     assert not any(path.endswith(".safetensors") for path in hub.requests)
 

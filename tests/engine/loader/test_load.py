@@ -299,14 +299,10 @@ def test_a_lost_tensor_is_named(folder):
 @pytest.mark.parametrize(
     ("changes", "name"),
     [
-        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "AWQ"),
-        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "GPTQ"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "FP8"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "MXFP4"),
-        ({"quantization_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors"),
-        ({"quantization_config": {"load_in_4bit": True}}, "bitsandbytes"),
         ({"quantization": {"group_size": 64, "bits": 4}}, "MLX"),
-        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "FP8"),
+        ({"text_config": {"quantization_config": {"quant_method": "quanto"}}}, "quanto"),
     ],
 )
 def test_other_quantisations_are_refused_by_name(changes, name, folder):

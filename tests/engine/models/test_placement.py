@@ -3,6 +3,7 @@
 The meta device stands in for a GPU: mixing it with the CPU raises, and so does reading it.
 """
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -26,6 +27,7 @@ from inproc_llm.engine.ops.types import ForwardBatch
 from inproc_llm.settings import Settings
 from tests.engine.models.test_decoder import CROWDED, PROMPTS, generate_together
 from tests.families import save_family, save_mxfp4
+from tests.quantized import save_quantized
 from tests.tiny import SMALL, VOCAB, assert_greedy_matches
 from tests.transformers_families import CONFIGS, LONGROPE
 
@@ -127,8 +129,9 @@ def two_cpus(monkeypatch):
     return {name: "cpu" if device == "meta" else "cpu:1" for name, device in SPLIT.items()}
 
 
-def test_a_spread_model_matches_transformers(two_cpus, tmp_path, make_llm):
-    oracle = save_family(tmp_path, "qwen3", tie_word_embeddings=True)
+@pytest.mark.parametrize("save", [save_family, partial(save_quantized, scheme="awq")])
+def test_a_spread_model_matches_transformers(save, two_cpus, tmp_path, make_llm):
+    oracle = save(tmp_path, model_type="qwen3", tie_word_embeddings=True)
     assert isinstance(load_model(tmp_path, Settings(device_map=two_cpus)).model, TransformersModel)
     for reply in generate_together(make_llm(tmp_path, device_map=two_cpus, **CROWDED), PROMPTS[:3]):
         assert_greedy_matches(oracle, reply)

@@ -20,12 +20,14 @@ from ..models.heads.config import Eagle3Config, HeadConfig, read_head_config
 from ..models.heads.dflash import DFlashHead
 from ..models.heads.eagle import Eagle3Head, MtpHead
 from ..models.placement import without_callers_modes
+from ..models.stored import StoredMatrix
 from ..models.weights import Weights
 from ..ops import Ops
 from ..ops.types import LinearWeight
 from .files import ModelFiles
 from .fingerprint import Digesting, tensor_digest
 from .load import LoadedModel
+from .quantized import read_scheme, split_checkpoint
 from .wrappers import Renamed
 
 # What only training uses; the map of the vocabulary, which is read apart; and DSpark's estimate of
@@ -65,7 +67,7 @@ def load_head(files: ModelFiles, target: LoadedModel, quantize: str | None) -> L
             return Eagle3Head(config, ops, weights, vocabulary)
         return DFlashHead(config, ops, weights, vocabulary)
 
-    return _fill(build, config, tensors, f"the head {files.name}", model.ops, quantize)
+    return _fill(build, config, tensors, {}, f"the head {files.name}", model.ops, quantize)
 
 
 def load_mtp(target: LoadedModel, quantize: str | None) -> LoadedHead | None:
@@ -74,16 +76,21 @@ def load_mtp(target: LoadedModel, quantize: str | None) -> LoadedHead | None:
     is_qwen3_5 = info.config.model_type.startswith("qwen3_5")
     if not is_qwen3_5 or not isinstance(model, Decoder) or info.folder is None:
         return None
-    stored = ModelFiles(info.folder, None, None).tensors()
-    names = {MTP_PREFIX.sub("", name): name for name in stored if MTP_PREFIX.match(name)}
-    if not names:
+    files = ModelFiles(info.folder, None, None)
+    stored = files.tensors()
+    if not (names := {key: key for key in stored if MTP_PREFIX.match(key)}):
         return None
+    name = f"the MTP head of {info.name}"
+    scheme = read_scheme(files.read_config(), name)
+    tensors, matrices = (
+        Renamed(part, {MTP_PREFIX.sub("", key): key for key in part})
+        for part in split_checkpoint(scheme, Renamed(stored, names), name)
+    )
     own = read_model_config(info.config)
     layers = replace(own, layers=(LayerShape(0, None, own.layers[-1].moe),))
     config = HeadConfig(layers, (model.layer_count,), model.hidden_size, model.vocab_size)
     build = partial(MtpHead, config, vocabulary=Vocabulary(model.embedding, model.lm_head, None))
-    name = f"the MTP head of {info.name}"
-    return _fill(build, config, Renamed(stored, names), name, model.ops, quantize)
+    return _fill(build, config, tensors, matrices, name, model.ops, quantize)
 
 
 def _own_name(stored: str) -> str:
@@ -95,15 +102,17 @@ def _fill(
     build: Callable[[Ops, Weights], Head],
     config: HeadConfig,
     tensors: Mapping[str, Tensor],
+    matrices: Mapping[str, StoredMatrix],
     name: str,
     ops: Ops,
     quantize: str | None,
 ) -> LoadedHead:
-    weights, digesting = Weights(quantize), Digesting(tensors, {})
+    digesting = Digesting(tensors, matrices)
+    weights = Weights(quantize, digesting.matrices)
     try:
         with without_callers_modes():
             head = build(ops, weights)
-            if unused := weights.match(tensors)[2]:
+            if not matrices and (unused := weights.match(tensors)[2]):
                 raise UnsupportedModelError(
                     f"There is a tensor {unused[0]} in {name}, which the heads that are supported "
                     "do not have."

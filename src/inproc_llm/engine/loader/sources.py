@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import functools
 import logging
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,11 @@ from ...errors import InvalidRequestError, ModelLoadError, UnsupportedModelError
 from ...settings import Settings
 from ...utils import checks
 from ..models.heads.config import head_variant
-from ..models.hf_config import check_quantization, read_config
+from ..models.hf_config import read_config
 from ..models.stored import StoredMatrix
 from .files import ModelFiles
 from .kinds import check_language_model
+from .quantized import Bitsandbytes, Scheme, method_name, read_scheme, split_checkpoint
 from .tokenizer import check_tokenizer, read_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -65,6 +67,7 @@ def _from_files(files: ModelFiles, settings: Settings) -> ModelSource:
             f"{files.name} is a head that drafts for another model, and cannot run alone. Load "
             f"that model, with `speculate=DraftModel({files.name!r})`."
         )
+    scheme = read_scheme(raw, files.name)
     with files.as_plain_text() as folder:
         config = read_config(folder, raw, files.name, settings.trust_remote_code)
     check_language_model(files.name, config, config.architectures or ())
@@ -77,9 +80,17 @@ def _from_files(files: ModelFiles, settings: Settings) -> ModelSource:
     # Older models keep their sampling defaults in the config.
     generation = files.read_json("generation_config.json") or raw
     dtype = config.dtype or config.get_text_config().dtype
-    return ModelSource(
+    source = ModelSource(
         files.name, files.folder, config, generation, dtype, tokenizer, files.tensors
     )
+    return _read_as(scheme, source)
+
+
+def _read_as(scheme: Scheme | None, source: ModelSource) -> ModelSource:
+    """The source with the tensors of its quantised layers made into matrices."""
+    split = functools.cache(lambda: split_checkpoint(scheme, source.tensors(), source.name))
+    read = replace(source, tensors=lambda: split().tensors, matrices=lambda: split().matrices)
+    return read if scheme is None else replace(read, scheme=scheme.name, bits=scheme.bits)
 
 
 def _from_memory(model: Any, settings: Settings) -> ModelSource:
@@ -105,8 +116,7 @@ def _from_memory(model: Any, settings: Settings) -> ModelSource:
         raise InvalidRequestError("revision is for hub ids, and this model is already loaded.")
     name = model.name_or_path or kind
     config = copy.deepcopy(model.config)
-    # In memory even MXFP4 is in a layout of the quantiser's own.
-    check_quantization(getattr(config, "quantization_config", None), None, name)
+    scheme = _scheme_in_memory(config, name)
     tensors = model.state_dict()
     if offloaded := [key for key, tensor in tensors.items() if tensor.is_meta]:
         raise ModelLoadError(
@@ -116,7 +126,7 @@ def _from_memory(model: Any, settings: Settings) -> ModelSource:
     if _has_user_hooks(model):
         logger.warning("The hooks on %s are not copied: the engine runs its weights only.", name)
     is_stock = type(model).__module__.startswith("transformers.models.")
-    return ModelSource(
+    source = ModelSource(
         name=name,
         folder=None,
         config=config,
@@ -126,6 +136,20 @@ def _from_memory(model: Any, settings: Settings) -> ModelSource:
         tensors=lambda: tensors,
         custom_class=None if is_stock else type(model),
     )
+    return _read_as(scheme, source)
+
+
+def _scheme_in_memory(config: Any, name: str) -> Scheme | None:
+    """Only bitsandbytes' state dict is what it would save. Other kernels repack their weights."""
+    if not (stated := getattr(config, "quantization_config", None)):
+        return None
+    fields = stated if isinstance(stated, Mapping) else stated.to_dict()
+    if (method := method_name(fields)) != Bitsandbytes.name:
+        raise UnsupportedModelError(
+            f"{name} is quantised with {method}, whose layout in memory cannot be copied. Pass the "
+            "model's name or folder instead."
+        )
+    return Bitsandbytes(fields, name)
 
 
 def _has_user_hooks(model: torch.nn.Module) -> bool:

@@ -19,7 +19,6 @@ _IMPORTS_ARE_SLOW = transformers.__version__.startswith("5.17.")
 """There, any model's config class and AutoTokenizer pull in torch._dynamo and sympy."""
 # Models that also see images, and whose language model treats plain text as it would alone.
 _WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "mistral3")
-_METHOD_NAMES = {"awq": "AWQ", "gptq": "GPTQ", "fp8": "FP8", "fbgemm_fp8": "FP8", "mxfp4": "MXFP4"}
 SIZES = (
     "vocab_size",
     "hidden_size",
@@ -70,10 +69,6 @@ def is_known(model_type: Any) -> bool:
 def read_config(folder: Path, raw: Mapping[str, Any], name: str, trust_remote_code: bool) -> Any:
     """`raw` is the content of the folder's config.json."""
     model_type = raw.get("model_type")
-    for part in (raw, raw.get("text_config")):
-        if isinstance(part, Mapping):  # MLX writes the second key.
-            quantization = part.get("quantization_config") or part.get("quantization")
-            check_quantization(quantization, model_type, name)
     if not is_known(model_type) and not (trust_remote_code and "auto_map" in raw):
         advice = (
             "It brings its own code, which trust_remote_code=True would run."
@@ -126,25 +121,6 @@ def check_sizes(config: Any, name: str) -> None:
             f"The config.json of {name} has {heads} attention heads, which {shared} key and value "
             "heads cannot serve evenly."
         )
-
-
-def check_quantization(quantization: Any, model_type: Any, name: str) -> None:
-    if not quantization:
-        return
-    fields = (
-        quantization if isinstance(quantization, Mapping) else getattr(quantization, "__dict__", {})
-    )
-    method = fields.get("quant_method")
-    method = getattr(method, "value", method)
-    if method == "mxfp4" and model_type == "gpt_oss":
-        return
-    if method is None:
-        is_bnb = fields.get("load_in_4bit") or fields.get("load_in_8bit")
-        method = "bitsandbytes" if is_bnb else "MLX" if "bits" in fields else "an unnamed method"
-    raise UnsupportedModelError(
-        f"{name} is quantised with {_METHOD_NAMES.get(method, method)}, which is not supported. "
-        "Load the unquantised model, with quantize='int8' if memory is short."
-    )
 
 
 def text_config_of(config: Any) -> Any:

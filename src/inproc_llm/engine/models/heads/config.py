@@ -12,7 +12,7 @@ from ....errors import InvalidRequestError, ModelLoadError, UnsupportedModelErro
 from ...ops.request_table import MAX_DRAFT
 from ..base import Model
 from ..config import LayerShape, ModelConfig, read_model_config
-from ..hf_config import SIZES, LlamaConfig, check_quantization, check_sizes
+from ..hf_config import SIZES, LlamaConfig, check_sizes
 
 _T = TypeVar("_T")
 
@@ -101,7 +101,11 @@ def read_head_config(
             f"{name} is a drafting head of the kind {variant!r}, which is not supported. "
             "EAGLE-3, DFlash and DSpark heads are."
         )
-    check_quantization(raw.get("quantization_config"), None, name)
+    if raw.get("quantization_config"):
+        raise UnsupportedModelError(
+            f"The head {name} is quantised, which is not supported. Load the unquantised head, "
+            "with `DraftModel(..., quantize='int8')` if memory is short."
+        )
     fields = _Fields(raw, name)
     read = _read_eagle3 if variant == "eagle3" else _read_dflash
     config = read(fields, target.layer_count, target_type)
