@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...errors import InvalidRequestError, ModelLoadError, UnsupportedModelError
 from ...settings import Settings
+from ..lora.merge import OwnAdapter, adopt_adapter
 from ..memory import available_bytes, format_bytes
 from ..models.base import Model
 from ..models.config import MODEL_TYPES, states_mxfp4
@@ -46,6 +47,7 @@ class LoadedModel:
     model: Model
     tokenizer: Any
     info: ModelInfo
+    adapter: OwnAdapter | None = None
 
 
 def load_model(source: Any, settings: Settings, head_start: HeadStart | None = None) -> LoadedModel:
@@ -81,7 +83,7 @@ def load_model(source: Any, settings: Settings, head_start: HeadStart | None = N
     info = replace(
         info, weight_digests=plan.digests, weight_corners=plan.corners, quantization=quantization
     )
-    return LoadedModel(model, tokenizer, info)
+    return LoadedModel(model, tokenizer, info, plan.adapter)
 
 
 class _Plan:
@@ -105,6 +107,7 @@ class _Plan:
             self._quantize = "int4" if source.bits < 8 else settings.quantize or "int8"
         self.digests: dict[str, bytes] = {}
         self.corners: dict[str, Tensor | None] = {}
+        self.adapter: OwnAdapter | None = None
         self._meta_model: MetaModel | None = None
         """Set if transformers' code will run the model, and not our decoder."""
         self._decoder_bytes = 0
@@ -171,7 +174,10 @@ class _Plan:
                 f"{name} has tensors that its config does not describe, such as {extra[0]}, so a "
                 "copy would not behave like it."
             )
-        weights.fill(read, name)
+        tensors: Mapping[str, Tensor] = read
+        if self._source.adapter is not None:
+            self.adapter, tensors = adopt_adapter(self._source.adapter, weights, read)
+        weights.fill(tensors, name)
         for stored, digest in read.digests().items():
             own = weights.rename(stored) or stored
             own = weights.aliases.get(own, own)

@@ -17,13 +17,16 @@ from torch import Tensor
 from ...errors import InvalidRequestError, ModelLoadError, UnsupportedModelError
 from ...settings import Settings
 from ...utils import checks
+from ..lora.peft import PeftAdapter
 from ..models.heads.config import head_variant
 from ..models.hf_config import read_config
 from ..models.stored import StoredMatrix
+from .adapted import AdaptedBase, base_of_files, base_of_model, holds_only_adapter
+from .adapters import find_peft_model
 from .files import ModelFiles
 from .kinds import check_language_model
 from .quantized import Bitsandbytes, Scheme, method_name, read_scheme, split_checkpoint
-from .tokenizer import check_tokenizer, read_tokenizer
+from .tokenizer import given_tokenizer, read_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -48,19 +51,40 @@ class ModelSource:
     """The name of what quantised the `matrices`, such as "AWQ"."""
     bits: int = 4
     """The fewest that a weight of theirs has, by which memory is judged before they are fetched."""
+    adapter: PeftAdapter | None = None
+    """The adapter that was given in place of a model. The other fields are then its base's."""
 
 
 def open_source(model: Any, settings: Settings) -> ModelSource:
     if settings.tokenizer is not None:
-        check_tokenizer(settings.tokenizer)
+        settings = replace(settings, tokenizer=given_tokenizer(settings))
+    if (peft_model := find_peft_model(model)) is not None:
+        return _with_adapter(base_of_model(peft_model, settings))
     if isinstance(model, torch.nn.Module):
         return _from_memory(model, settings)
     if isinstance(model, str | os.PathLike):
-        return _from_files(ModelFiles(model, settings.revision, settings.token), settings)
+        files = ModelFiles(model, settings.revision, settings.token, settings.gguf_file)
+        return _from_gguf(files, settings) if files.gguf else _from_files(files, settings)
     raise checks.invalid("model", "a hub id, a folder or a transformers model", model)
 
 
+def _with_adapter(adapted: AdaptedBase) -> ModelSource:
+    with adapted.opening_base():
+        base = open_source(adapted.base, adapted.settings)
+    config = adapted.config(base.config)
+    return replace(
+        base,
+        name=adapted.files.name if adapted.files else base.name,
+        config=config,
+        tokenizer=lambda: adapted.tokenizer(config) or base.tokenizer(),
+        tensors=lambda: adapted.tensors(base.tensors(), base.config),
+        adapter=adapted.peft,
+    )
+
+
 def _from_files(files: ModelFiles, settings: Settings) -> ModelSource:
+    if holds_only_adapter(files):
+        return _with_adapter(base_of_files(files, settings))
     raw = files.read_config()
     if head_variant(raw) is not None:
         raise UnsupportedModelError(
@@ -93,14 +117,27 @@ def _read_as(scheme: Scheme | None, source: ModelSource) -> ModelSource:
     return read if scheme is None else replace(read, scheme=scheme.name, bits=scheme.bits)
 
 
+def _from_gguf(files: ModelFiles, settings: Settings) -> ModelSource:
+    from .gguf import GgufModel
+
+    model = GgufModel(files, own_tokenizer=settings.tokenizer is None)
+    return ModelSource(
+        name=files.name,
+        folder=files.folder,
+        config=model.config,
+        generation=model.generation,
+        stated_dtype=model.dtype,
+        tokenizer=model.tokenizer if settings.tokenizer is None else lambda: settings.tokenizer,
+        tensors=model.tensors,
+        matrices=model.matrices,
+        scheme="GGUF",
+    )
+
+
 def _from_memory(model: Any, settings: Settings) -> ModelSource:
     from transformers import PreTrainedModel  # Slow, but whoever holds a model has imported it.
 
     kind = type(model).__name__
-    if hasattr(model, "peft_config"):
-        raise UnsupportedModelError(
-            f"This {kind} has PEFT adapters. Pass the result of `merge_and_unload()`."
-        )
     if not isinstance(model, PreTrainedModel):
         raise UnsupportedModelError(
             f"A {kind} is not a transformers model. If it wraps one, pass the model inside."
@@ -114,6 +151,8 @@ def _from_memory(model: Any, settings: Settings) -> ModelSource:
         raise InvalidRequestError(f"A loaded {kind} needs its tokenizer: pass `tokenizer=`.")
     if settings.revision is not None:
         raise InvalidRequestError("revision is for hub ids, and this model is already loaded.")
+    if settings.gguf_file is not None:
+        raise InvalidRequestError("gguf_file is for folders and hub ids, and this model is loaded.")
     name = model.name_or_path or kind
     config = copy.deepcopy(model.config)
     scheme = _scheme_in_memory(config, name)
