@@ -94,9 +94,7 @@ class AdaptedBase:
 
 
 def holds_only_adapter(files: ModelFiles) -> bool:
-    return files._has(CONFIG_FILE) and not files._has(
-        "model.safetensors", "model.safetensors.index.json"
-    )
+    return files.holds_only_adapter
 
 
 def base_of_files(files: ModelFiles, settings: Settings) -> AdaptedBase:

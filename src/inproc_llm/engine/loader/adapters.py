@@ -11,10 +11,9 @@ import torch
 from ...errors import InvalidRequestError, ModelLoadError
 from ...utils import checks
 from ..lora.peft import PeftAdapter, check_config, parse_adapter
-from .files import Checkpoint, ModelFiles
+from .files import ModelFiles
 
 CONFIG_FILE = "adapter_config.json"
-_WEIGHTS_FILE = "adapter_model.safetensors"
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
 
@@ -33,9 +32,7 @@ def adapter_from_files(files: ModelFiles) -> PeftAdapter:
         hint = f" Did you mean {inner[-1].parent}?" if inner else ""
         raise ModelLoadError(f"{files.name} has no {CONFIG_FILE}, so it is not an adapter.{hint}")
     check_config(files.name, config)
-    if files._hub is not None:
-        files._hub.fetch([_WEIGHTS_FILE])
-    return parse_adapter(files.name, config, dict(Checkpoint([files.folder / _WEIGHTS_FILE])))
+    return parse_adapter(files.name, config, dict(files.adapter_tensors()))
 
 
 def find_peft_model(model: Any) -> Any:
