@@ -220,7 +220,7 @@ BAD_ON = {
     "sglang": [
         ({"mm_inputs": {"image_data": [b"png"]}}, "mm_inputs"),
         ({"input_embeds": [0.5]}, "input_embeds"),
-        ({"lora_id": "mine"}, "lora_id"),
+        ({"lora_id": "mine"}, "no adapter named"),
         ({"custom_logit_processor": "code"}, "custom_logit_processor"),
     ],
     "tokenspeed": [

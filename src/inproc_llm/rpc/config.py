@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ipaddress
+import os
 import re
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from ..errors import InvalidRequestError
 from ..utils import checks
@@ -31,6 +33,10 @@ class WorkerConfig:
     """The hosts that decode may dial, each with its allowed port, or None for any port."""
     reasoning_parser: bool | None = None
     """Whether the router has a reasoning parser for this model, which its requests do not tell."""
+    lora: str | Literal[False] | None = None
+    """The adapter for the requests that name none, as the option `lora`."""
+    lora_folders: tuple[Path, ...] = ()
+    """The real paths of the folders from which a remote caller may load adapters."""
 
     @property
     def exposed(self) -> bool:
@@ -51,6 +57,8 @@ def parse_config(
     credentials: Any,
     prefill_hosts: Any,
     reasoning_parser: Any = None,
+    lora: Any = None,
+    lora_folders: Any = None,
 ) -> WorkerConfig:
     if protocol not in PROTOCOLS:
         raise checks.invalid("protocol", " or ".join(map(repr, PROTOCOLS)), protocol)
@@ -68,6 +76,13 @@ def parse_config(
         reasoning_parser = checks.flag("reasoning_parser", reasoning_parser)
     elif any(word in served_name.lower() for word in _PARSED_NAMES):
         reasoning_parser = True
+    if not (lora is None or lora is False or isinstance(lora, str)):
+        raise checks.invalid("lora", "the name of a loaded adapter, or False", lora)
+    if isinstance(lora_folders, str | os.PathLike):
+        lora_folders = [lora_folders]
+    folders = () if lora_folders is None else checks.items("lora_folders", lora_folders)
+    if folders and protocol != "sglang":
+        raise InvalidRequestError("lora_folders has no effect unless protocol='sglang'.")
     return WorkerConfig(
         host=plain_host("host", host),
         port=checks.integer("port", port, 0, 65_535),
@@ -78,6 +93,8 @@ def parse_config(
         credentials=credentials,
         prefill_hosts=prefill_hosts,
         reasoning_parser=reasoning_parser,
+        lora=lora,
+        lora_folders=tuple(map(_folder, folders)),
     )
 
 
@@ -94,6 +111,14 @@ def plain_host(name: str, value: Any) -> str:
 
 def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _folder(entry: Any) -> Path:
+    # An empty string, as from an unset shell variable, would allow the working folder.
+    path = os.path.expanduser(entry) if isinstance(entry, str | os.PathLike) else ""
+    if not os.path.isdir(path):
+        raise checks.invalid("Each of lora_folders", "a folder", entry)
+    return Path(path).resolve()
 
 
 def _peer(entry: Any) -> tuple[str, int | None]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from ..notebook.html import panel
 from ..utils import checks
@@ -61,9 +62,11 @@ class GrpcServer:
     def _facts(self) -> dict[str, str]:
         config = self._config
         role = {} if config.role is None else {"role": config.role}
+        adapter = {"adapter": config.lora} if config.lora else {}
         return {
             "url": self.url,
             "model": config.served_name,
+            **adapter,
             "protocol": config.protocol,
             **role,
             "state": "running" if self.running else "stopped",
@@ -92,6 +95,8 @@ def serve(
     credentials: Any = None,
     prefill_hosts: Sequence[str] | None = None,
     reasoning_parser: bool | None = None,
+    lora: str | Literal[False] | None = None,
+    lora_folders: Sequence[str | os.PathLike[str]] | None = None,
 ) -> GrpcServer:
     """Listen on `port` from a new thread. Only the returned handle refers to `owner`."""
     require_extra()
@@ -107,6 +112,8 @@ def serve(
         credentials=credentials,
         prefill_hosts=prefill_hosts,
         reasoning_parser=reasoning_parser,
+        lora=lora,
+        lora_folders=lora_folders,
     )
     runtime.engine.check_open()
     if config.exposed and credentials is None:

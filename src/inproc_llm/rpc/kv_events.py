@@ -7,16 +7,17 @@ import contextlib
 import itertools
 import time
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import grpc
 from smg_grpc_proto.generated import common_pb2
 
 from ..engine.engine import Engine
-from ..engine.scheduler.page_pool import PUBLIC_SALT, hash_page
+from ..engine.scheduler.page_pool import BASE_ROOT, PUBLIC_SALT, PrefixRoot, hash_page
 from ..errors import EngineClosedError, QueueFullError
 from .calls import Calls, send
+from .loras import WorkerLoras
 from .protocols import CallError
 
 # Polled, because waking this thread would cost the engine thread its hold on the GIL.
@@ -32,6 +33,9 @@ class _Change(NamedTuple):
     page_hash: bytes = b""
     parent: bytes = PUBLIC_SALT
     tokens: Sequence[int] = ()
+    salt: bytes = PUBLIC_SALT
+    """That of the page's root: the base, or one version of an adapter."""
+    lora_name: str = ""
 
 
 class _Backlog:
@@ -42,8 +46,10 @@ class _Backlog:
         self.overflowed = False
         self._limit = limit
 
-    def stored(self, page_hash: bytes, parent: bytes, tokens: Sequence[int]) -> None:
-        self._add(_Change("stored", page_hash, parent, tokens))
+    def stored(
+        self, page_hash: bytes, parent: bytes, tokens: Sequence[int], root: PrefixRoot = BASE_ROOT
+    ) -> None:
+        self._add(_Change("stored", page_hash, parent, tokens, root.salt))
 
     def removed(self, page_hash: bytes) -> None:
         self._add(_Change("removed", page_hash))
@@ -55,6 +61,38 @@ class _Backlog:
         self.overflowed |= len(self.changes) >= self._limit
         if not self.overflowed:
             self.changes.append(change)
+
+
+class _Reachable:
+    """Reports only the pages that a new request could hit, each with the name of its adapter.
+
+    A replaced version keeps its pages while its requests run. A router knows a page by that name
+    and its tokens, so the old pages must be removed before the new version's are stored.
+    """
+
+    def __init__(self) -> None:
+        self._namespaces: Mapping[bytes, str] = {}
+        self._salts: dict[bytes, bytes] = {}
+
+    def select(
+        self, changes: Iterable[_Change], namespaces: Mapping[bytes, str]
+    ) -> Iterator[_Change]:
+        salts = self._salts
+        if ended := dict(self._namespaces.items() - namespaces.items()):
+            for page_hash in reversed([page for page in salts if salts[page] in ended]):
+                del salts[page_hash]
+                yield _Change("removed", page_hash)
+        self._namespaces = namespaces
+        for change in changes:
+            if change.kind == "cleared":
+                salts.clear()
+                yield change
+            elif change.kind == "removed":
+                if salts.pop(change.page_hash, None) is not None:
+                    yield change
+            elif change.salt in namespaces:
+                salts[change.page_hash] = change.salt
+                yield change._replace(lora_name=namespaces[change.salt])
 
 
 class _ByTokens:
@@ -94,8 +132,9 @@ class KVEvents:
     Every subscription starts with all that is cached, so no history needs to be kept.
     """
 
-    def __init__(self, engine: Engine, calls: Calls) -> None:
+    def __init__(self, engine: Engine, calls: Calls, loras: WorkerLoras) -> None:
         self._engine = engine
+        self._loras = loras
         self._calls = calls
         self._subscribers = 0
 
@@ -118,6 +157,7 @@ class KVEvents:
     async def _forward(self, backlog: _Backlog, context: Any) -> None:
         event_ids, numbers = itertools.count(1), itertools.count(1)
         by_tokens = _ByTokens() if self._engine.lookahead else None
+        reachable = _Reachable()
         while True:
             while not (backlog.changes or self._calls.draining):
                 await asyncio.sleep(_POLL_SECONDS)
@@ -126,7 +166,8 @@ class KVEvents:
                 details = "The subscriber fell too far behind. Subscribe again from 0."
                 raise CallError(grpc.StatusCode.DATA_LOSS, details)
             count = min(len(backlog.changes), _BATCH_CHANGES)
-            changes = (backlog.changes.popleft() for _ in range(count))
+            taken = (backlog.changes.popleft() for _ in range(count))
+            changes = reachable.select(taken, self._loras.namespaces())
             if not (events := _events(by_tokens.merge(changes) if by_tokens else changes)):
                 continue
             for event in events:
@@ -145,13 +186,16 @@ def _events(changes: Iterable[_Change]) -> list[Any]:
         chained = change.kind != "stored" or change.parent == last.page_hash
         if change.kind != last.kind or not chained:
             events.append(common_pb2.KvCacheEvent(**{change.kind: {}}))
-            if change.parent != PUBLIC_SALT:
+            if change.parent != change.salt:
                 events[-1].stored.parent_block_hash = _block_hash(change.parent)
+            if change.lora_name:
+                events[-1].stored.lora_name = change.lora_name
         if change.kind == "stored":
             events[-1].stored.blocks.add(
                 block_hash=_block_hash(change.page_hash),
                 token_ids=change.tokens,
                 block_size=len(change.tokens),
+                lora_id=_block_hash(change.salt) if change.lora_name else None,
             )
         elif change.kind == "removed":
             events[-1].removed.block_hashes.append(_block_hash(change.page_hash))

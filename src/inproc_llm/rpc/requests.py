@@ -9,7 +9,7 @@ from typing import Any
 
 from ..chat.formats import harmony
 from ..chat.prompt import Prompt
-from ..engine.types import EngineRequest
+from ..engine.types import Adapter, EngineRequest
 from ..errors import InvalidRequestError
 from ..frontend.runtime import Runtime, make_engine_request
 from ..options import given_options, resolve_sampling
@@ -20,7 +20,6 @@ _UNSUPPORTED = {
     "mm_inputs": "images, video and audio",
     "encode_bootstrap_info": "images, video and audio",
     "input_embeds": "input embeddings",
-    "lora_id": "LoRA adapters",
     "custom_logit_processor": "serialised logit processors",
     "custom_params": "custom parameters",
     "token_ids_logprob": "logprobs of chosen tokens; use top_logprobs_num",
@@ -60,7 +59,11 @@ def is_quick(request: Any) -> bool:
 
 
 def read_generate(
-    runtime: Runtime, protocol: Protocol, request: Any, reasoning_parser: bool | None
+    runtime: Runtime,
+    protocol: Protocol,
+    request: Any,
+    reasoning_parser: bool | None,
+    adapter: Adapter | None,
 ) -> Generation:
     params = request.sampling_params
     refuse_unsupported(request)
@@ -97,6 +100,7 @@ def read_generate(
         stream=request.stream,
         inspect_from=inspect_from,
         default_seed=runtime.next_seed(sampling),
+        adapter=adapter,
     )
     runtime.engine.check_fits(engine_request)
     chunk_tokens = checks.integer("stream_interval", getattr(params, "stream_interval", 0))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+from functools import partial
 from typing import Any
 
 import grpc
@@ -19,6 +20,7 @@ from .disagg.decode import DecodeRole
 from .disagg.prefill import PrefillRole
 from .disagg.wire import Bootstrap
 from .kv_events import KVEvents
+from .loras import WorkerLoras
 from .model_info import ModelInfoExporter
 from .protocols import CallError, bind, load_protocol
 from .requests import Generation, is_quick, read_generate, refuse_unsupported
@@ -41,6 +43,7 @@ class Service:
         self._protocol = load_protocol(config.protocol)
         self._exporter = ModelInfoExporter(runtime, config.served_name, config.reasoning_parser)
         self._reasoning_parser = config.reasoning_parser
+        self._loras = WorkerLoras(self._engine, config, self._protocol)
         limit = self._engine.sizes.step.max_num_seqs + runtime.settings.max_waiting
         self.calls = Calls(limit, config.requests_per_second)
         self._role: DisaggRole | None = None
@@ -70,7 +73,10 @@ class Service:
             "HealthCheck": status.health_check,
             "GetServerInfo": status.server_info,
             "GetLoads": status.loads,
-            "SubscribeKvEvents": KVEvents(self._engine, self.calls).subscribe,
+            "SubscribeKvEvents": KVEvents(self._engine, self.calls, self._loras).subscribe,
+            "LoadLoRAAdapter": self._loras.load,
+            "UnloadLoRAAdapter": self._loras.unload,
+            "ListLoadedLoRAAdapters": self._loras.list_loaded,
         }
         return [
             bind(self._protocol.service, methods),
@@ -134,11 +140,11 @@ class Service:
             await send(context, common_pb2.GetTokenizerChunk(data=bundle[start:end], sha256=sha256))
 
     async def _read(self, request: Any) -> Generation:
-        if is_quick(request):
-            return read_generate(self._runtime, self._protocol, request, self._reasoning_parser)
-        return await asyncio.to_thread(
-            read_generate, self._runtime, self._protocol, request, self._reasoning_parser
+        adapter = self._loras.for_request(request)
+        read = partial(
+            read_generate, self._runtime, self._protocol, request, self._reasoning_parser, adapter
         )
+        return read() if is_quick(request) else await asyncio.to_thread(read)
 
     async def _read_without_silence(self, request: Any, context: Any) -> Generation:
         """Read a request, and send an empty chunk if that is slow.

@@ -126,8 +126,14 @@ class DecodeRole(DisaggRole):
         self, call: Any, engine_request: EngineRequest, cleanup: contextlib.ExitStack
     ) -> RemotePrefill:
         header = await wire.receive_json(call, layout=dict, prompt=str, first_tokens=list)
-        layout, prompt = self._layout.describe(), engine_request.prompt
-        _check_pair(header, layout, prompt)
+        engine, prompt, adapter = self._engine, engine_request.prompt, engine_request.adapter
+        weights_id = engine.weights_id
+        _check_pair(header, self._layout.describe(adapter), prompt)
+        # An adapter cannot be replaced on both workers at the same instant, so this is a fallback.
+        if adapter is not None and header.get("adapter") != adapter.digest:
+            raise CallError(
+                grpc.StatusCode.ABORTED, f"It has another version of the adapter {adapter.name!r}."
+            )
         first_tokens = _first_tokens(
             header["first_tokens"], engine_request, self._engine.vocab_size
         )
@@ -141,7 +147,7 @@ class DecodeRole(DisaggRole):
         share = self._budget.ask(sum(self._layout.sizes(len(prompt), windows=agreed["windows"])))
         cleanup.callback(share.release)
         await wire.beat_until(share.granted, call)
-        lookup = asyncio.wrap_future(self._engine.find_local_prefix(prompt))
+        lookup = asyncio.wrap_future(engine.find_local_prefix(prompt, adapter))
         cleanup.callback(lookup.cancel)
         await wire.beat_until(lookup, call)
         local_hit = lookup.result()
@@ -154,12 +160,12 @@ class DecodeRole(DisaggRole):
         self._fetched_bytes += sum(sizes)
         self._fetch_seconds += time.monotonic() - started
 
-        engine, loop = self._engine, asyncio.get_running_loop()
+        loop = asyncio.get_running_loop()
         return RemotePrefill(
             local_hit,
             entries,
             first_tokens,
-            is_current=lambda: engine.weights_id == layout["weights"],
+            is_current=lambda: engine.weights_id == weights_id,
             on_spent=lambda: _release_threadsafe(loop, share),
         )
 

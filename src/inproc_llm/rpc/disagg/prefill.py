@@ -120,7 +120,8 @@ class PrefillRole(DisaggRole):
         engine_request = dataclasses.replace(
             engine_request, sampling=sampling, exports_cache=not room.settled.done()
         )
-        layout, updates_before = self._layout.describe(), self._engine.num_weight_updates
+        adapter = engine_request.adapter
+        layout, updates_before = self._layout.describe(adapter), self._engine.num_weight_updates
         output_queue = self._engine.submit(engine_request)
         outputs: list[EngineOutput] = []
         while more := await output_queue.receive():
@@ -138,6 +139,7 @@ class PrefillRole(DisaggRole):
             header = {
                 "layout": layout,
                 "prompt": wire.prompt_hash(engine_request.prompt),
+                "adapter": adapter and adapter.digest,
                 "windows": True,
                 "head": self._layout.head,
                 "first_tokens": [

@@ -19,6 +19,7 @@ import grpc
 
 from ...engine.limits import PAGE_SIZE, pages_for
 from ...engine.models.base import CacheSpec
+from ...engine.types import Adapter
 from ...frontend.runtime import Runtime
 from .. import calls
 from ..protocols import CallError
@@ -52,7 +53,7 @@ class KVLayout:
         whole_cache = self.sizes(runtime.engine.sizes.max_pages * PAGE_SIZE, windows=False)
         self.budget_bytes = min(sum(whole_cache), _MAX_BUDGET_BYTES)
 
-    def describe(self) -> dict[str, str]:
+    def describe(self, adapter: Adapter | None) -> dict[str, str]:
         """The facts to compare. Causes come first: another dtype also changes the weights' id."""
         runtime = self._runtime
         config = runtime.info.config.get_text_config()
@@ -68,7 +69,8 @@ class KVLayout:
             "page size": str(PAGE_SIZE),
             "cache shapes": _shapes(self._layout.parts),
             "position encoding": json.dumps(positions, sort_keys=True, default=str),
-            "weights": runtime.engine.weights_id,
+            # An older decode worker compares only the facts that it knows, such as this one.
+            "weights": runtime.engine.weights_id + (" with an adapter" if adapter else ""),
         }
 
     def sizes(
