@@ -246,7 +246,7 @@ class EngineCore:
         void = {*scheduled.discarded, *commit.cut_short}
         drafts = zip(scheduled.speculated, output.drafts, strict=True)
         self._set_speculated({seq: d for seq, d in drafts if not seq.ended and seq not in void})
-        if self.drafter is not None and not step.recorded:
+        if self.drafter is not None and not step.is_atypical:
             self.drafter.observe(scheduled.output, now - max(step.started, self._finished_at))
         self._finished_at = now
         return True

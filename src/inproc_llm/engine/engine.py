@@ -84,7 +84,7 @@ class Engine:
         self._updater = WeightUpdater(loaded, settings, self.fail)
         self._sleep_mode = SleepMode(self._updater)
         self._sleeps: set[Future[None]] = set()  # Those that no wake or cancel has undone.
-        own = getattr(loaded, "adapter", None)
+        own = loaded.adapter
         layout = LoraLayout(model.weights)
         self.loras = Loras(layout, own, settings.token, self._reserve_lora, self._publish_loras)
         self._thread = threading.Thread(target=self._serve, name="inproc-llm", daemon=True)
@@ -267,7 +267,8 @@ class Engine:
                 core.loras.reserve(adapter)
 
         self.check_may_wait()
-        self._call(reserve).result()
+        if error := self._call(reserve).exception():
+            raise error.with_traceback(None)  # Its frames would hold the weights.
 
     def _publish_loras(self, adapters: list[Adapter]) -> None:
         self._call(lambda core: core.loras.set_loaded(adapters))

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections import Counter
 from collections.abc import Iterable
 
 from ..errors import LLMError
-from .memory import format_bytes, is_out_of_memory
+from .memory import is_out_of_memory
 from .runner.model_runner import ModelRunner
 from .scheduler.page_pool import prefix_root
 from .scheduler.scheduler import Scheduler
 from .types import Adapter
+
+logger = logging.getLogger(__name__)
 
 
 class LoraTracker:
@@ -21,7 +24,7 @@ class LoraTracker:
     """
 
     def __init__(self, scheduler: Scheduler, runner: ModelRunner, max_loras: int) -> None:
-        self._max_loras = max_loras
+        self._max_loras = self._most_slots = max_loras
         self._scheduler, self._runner = scheduler, runner
         self._live: dict[str, Adapter] = {}
         self._loaded: set[str] = set()
@@ -44,22 +47,20 @@ class LoraTracker:
 
     def reserve(self, adapter: Adapter) -> None:
         """Between steps, make the slots fit an adapter. If they cannot, they fit what they did."""
-        store, most = self._runner.loras, self._max_loras
-        live = {**self._live, adapter.digest: adapter}
-        # A second slot lets a replacement start while requests still run on the old version.
-        count = min(max(1 << (len(live) - 1).bit_length(), 2, store.num_slots), most)
-        if store.holds(adapter) and store.num_slots == count:
+        store, live = self._runner.loras, {**self._live, adapter.digest: adapter}
+        had, count = self._scheduler.adapters.count, self._slots_for(len(live))
+        if store.holds(adapter) and count <= had:
             return
-        before = [one for one in live.values() if store.holds(one)], store.num_slots
-        if self._resize([*before[0], adapter], count):
-            return
-        if before[0]:
-            self._runner.resize_loras(*before)
-        size = sum(packed.weights.nbytes for packed in adapter.packed)
-        raise LLMError(
-            f"There is no memory for {count} slots of the adapter {adapter.name!r}, at "
-            f"{format_bytes(size)} each. Free some memory on the device, or lower max_loras."
-        )
+        held = [one for one in live.values() if store.holds(one)]
+        problem = self._resize([*held, adapter], max(count, had))
+        if problem and count > (fewer := max(had, 1)):
+            problem = self._resize([*held, adapter], fewer)
+            if not problem:
+                logger.warning("There is memory for only %d adapters in a step.", fewer)
+                self._most_slots = fewer
+        if problem:
+            self._resize(held, had)
+            raise LLMError(f"The adapter {adapter.name!r} cannot be put on the device. {problem}")
 
     def reserve_loaded(self) -> None:
         """After a sleep. An adapter that does not fit fails its own requests."""
@@ -77,17 +78,25 @@ class LoraTracker:
             self._scheduler.cache.pool.forget_root(prefix_root(self._live.pop(digest)).salt)
             self._scheduler.adapters.forget(digest)
             self._runner.loras.forget(digest)
-        if not self._live and self._runner.loras.num_slots:
+        if not self._live and self._scheduler.adapters.count:
             self._resize([], 0)
+            self._most_slots = self._max_loras
 
-    def _resize(self, adapters: list[Adapter], count: int) -> bool:
+    def _slots_for(self, versions: int) -> int:
+        """New slots need new recordings, which `graphs="load"` allows only while loading."""
+        if self._runner.recordings.all_ahead:
+            return self._most_slots
+        # A second slot lets a replacement start while requests still run on the old version.
+        return min(max(1 << (versions - 1).bit_length(), 2), self._most_slots)
+
+    def _resize(self, adapters: list[Adapter], count: int) -> str | None:
+        """Returns what went wrong, and then there are no slots."""
         self._runner.host_io.attach()
         try:
             self._runner.resize_loras(adapters, count)
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
+        except Exception as error:
             self._runner.resize_loras([], 0)
-            return False
+            advice = " Free some memory, or lower max_loras." if is_out_of_memory(error) else ""
+            return f"{error!r}.{advice}"
         self._scheduler.adapters.count = count
-        return True
+        return None

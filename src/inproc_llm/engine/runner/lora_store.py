@@ -11,6 +11,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from ...errors import LLMError
 from ..lora.dora import DoraGains
 from ..memory import reserve
 from ..models.linear import Linear
@@ -68,12 +69,19 @@ class LoraStore:
         for dora in self._dora:
             dora.clear()
 
+    def fill(self, used: Sequence[AdapterRows]) -> bool:
+        """Put a step's adapters in their slots, and say whether any was not there yet."""
+        missing = [one for one in used if self._digests[one.slot :][:1] != [one.adapter.digest]]
+        for slot, adapter, _ in missing:
+            if not self.holds(adapter):
+                raise LLMError(f"The device has lost the memory for the adapter {adapter.name!r}.")
+            self._write(slot, adapter)
+        return bool(missing)
+
     def upload(self, used: Sequence[AdapterRows]) -> None:
-        """Fill the slots that a step uses, unless they have its adapters, and send its rows."""
+        """Tell the device which rows of a step use which slot."""
         counts, rows = [0] * self.num_slots, array("i")
-        for slot, adapter, own_rows in used:
-            if self._digests[slot] != adapter.digest:
-                self._write(slot, adapter)
+        for slot, _, own_rows in used:
             counts[slot] = len(own_rows)
             rows += own_rows
         regions = self._regions

@@ -53,8 +53,8 @@ class InFlightStep:
     inspected: list[Inspected] = field(default_factory=list)
     wide_logprobs: tuple[int, memoryview, memoryview] | None = None
     read: Callable[[], StepOutput] | None = None
-    recorded: bool = False
-    """It also made a recording, so its time says nothing about other steps."""
+    is_atypical: bool = False
+    """It also made a recording or copied an adapter, so its time says nothing about other steps."""
 
 
 class ModelRunner:
@@ -179,8 +179,9 @@ class ModelRunner:
             saves = [(states.save, 1)] if scheduled.saves else []
         forward = self._forward
         if scheduled.adapters:
-            assert self._adapted is not None
+            step.is_atypical = self.loras.fill(scheduled.adapters)
             self.loras.upload(scheduled.adapters)
+            assert self._adapted is not None
             forward = self._adapted
         layers = {n % (self.model.layer_count + 1) for one in inspections for n in one.layers}
         if layers:  # A recording keeps no layer's output.
@@ -227,7 +228,7 @@ class ModelRunner:
         step.read = self._outputs.download(
             rows, has_logprobs, scheduled.speculated_slots, scheduled.num_passes
         )
-        step.recorded = self._attempts() > step.attempts_before
+        step.is_atypical |= self._attempts() > step.attempts_before
 
     def collect(self, step: InFlightStep) -> StepOutput:
         """Wait for a step's results."""
