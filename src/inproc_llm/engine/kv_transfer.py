@@ -22,7 +22,7 @@ from .runner.kv_cache import KVCache
 from .runner.model_runner import ModelRunner
 from .runner.speculator import Speculator
 from .scheduler.output import NewPages
-from .scheduler.page_pool import BASE_ROOT, PagePool, PrefixRoot, hash_page, prefix_root
+from .scheduler.page_pool import PagePool, PrefixRoot, hash_page, prefix_root
 from .scheduler.scheduler import Scheduler
 from .scheduler.sequence import Sequence
 from .types import Adapter, LocalPrefixHit, RawLogprob, RemotePrefill, ReservedPage
@@ -229,7 +229,7 @@ class _EvictionSaver:
         return {index: _read(self._cache.tensors[index], [page]) for index in self._indices}
 
     def stored(
-        self, page_hash: bytes, parent: bytes, tokens: Iterable[int], root: PrefixRoot = BASE_ROOT
+        self, page_hash: bytes, parent: bytes, tokens: Iterable[int], root: PrefixRoot
     ) -> None:
         pass
 

@@ -225,7 +225,7 @@ def test_a_step_says_whether_it_made_a_graph(on_gpu, monkeypatch):
     runner, collect = rig.core.runner, rig.core.runner.collect
     monkeypatch.setattr(runner, "collect", lambda step: steps.append(step) or collect(step))
     rig.run([([1, 2, 3], {"max_tokens": 4})])
-    assert [step.recorded for step in steps] == [True, True, False, False]
+    assert [step.is_atypical for step in steps] == [True, True, False, False]
 
 
 def test_the_loading_threads_modes_stay_out_of_buffers_and_graphs(on_gpu, tiny_oracle):

@@ -105,8 +105,8 @@ def base_of_files(files: ModelFiles, settings: Settings) -> AdaptedBase:
             f"{files.name} holds an adapter, and its {CONFIG_FILE} does not name the base. Load "
             "that model, and then call `load_lora`."
         )
-    if os.path.isfile(os.path.join(base, CONFIG_FILE)) and holds_only_adapter(
-        ModelFiles(base, None, None)
+    if base == files.name or (
+        os.path.isdir(base) and ModelFiles(base, None, None).holds_only_adapter
     ):
         raise ModelLoadError(f"The base of the adapter {files.name} is {base}, an adapter too.")
     _check_plain_base(peft)
@@ -121,11 +121,13 @@ def base_of_model(model: Any, settings: Settings) -> AdaptedBase:
             "`unmerge_adapter()`, or pass the result of `merge_and_unload()`."
         )
     base = _without_adapters(model.get_base_model() if hasattr(model, "get_base_model") else model)
-    if getattr(base.config, "quantization_config", None) and base.name_or_path:
+    quantization = getattr(base.config, "quantization_config", None)
+    # Of quantised models in memory, only bitsandbytes' 4-bit ones can be copied.
+    if quantization and not getattr(base, "is_loaded_in_4bit", False) and base.name_or_path:
         _check_plain_base(peft)
         logger.warning(
-            "The PEFT model's base is quantised in memory, so it is read again from %s, as it is "
-            "stored there. Pass `quantize=` if that is not quantised and memory is short.",
+            "The PEFT model's quantised base cannot be copied, so it is read again from %s, as it "
+            "is stored there. Pass `quantize=` if that is not quantised and memory is short.",
             base.name_or_path,
         )
         base = base.name_or_path

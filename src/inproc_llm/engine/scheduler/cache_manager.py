@@ -82,7 +82,7 @@ class CacheManager:
                 parent = hashes[index - 1] if index else root.salt
                 for listener in listeners:
                     tokens = seq.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE]
-                    listener.stored(hashes[index], parent, tokens, *[root][: bool(root.salt)])
+                    listener.stored(hashes[index], parent, tokens, root)
         seq.num_cached_pages = full
 
     def send_again(self, seq: Sequence) -> None:

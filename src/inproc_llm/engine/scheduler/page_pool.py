@@ -48,7 +48,7 @@ class CacheListener(Protocol):
     """Follows the prefix cache's contents. Called on the engine thread, so it must be quick."""
 
     def stored(
-        self, page_hash: bytes, parent: bytes, tokens: Sequence[int], root: PrefixRoot = BASE_ROOT
+        self, page_hash: bytes, parent: bytes, tokens: Sequence[int], root: PrefixRoot
     ) -> None: ...
 
     def removed(self, page_hash: bytes) -> None: ...
@@ -63,7 +63,7 @@ class _Directory:
         self.entries: dict[bytes, tuple[bytes, Sequence[int], PrefixRoot]] = {}
 
     def stored(
-        self, page_hash: bytes, parent: bytes, tokens: Sequence[int], root: PrefixRoot = BASE_ROOT
+        self, page_hash: bytes, parent: bytes, tokens: Sequence[int], root: PrefixRoot
     ) -> None:
         self.entries[page_hash] = (parent, tokens, root)
 
@@ -81,7 +81,7 @@ class FollowsPages:
         self._pool = pool
 
     def stored(
-        self, page_hash: bytes, parent: bytes, tokens: Sequence[int], root: PrefixRoot = BASE_ROOT
+        self, page_hash: bytes, parent: bytes, tokens: Sequence[int], root: PrefixRoot
     ) -> None:
         pass
 
@@ -204,7 +204,7 @@ class PagePool:
         while pending:
             page_hash = pending.pop()
             parent, tokens, root = entries[page_hash]
-            listener.stored(page_hash, parent, tokens, *[root][: bool(root.salt)])
+            listener.stored(page_hash, parent, tokens, root)
             pending += children[page_hash]
         self.listeners.append(listener)
 
