@@ -13,6 +13,7 @@ from inproc_llm.engine.loader.heads import load_mtp
 from inproc_llm.engine.loader.load import load_model
 from inproc_llm.engine.models.decoder import Decoder
 from inproc_llm.engine.models.transformers_backend import TransformersModel
+from inproc_llm.engine.ops import rounding
 from inproc_llm.settings import Settings
 from tests.engine.models.test_decoder import CROWDED, GREEDY, PROMPTS, generate_together
 from tests.families import random_family, rewrite, save_family
@@ -290,3 +291,29 @@ def test_room_is_judged_by_the_packed_size(model_type, tmp_path, monkeypatch):
     monkeypatch.setattr(load, "available_bytes", lambda device: size - 1)
     with pytest.raises(ModelLoadError, match="use a device_map or a smaller model"):
         load_model(tmp_path, Settings())
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe_text", "gpt_oss", "gpt2", "mixtral"])
+def test_int4_at_load_on_widths_that_no_group_divides(model_type, tmp_path, make_llm):
+    """The rounding has its own tests. Here each matrix must get it, and along its inputs."""
+    oracle = save_family(
+        tmp_path, model_type, **{"mixtral": {"num_local_experts": 3}}.get(model_type, {})
+    )
+    llm = make_llm(tmp_path, quantize="int4")
+    assert set(llm._runtime.info.quantization.split(", ")) == {"int4", "int8"}
+    for name, parameter in oracle.named_parameters():
+        module = name.removesuffix(".weight")
+        is_vocabulary = module.endswith(("lm_head", "embed_tokens", "wte"))
+        if (
+            parameter.ndim == 1
+            or module.endswith(("conv1d", "_bias", "router"))
+            or not (is_vocabulary or is_usual(module))
+        ):
+            continue
+        is_transposed = ".c_" in name or (model_type == "gpt_oss" and parameter.ndim == 3)
+        values = parameter.data.mT if is_transposed else parameter.data
+        rows = rounding.quantize(
+            values.flatten(0, -2), rounding.format_at_load("int4", is_vocabulary)
+        )
+        values.copy_(rows.dequantize().view(values.shape))
+    assert_serves(llm, oracle)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoModel, GPTQConfig, LlamaForCausalLM
+from transformers import GPTQConfig, LlamaForCausalLM, LlamaModel
 
 from inproc_llm import LLM, InvalidRequestError, ModelLoadError, UnsupportedModelError
 from inproc_llm.engine.loader.load import load_model
@@ -69,6 +69,10 @@ class Sharper(LlamaForCausalLM):
         return output
 
 
+class Bare(LlamaModel):
+    pass
+
+
 def test_a_subclass_runs_its_own_code(tokenizer, make_llm):
     plain = random_model()
     model = Sharper(plain.config).eval()
@@ -98,8 +102,7 @@ def with_attribute(part, name, value):
     ("change", "message"),
     [
         (torch.nn.DataParallel, "DataParallel is not a transformers model"),
-        (lambda model: AutoModel.from_config(model.config), "no language-model head"),
-        (with_attribute(None, "peft_config", {}), "merge_and_unload"),
+        (lambda model: Bare(model.config), "no language-model head"),
         (with_attribute(None, "value_head", torch.nn.Linear(2, 1)), "such as value_head"),
         (with_attribute("config", "quantization_config", GPTQConfig(4)), "quantised with GPTQ"),
     ],

@@ -74,7 +74,7 @@ def load_mtp(target: LoadedModel, quantize: str | None) -> LoadedHead | None:
     """The head that Qwen3.5's checkpoints hold. None if the target's has none."""
     model, info = target.model, target.info
     is_qwen3_5 = info.config.model_type.startswith("qwen3_5")
-    if not is_qwen3_5 or not isinstance(model, Decoder) or info.folder is None:
+    if not (is_qwen3_5 and info.generates and isinstance(model, Decoder) and info.folder):
         return None
     files = ModelFiles(info.folder, None, None)
     stored = files.tensors()

@@ -31,8 +31,8 @@ from ..models.weights import Weights
 from ..ops import Ops, select_ops
 from .fingerprint import Digesting
 from .head_start import HeadStart
-from .info import ModelInfo, describe, describe_formats
-from .kinds import check_head
+from .info import ModelInfo, ScoreHead, describe, describe_formats
+from .kinds import check_score_head, list_score_head, new_score_head
 from .sources import ModelSource, open_source
 from .wrappers import Unwrapped
 
@@ -69,19 +69,25 @@ def load_model(source: Any, settings: Settings, head_start: HeadStart | None = N
         try:
             tensors = Unwrapped(opened.tensors(), ModelLoadError)
             matrices = Unwrapped(opened.matrices(), ModelLoadError)
-            check_head(opened.name, [*tensors, *matrices])
+            head = new_score_head(opened.name, opened.config, tensors, matrices)
             found = dtype or dtype_of_matrices(tensors)
             if opened.scheme or matrices or found != (dtype or torch.bfloat16):
                 plan = _Plan(opened, settings, found, device, matrices)
                 plan.check_room()
-            model = plan.build(tensors, info.context, head_start or HeadStart())
+            model = plan.build(tensors, head, info.context, head_start or HeadStart())
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise ModelLoadError(f"{opened.name} does not fit in memory: {error}") from error
     if settings.graphs == "load" and not model.recordable:
         logger.warning("graphs='load' has no effect: steps of %s cannot be recorded.", info.name)
-    quantization = describe_formats(opened.scheme, model.weights.formats)
+    if head is not None:
+        check_score_head(info.name, head, model.hidden_size)
     info = replace(
-        info, weight_digests=plan.digests, weight_corners=plan.corners, quantization=quantization
+        info,
+        weight_digests=plan.digests,
+        weight_corners=plan.corners,
+        quantization=describe_formats(opened.scheme, model.weights.formats),
+        generates=plan.has_lm_head and head is None,
+        score_head=head,
     )
     return LoadedModel(model, tokenizer, info, plan.adapter)
 
@@ -108,6 +114,7 @@ class _Plan:
         self.digests: dict[str, bytes] = {}
         self.corners: dict[str, Tensor | None] = {}
         self.adapter: OwnAdapter | None = None
+        self.has_lm_head = True
         self._meta_model: MetaModel | None = None
         """Set if transformers' code will run the model, and not our decoder."""
         self._decoder_bytes = 0
@@ -141,7 +148,13 @@ class _Plan:
                     f"{advice}a device_map or a smaller model."
                 )
 
-    def build(self, tensors: Mapping[str, Tensor], context: int, head_start: HeadStart) -> Model:
+    def build(
+        self,
+        tensors: Mapping[str, Tensor],
+        head: ScoreHead | None,
+        context: int,
+        head_start: HeadStart,
+    ) -> Model:
         source, quantize = self._source, self._settings.quantize
         head_start.wait()
         ops = {
@@ -154,7 +167,8 @@ class _Plan:
             read = Digesting(tensors, self._matrices)
             decoder = build_decoder(source.config, only_ops, quantize, tensors, read.matrices)
             head_start.close()
-            self._fill(decoder.weights, read)
+            self._fill(decoder.weights, read, head)
+            self.has_lm_head = decoder.has_lm_head
             return decoder
         from ..models.transformers_backend import TransformersModel
 
@@ -163,12 +177,15 @@ class _Plan:
         read = Digesting(converted, converted.matrices)
         model = TransformersModel(self._meta_model, self._placement, ops, quantize, read.matrices)
         head_start.close()
-        self._fill(model.weights, read)
+        self._fill(model.weights, read, head)
+        self.has_lm_head = self._meta_model.has_lm_head
         model.prepare(context)
         return model
 
-    def _fill(self, weights: Weights, read: Digesting) -> None:
+    def _fill(self, weights: Weights, read: Digesting, head: ScoreHead | None) -> None:
         name = self._source.name
+        if head is not None:
+            list_score_head(head, weights)
         if self._source.folder is None and (extra := weights.match([*read, *read.matrices])[2]):
             raise UnsupportedModelError(
                 f"{name} has tensors that its config does not describe, such as {extra[0]}, so a "

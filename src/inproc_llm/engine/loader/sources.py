@@ -143,9 +143,12 @@ def _from_memory(model: Any, settings: Settings) -> ModelSource:
             f"A {kind} is not a transformers model. If it wraps one, pass the model inside."
         )
     check_language_model(model.name_or_path or "This model", model.config, [kind])
-    if not model.can_generate() or model.get_output_embeddings() is None:
+    is_stock = type(model).__module__.startswith("transformers.models.")
+    generates = model.can_generate() and model.get_output_embeddings() is not None
+    if not generates and not is_stock:
         raise UnsupportedModelError(
-            f"A {kind} has no language-model head. Load it with AutoModelForCausalLM."
+            f"A {kind} has no language-model head, and only transformers' own classes run without "
+            "one. Load it with AutoModel or AutoModelForSequenceClassification."
         )
     if settings.tokenizer is None:
         raise InvalidRequestError(f"A loaded {kind} needs its tokenizer: pass `tokenizer=`.")
@@ -155,6 +158,7 @@ def _from_memory(model: Any, settings: Settings) -> ModelSource:
         raise InvalidRequestError("gguf_file is for folders and hub ids, and this model is loaded.")
     name = model.name_or_path or kind
     config = copy.deepcopy(model.config)
+    config.architectures = [kind]  # The config still names the class that was saved.
     scheme = _scheme_in_memory(config, name)
     tensors = model.state_dict()
     if offloaded := [key for key, tensor in tensors.items() if tensor.is_meta]:
@@ -164,12 +168,11 @@ def _from_memory(model: Any, settings: Settings) -> ModelSource:
         )
     if _has_user_hooks(model):
         logger.warning("The hooks on %s are not copied: the engine runs its weights only.", name)
-    is_stock = type(model).__module__.startswith("transformers.models.")
     source = ModelSource(
         name=name,
         folder=None,
         config=config,
-        generation=model.generation_config.to_diff_dict(),
+        generation=model.generation_config.to_diff_dict() if generates else {},
         stated_dtype=model.dtype,
         tokenizer=lambda: settings.tokenizer,
         tensors=lambda: tensors,

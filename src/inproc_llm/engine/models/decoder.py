@@ -54,7 +54,9 @@ def build_decoder(
     stored = {own: one for name, one in (matrices or {}).items() if (own := _own_name(name))}
     if model_config.tied_embeddings and _has_own_head(tensors or {}, stored):
         model_config = dataclasses.replace(model_config, tied_embeddings=False)
-    return Decoder(model_config, ops, quantize, stored)
+    names = {*stored, *map(_own_name, tensors or ())}
+    has_lm_head = model_config.tied_embeddings or tensors is None or f"{_LM_HEAD}.weight" in names
+    return Decoder(model_config, ops, quantize, stored, has_lm_head)
 
 
 def _own_name(stored: str) -> str | None:
@@ -62,7 +64,7 @@ def _own_name(stored: str) -> str | None:
         return None
     # A multimodal checkpoint adds "language_model.", and one without an LM head lacks "model.".
     name = stored.replace("language_model.", "", 1)
-    return name if name.startswith(("model.", _LM_HEAD)) else f"model.{name}"
+    return name if name.startswith(("model.", _LM_HEAD, "score.")) else f"model.{name}"
 
 
 def _has_own_head(tensors: Mapping[str, Tensor], stored: Mapping[str, StoredMatrix]) -> bool:
@@ -113,15 +115,19 @@ class Decoder:
         ops: Ops,
         quantize: str | None = None,
         stored: Mapping[str, StoredMatrix] | None = None,
+        has_lm_head: bool = True,
     ) -> None:
-        self.ops = ops
+        """Without a head the embedding stands in, so that a step is the same for every model."""
+        self.ops, self.has_lm_head = ops, has_lm_head
         self.layer_count = len(model_config.layers)
         self.hidden_size = hidden = model_config.hidden_size
         self.vocab_size = model_config.vocab_size
         self.weights = weights = Weights(quantize, stored)
         weights.rename = _own_name
         self.embedding = weights.vocabulary(ops, _EMBEDDING, self.vocab_size, hidden)
-        if model_config.tied_embeddings:
+        if not has_lm_head:
+            self.lm_head = self.embedding
+        elif model_config.tied_embeddings:
             self.lm_head = self.embedding
             weights.aliases[f"{_LM_HEAD}.weight"] = f"{_EMBEDDING}.weight"
         else:

@@ -186,11 +186,6 @@ class Weights:
         """Write every parameter from a checkpoint, holding one of its tensors at a time."""
         stored, self._stored = self._stored, {}
         found, missing, unused = self.match([*tensors, *stored])
-        if missing == ["lm_head.weight"]:
-            raise ModelLoadError(
-                f"{model_name} has no language-model head: lm_head.weight is missing, and its "
-                "config does not tie it to the embeddings. Save it from AutoModelForCausalLM."
-            )
         if missing:
             raise ModelLoadError(
                 f"{len(missing)} of the weights of {model_name} are missing, such as {missing[0]}."

@@ -52,6 +52,7 @@ class MetaModel:
         self.module.eval().requires_grad_(False)
         self.config = self.module.config
         self.is_stock = type(self.module).__module__.startswith("transformers.models.")
+        self.has_lm_head = True
 
     def weight_bytes(
         self,
@@ -68,7 +69,8 @@ class MetaModel:
     ) -> ConvertedTensors:
         """The stored tensors and quantised matrices in the module's names and layouts.
 
-        Tied parameters are untied if the checkpoint holds different values for them.
+        Tied parameters are untied if the checkpoint holds different values for them. If it has no
+        language-model head, the embedding stands in, so that a step is the same for every model.
         """
         tensors = ConvertedTensors(stored, matrices, self.module, self.rename)
         first_names: dict[int, str] = {}
@@ -78,7 +80,18 @@ class MetaModel:
                 path, _, leaf = name.rpartition(".")
                 own = nn.Parameter(parameter.clone(), requires_grad=False)
                 setattr(self.module.get_submodule(path), leaf, own)
+        self._stand_in_for_head({*tensors, *tensors.matrices})
         return tensors
+
+    def _stand_in_for_head(self, stored_names: set[str]) -> None:
+        head, embedding = self.module.get_output_embeddings(), self.module.get_input_embeddings()
+        if not isinstance(head, nn.Linear) or head.weight.shape != embedding.weight.shape:
+            return
+        own = {id(parameter) for parameter in head.parameters()}
+        named = self.module.named_parameters(remove_duplicate=False)
+        if not any(id(parameter) in own and name in stored_names for name, parameter in named):
+            head.weight, self.has_lm_head = embedding.weight, False
+            head.register_parameter("bias", None)
 
     def compute_buffers(self) -> None:
         """Give values to the buffers that no checkpoint holds, such as rotary frequencies."""
