@@ -42,6 +42,14 @@ class DraftModelSpeculator:
             trust_remote_code=settings.trust_remote_code,
         )
         small = load_model(source.model, own)
+        if not small.info.generates:
+            raise InvalidRequestError(
+                f"{small.info.name} cannot draft: it has no language-model head."
+            )
+        if small.adapter is not None:
+            raise InvalidRequestError(
+                f"{small.info.name} cannot draft: it is an adapter. Merge it into its base first."
+            )
         _check_vocabularies(small, target)
         if is_hybrid(small.model):
             raise InvalidRequestError(

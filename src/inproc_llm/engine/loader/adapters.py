@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import re
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...errors import InvalidRequestError, ModelLoadError
 from ...utils import checks
@@ -14,7 +14,7 @@ from ..lora.peft import PeftAdapter, check_config, parse_adapter
 from .files import ModelFiles
 
 CONFIG_FILE = "adapter_config.json"
-_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 def read_adapter(source: Any, token: Any) -> PeftAdapter:
@@ -47,8 +47,6 @@ def find_peft_model(model: Any) -> Any:
 
 def adapter_from_model(model: Any) -> PeftAdapter:
     """The active adapter of a `PeftModel`, or of a transformers model that has loaded one."""
-    from peft import get_peft_model_state_dict  # Whoever holds such a model has imported it.
-
     active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
     if len(active) != 1:
         raise InvalidRequestError(
@@ -59,13 +57,52 @@ def adapter_from_model(model: Any) -> PeftAdapter:
     config = model.peft_config[name].to_dict()
     config["peft_type"] = getattr(config["peft_type"], "value", config["peft_type"])
     check_config(source, config)
-    # Not `state_dict`, which would serialise a quantised base.
-    named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers())
-    given = {_WRAPPER.sub("", key): tensor.detach() for key, tensor in named}
-    tensors = get_peft_model_state_dict(model, given, name, save_embedding_layers=False)
-    scales = {
-        _WRAPPER.sub("", f"{path}.")[:-1]: float(scaling[name])
-        for path, module in model.named_modules()
-        if isinstance(scaling := vars(module).get("scaling"), dict) and name in scaling
-    }
-    return parse_adapter(source, config, tensors, scales)
+    found = _LiveAdapter(name, config.get("bias", "none"))
+    found.visit(model, "")
+    for key, tensor in found.tensors.items():
+        if hasattr(tensor, "full_tensor"):
+            raise InvalidRequestError(f"{key} is sharded. Save the adapter, and give its folder.")
+    tensors = {key: tensor.detach() for key, tensor in found.tensors.items()}
+    return parse_adapter(source, config, tensors, found.scales)
+
+
+class _LiveAdapter:
+    """Collects the tensors that `save_pretrained` would write, under the same names.
+
+    PEFT's own `get_peft_model_state_dict` takes time that grows with the square of the layers.
+    """
+
+    def __init__(self, name: str, bias: str) -> None:
+        self._name, self._bias = name, bias
+        self.tensors: dict[str, Tensor] = {}
+        self.scales: dict[str, float] = {}
+
+    def visit(self, module: Any, prefix: str, is_adapted: bool = False) -> None:
+        name, children = self._name, module._modules
+        has_bias = module._parameters.get("bias") is not None
+        if has_bias and (self._bias == "all" or (self._bias == "lora_only" and is_adapted)):
+            self.tensors[f"{prefix}bias"] = module.bias
+        if name in (children.get("modules_to_save") or ()):
+            saved = module.modules_to_save[name].state_dict()
+            self.tensors |= {prefix + key: tensor for key, tensor in saved.items()}
+            return
+        # A tied head's wrapper only refers to the embedding's tokens.
+        if name in (children.get("trainable_tokens_delta") or ()) and not module.tied_adapter:
+            self.tensors[f"{prefix}trainable_tokens_delta"] = module.trainable_tokens_delta[name]
+        is_adapted = "lora_A" in children and name in module.scaling
+        if is_adapted:
+            self._add_lora(module, prefix)
+        for key, child in children.items():
+            if child is not None and not key.startswith(("lora_", "modules_to_save")):
+                self.visit(child, prefix if key in _WRAPPERS else f"{prefix}{key}.", is_adapted)
+
+    def _add_lora(self, module: Any, prefix: str) -> None:
+        self.scales[prefix[:-1]] = float(module.scaling[self._name])
+        for key in module.adapter_layer_names:
+            if self._name not in (by_adapter := getattr(module, key)):
+                continue
+            own = by_adapter[self._name]
+            if isinstance(own, Tensor):
+                self.tensors[prefix + key] = own
+            else:
+                self.tensors |= {f"{prefix}{key}.{n}": x for n, x in own.named_parameters()}

@@ -109,7 +109,9 @@ class LoraLayout:
                 found[place.device][place.entry] = place.part, module, scale
         packed = [_pack(own, *device) for own, device in zip(found, self._devices, strict=True)]
         for own in packed:
-            if not all(math.isfinite(one.sum(dtype=torch.float32)) for one in own[:2]):
+            if not all(
+                math.isfinite(end) for one in (own.weights, own.vectors) for end in one.aminmax()
+            ):
                 raise ModelLoadError(f"{peft.source} holds NaN, or numbers that are too large.")
         digest = hashlib.sha256()
         for label, tensor in self._contents(peft, packed):
