@@ -6,13 +6,18 @@ weights that `gguf` reads from the file.
 
 import json
 import re
+import shutil
+import subprocess
 
 import gguf
 import numpy as np
+import pytest
 import torch
 from gguf import GGMLQuantizationType, TokenType
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.tiny import byte_tokenizer, random_model
+from tests.chat.real_assets import CACHE
+from tests.tiny import SMOL, byte_tokenizer, random_model
 
 TYPES = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K")
 _SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
@@ -26,6 +31,15 @@ FAMILIES = {
     "qwen3": {"head_dim": 128, "tie_word_embeddings": True},
     "qwen3_moe": {**_EXPERTS, "head_dim": 64, "norm_topk_prob": True},
 }
+# With only the libraries that the quantiser links.
+_LLAMA_CPP = [
+    "llama.cpp=9222=cpu_*",
+    "mkl=2026",
+    "libgcc",
+    "libstdcxx",
+    "libvulkan-loader",
+    "openssl=3",
+]
 # Where a K-quant's 16-bit scales lie in its block, and what gives weights of about 0.1.
 _K_SCALES = {"Q4_K": {0: 3e-4, 2: 22e-4}, "Q5_K": {0: 15e-5, 2: 23e-4}, "Q6_K": {208: 7e-5}}
 
@@ -35,6 +49,30 @@ def tiny_gguf(path, family="llama", types="Q8_0", *, config=None, seed=0, **opti
     model = random_model(family, seed, **{**_SIZES, **FAMILIES[family], **(config or {})})
     write_gguf(path, model, options.pop("tokenizer", None) or byte_tokenizer(), types, **options)
     return model
+
+
+def smol_gguf(folder, kind="Q4_K_M"):
+    """The real SmolLM2, quantised by llama.cpp."""
+    whole, path = folder / "SmolLM2-BF16.gguf", folder / f"SmolLM2-{kind}.gguf"
+    program = _llama_quantize()
+    model = AutoModelForCausalLM.from_pretrained(SMOL)
+    write_gguf(whole, model, AutoTokenizer.from_pretrained(SMOL), "BF16", pre="smollm")
+    subprocess.run([program, whole, path, kind], check=True, capture_output=True)
+    whole.unlink()
+    return path
+
+
+def _llama_quantize():
+    prefix = CACHE.with_name("llama.cpp")
+    if found := shutil.which("llama-quantize", path=prefix / "bin") or shutil.which(
+        "llama-quantize"
+    ):
+        return found
+    if not shutil.which("micromamba"):
+        pytest.skip("needs llama.cpp's llama-quantize, or micromamba to install it")
+    create = ["micromamba", "create", "--yes", "--quiet", "--no-deps", "--channel", "conda-forge"]
+    subprocess.run([*create, "--prefix", prefix, *_LLAMA_CPP], check=True)
+    return prefix / "bin" / "llama-quantize"
 
 
 def write_gguf(path, model, tokenizer, types, *, pre="gpt-2", keys=None, edit=None, split=0):
@@ -113,7 +151,8 @@ def add_tokenizer(writer, tokenizer, size, pre):
     for name in ("bos", "eos", "unk", "pad"):
         if (id_ := getattr(tokenizer, f"{name}_token_id")) is not None:
             getattr(writer, f"add_{name}_token_id")(id_)
-    writer.add_chat_template(tokenizer.chat_template)
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
 
 
 def _type_of(name, types):

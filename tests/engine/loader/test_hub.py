@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 from huggingface_hub import constants, hf_api, hf_hub_download, snapshot_download
@@ -20,10 +23,11 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
         hub.requests.append(path)
-        files = {file.name: file.read_bytes() for file in sorted(hub.folder.iterdir())}
+        paths = filter(Path.is_file, sorted(hub.folder.rglob("*")))
+        files = {str(file.relative_to(hub.folder)): file.read_bytes() for file in paths}
         digests = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
         commit = hashlib.sha1(repr(digests).encode()).hexdigest()
-        name = path.rpartition("/")[2]
+        name = unquote(re.sub(r".*/(resolve/\w+|revision)/", "", path))
         if hub.is_down:
             self.answer(503, b"")
         elif NAME not in path:
@@ -32,7 +36,11 @@ class Hub(BaseHTTPRequestHandler):
             self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
         elif "/resolve/" in path and hub.is_gated:
             self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
+        elif "/resolve/" in path and (part := self.headers["Range"]):
+            first, last = map(int, re.findall(r"\d+", part))
+            self.answer(206, files[name][first : last + 1])
         elif "/resolve/" in path:
+            hub.downloads += [name] if self.command == "GET" else []
             self.answer(200, files[name], {"ETag": digests[name], "X-Repo-Commit": commit})
         elif "/tree/" in path:
             tree = [
@@ -62,7 +70,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tiny_folder, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder = shutil.copytree(tiny_folder, tmp_path / "published")
-        server.requests, server.is_down, server.is_gated = [], False, False
+        server.requests, server.downloads, server.is_down, server.is_gated = [], [], False, False
         url = f"http://127.0.0.1:{server.server_port}"
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", url)

@@ -1,10 +1,12 @@
 """Mistral's tokenizers: the pattern that it published by mistake, and tekken.json."""
 
 import base64
+import contextlib
 import json
 import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
@@ -18,7 +20,7 @@ from tests.tiny import byte_tokenizer, save_tiny
 
 PUBLISHED_PATTERN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+| ?[^\s\p{L}\p{N}]+|\s+"
 ORACLE = ["mistral-common==1.13.1", "tiktoken==0.14.0", "pydantic-extra-types==2.11.1"]
-ORACLE += ["pycountry==26.2.16"]
+ORACLE += ["pycountry==26.2.16", "sentencepiece==0.2.3"]
 
 
 @pytest.mark.parametrize(
@@ -81,15 +83,23 @@ for _ in ("with tekken.json alone", "and with tokenizer.json beside it"):
 """
 
 
+def run_with_mistral_common(script, *arguments):
+    # Installed apart, since it changes how transformers loads every Mistral tokenizer.
+    if not (site := CACHE.with_name("mistral-oracles")).exists():
+        site.parent.mkdir(exist_ok=True)
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"]
+        with tempfile.TemporaryDirectory(dir=site.parent) as scratch:
+            subprocess.run([*pip, f"{scratch}/site", *ORACLE], check=True)
+            with contextlib.suppress(OSError):  # Another test may have been quicker.
+                os.rename(f"{scratch}/site", site)
+    paths = os.pathsep.join([str(site), *filter(None, [os.environ.get("PYTHONPATH")])])
+    command = [sys.executable, "-c", script, *arguments]
+    subprocess.run(command, check=True, env={**os.environ, "PYTHONPATH": paths})
+
+
 @pytest.mark.slow
 def test_tekken_json_loads_where_mistral_common_is_installed(tmp_path):
-    # Installed apart, since it changes how transformers loads every Mistral tokenizer.
-    if not (site := CACHE.with_name("mistral-common")).exists():
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"]
-        subprocess.run([*pip, site, *ORACLE], check=True)
     save_tiny(tmp_path, "mistral", vocab_size=131_072)
     for path in (*tmp_path.glob("tokenizer*"), tmp_path / "chat_template.jinja"):
         path.unlink()
-    paths = os.pathsep.join([str(site), *filter(None, [os.environ.get("PYTHONPATH")])])
-    command = [sys.executable, "-c", WITH_MISTRAL_COMMON, tmp_path]
-    subprocess.run(command, check=True, env={**os.environ, "PYTHONPATH": paths})
+    run_with_mistral_common(WITH_MISTRAL_COMMON, tmp_path)

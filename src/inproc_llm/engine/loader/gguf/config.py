@@ -197,15 +197,15 @@ def llama3_rotary(plain: dict[str, Any], divisors: Array, header: Header) -> dic
 
     Slow frequencies are divided by the whole factor and fast ones by 1, with a ramp between.
     """
-    factor = float(divisors.max())
-    if (divisors == 1).all():
+    factor = round(float(divisors.max()), 4)
+    if factor == 1 and np.allclose(divisors, 1):
         return plain
     exponents = np.arange(len(divisors)) / len(divisors)
     turns = _LLAMA3_CONTEXT / (2 * math.pi * plain["rope_theta"] ** exponents)
     low, high = 1.0, 4.0
     with np.errstate(all="ignore"):
         ramp = (factor / divisors - 1) / (factor - 1)
-        if (within := (ramp > 0) & (ramp < 1)).sum() > 1:
+        if (within := abs(ramp - 0.5) < 0.499).sum() > 1:
             slope, low = np.polyfit(ramp[within], turns[within], 1)
             low, high = round(float(low), 4), round(float(low + slope), 4)
         again = factor / (1 + ((turns - low) / (high - low)).clip(0, 1) * (factor - 1))

@@ -12,7 +12,7 @@ from ....errors import ModelLoadError, UnsupportedModelError
 from ....utils.collector import collector_paused
 from .header import Header
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _BYTES = 256
 _SPECIAL_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _END_TOKENS = {"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"}
@@ -44,10 +44,10 @@ class _Splitting(NamedTuple):
 
 _SPLITTINGS = {
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Splitting((_LLAMA3,), True, True)),
-    **dict.fromkeys(("smaug-bpe", "dbrx"), _Splitting((_LLAMA3,))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting((_QWEN2,), nfc=True)),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitting((r"\p{N}", _GPT2))),
-    "tekken": _Splitting((_TEKKEN,), True, True),
+    **dict.fromkeys(("tekken", "pixtral"), _Splitting((_TEKKEN,), True, True)),
+    "smaug-bpe": _Splitting((_LLAMA3,)),
     "gpt-2": _Splitting((_GPT2,)),
 }
 
@@ -122,61 +122,71 @@ def _build(header: Header) -> Any:
     if len(vocabulary) < size:
         twice = next(token for id_, token in enumerate(tokens) if vocabulary[token] != id_)
         raise ValueError(f"it has the token {twice!r} twice")
+    # transformers copies the tokenizer that it is given, by way of JSON, so it gets an empty one.
+    empty = Tokenizer(models.BPE())
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=empty, chat_template=_chat_template(header)
+    )
+    backend, adds_bos = tokenizer.backend_tokenizer, True
     if header.metadata["tokenizer.ggml.model"] == "llama":
-        backend, adds_bos = _sentencepiece(header, vocabulary, types), True
+        _fill_sentencepiece(backend, header, vocabulary, types)
     else:
         splitting = _SPLITTINGS[header.metadata["tokenizer.ggml.pre"]]
-        backend, adds_bos = _byte_level(header, vocabulary, types, splitting), splitting.adds_bos
+        backend.model = models.BPE(
+            vocabulary, _merges(header, types), ignore_merges=splitting.ignore_merges
+        )
+        _split_bytes(backend, splitting)
+        adds_bos = splitting.adds_bos
+    ids = {name: id_ for name, id_ in special_ids(header).items() if id_ is not None}
+    named = {*ids.values()}
     backend.add_tokens(
         [
-            AddedToken(token, normalized=False, special=kind != _USER_DEFINED)
-            for token, kind in zip(vocabulary, types, strict=False)
-            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            AddedToken(token, normalized=False, special=kind != _USER_DEFINED or id_ in named)
+            for id_, (token, kind) in enumerate(zip(vocabulary, types, strict=False))
+            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) or id_ in named
         ]
     )
-    ids = special_ids(header)
-    special = {f"{name}_token": tokens[id_] for name, id_ in ids.items() if id_ is not None}
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        chat_template=_chat_template(header),
-        add_bos_token=header.get("tokenizer.ggml.add_bos_token", bool, adds_bos),
-        add_eos_token=header.get("tokenizer.ggml.add_eos_token", bool, False),
-        **special,
-    )
+    for name, id_ in ids.items():
+        setattr(tokenizer, f"{name}_token", backend.id_to_token(id_))
+    tokenizer.add_bos_token = header.get("tokenizer.ggml.add_bos_token", bool, adds_bos)
+    tokenizer.add_eos_token = header.get("tokenizer.ggml.add_eos_token", bool, False)
+    return tokenizer
 
 
-def _byte_level(
-    header: Header, vocabulary: dict[str, int], types: list[int], splitting: _Splitting
-) -> Any:
+def _merges(header: Header, types: list[int]) -> list[tuple[str, ...]]:
     listed = header.get_list("tokenizer.ggml.merges", str, [])
     if not listed and types.count(_NORMAL) > _BYTES:
         raise ValueError("it has no merges")
-    merges = [tuple(merge.split(" ")) for merge in listed]
-    backend = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.ignore_merges))
+    return [tuple(merge.split(" ")) for merge in listed]
+
+
+def _split_bytes(backend: Any, splitting: _Splitting) -> None:
     if splitting.nfc:
         backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
     backend.decoder = decoders.ByteLevel()
-    return backend
 
 
-def _sentencepiece(header: Header, vocabulary: dict[str, int], types: list[int]) -> Any:
+def _fill_sentencepiece(
+    backend: Any, header: Header, vocabulary: dict[str, int], types: list[int]
+) -> None:
+    """As transformers' LlamaTokenizer, which adds a space only at the start, if none is there."""
     scores = header.get_list("tokenizer.ggml.scores", float)
     pieces = zip(vocabulary, scores, types, strict=False)
     ranked = {token: score for token, score, kind in pieces if kind == _NORMAL}
     merges = generate_merges({token: vocabulary[token] for token in ranked}, ranked)
     unknown = special_ids(header)["unk"]
     name = None if unknown is None else _tokens(header)[unknown]
-    model = models.BPE(vocabulary, merges, unk_token=name, fuse_unk=True, byte_fallback=True)
-    backend = Tokenizer(model)
+    backend.model = models.BPE(
+        vocabulary, merges, unk_token=name, fuse_unk=True, byte_fallback=True
+    )
     pads = header.get("tokenizer.ggml.add_space_prefix", bool, True)
     scheme = "first" if pads else "never"
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence(steps + ([decoders.Strip(" ", left=1)] if pads else []))
-    return backend
 
 
 def _chat_template(header: Header) -> str | dict[str, str] | None:

@@ -1,0 +1,159 @@
+"""Whole GGUF models, against transformers on the weights that the `gguf` package reads."""
+
+import json
+import logging
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from inproc_llm import DraftModel
+from tests.engine.loader.test_load import assert_serves
+from tests.gguf_files import FAMILIES, TYPES, tiny_gguf
+from tests.tiny import END, oracle_logprobs, random_prompt
+
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0}
+LLAMA3 |= {
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+GREEDY = {"max_tokens": 6, "logprobs": 0, "temperature": 0, "ignore_eos": True}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "my modèle-Q4_K_M.gguf"
+
+
+def assert_batch_invariant(llm):
+    prompts = [random_prompt(length, seed=length) for length in (3, 40, 17)]
+    together = llm.sync.generate_batch(prompts, **GREEDY)
+    for prompt, reply in zip(prompts, together, strict=True):
+        alone = llm.sync.generate(prompt, **GREEDY)
+        assert [one.logprob for one in alone.logprobs] == [one.logprob for one in reply.logprobs]
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family(family, path, make_llm, device):
+    oracle = tiny_gguf(path, family, "Q4_K_M")
+    assert_serves(make_llm(path, dtype="float32", backend="reference"), oracle)
+    llm = make_llm(path, dtype="float32", prefix_cache=False)
+    assert_serves(llm, oracle)
+    if device == "cpu" and family not in ("mixtral", "qwen2_moe"):  # Those run torch's kernels too.
+        assert_batch_invariant(llm)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", sorted({*FAMILIES} - {"mixtral"}))
+def test_transformers_reads_the_same_model(family, path, make_llm):
+    tiny_gguf(path, family, "Q4_K_M")
+    # transformers does not take the experts' widths from the file.
+    widths = FAMILIES[family] if family.endswith("moe") else {}
+    theirs = AutoModelForCausalLM.from_pretrained(
+        path.parent, gguf_file=path.name, dtype=torch.float32, **widths
+    )
+    assert_serves(make_llm(path, dtype="float32"), theirs.eval())
+
+
+@pytest.mark.any_device
+def test_every_type_in_one_file(path, make_llm):
+    kinds = iter(TYPES * 2)
+    oracle = tiny_gguf(path, "llama", lambda name: next(kinds), config={"attention_bias": True})
+    assert_serves(make_llm(path, dtype="float32"), oracle)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [("F32", "float32"), ("F16", "float16"), ("BF16", "bfloat16"), ("Q4_K_M", "bfloat16")],
+)
+def test_the_dtype_follows_the_file(kind, dtype, path, make_llm):
+    oracle = tiny_gguf(path, "llama", kind)
+    llm, prompt = make_llm(path, prefix_cache=False), random_prompt(30)
+    assert llm._runtime.dtype == getattr(torch, dtype)
+    reply = llm.sync.generate(prompt, **GREEDY)
+    expected = oracle_logprobs(oracle, prompt + reply.token_ids)[len(prompt) - 1 :]
+    for row, token, found in zip(expected, reply.token_ids, reply.logprobs, strict=False):
+        assert found.logprob == pytest.approx(row[token].item(), abs=0.25)
+    assert_batch_invariant(llm)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        LLAMA3,
+        LLAMA3 | {"factor": 8.0, "original_max_position_embeddings": 32, "high_freq_factor": 3.0},
+        {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0},
+        {
+            "rope_type": "yarn",
+            "rope_theta": 1e6,
+            "factor": 4.0,
+            "original_max_position_embeddings": 128,
+        },
+    ],
+)
+def test_rotary_scaling(rope, path, make_llm):
+    context = 16384 if rope["rope_type"] == "llama3" else 512
+    config = {"rope_parameters": dict(rope), "max_position_embeddings": context}
+    oracle = tiny_gguf(path, config=config)
+    llm = make_llm(path, dtype="float32")
+    assert_serves(llm, oracle, random_prompt(200))
+    if rope is LLAMA3:
+        assert llm._runtime.info.config.rope_parameters == LLAMA3
+
+
+def test_a_sliding_window(path, make_llm):
+    keys = {"llama.attention.sliding_window": 8}
+    oracle = tiny_gguf(path, "mistral", config={"sliding_window": 8}, keys=keys)
+    assert_serves(make_llm(path, dtype="float32"), oracle)
+
+
+def test_older_files_of_mixtures(path, make_llm):
+    def unstack(tensors):
+        for name in [name for name in tensors if "_exps" in name]:
+            data, kind = tensors.pop(name)
+            tensors |= {name.replace("_exps", f".{n}"): (one, kind) for n, one in enumerate(data)}
+
+    oracle = tiny_gguf(path, "mixtral", edit=unstack, keys={"general.type": None})
+    assert_serves(make_llm(path, dtype="float32"), oracle)
+    keys = {f"qwen2moe.expert_{kind}feed_forward_length": None for kind in ("", "shared_")}
+    oracle = tiny_gguf(path, "qwen2_moe", keys=keys)
+    assert_serves(make_llm(path, dtype="float32"), oracle)
+
+
+def test_sampling_defaults_and_end_tokens(path, make_llm, caplog):
+    tiny_gguf(path)
+    assert make_llm(path)._runtime.info.sampling_defaults == {}
+    sampling = {"temp": 0.6, "top_k": 20, "top_p": 0.95, "penalty_repeat": 1.05, "mirostat": 2}
+    keys = {f"general.sampling.{name}": value for name, value in sampling.items()}
+    tiny_gguf(
+        path, keys=keys | {"tokenizer.ggml.eot_token_id": 7, "tokenizer.ggml.eom_token_id": 9}
+    )
+    with caplog.at_level(logging.WARNING):
+        info = make_llm(path)._runtime.info
+    assert "mirostat" in caplog.text
+    expected = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "repetition_penalty": 1.05}
+    assert info.sampling_defaults == expected
+    assert info.end_token_ids == {7, 9, 256, END}
+
+
+def test_a_grammar_and_a_draft_model(path, tiny_folder, tiny_oracle, make_llm):
+    oracle = tiny_gguf(path, "llama", "Q4_K_M")
+    llm = make_llm(path, dtype="float32", speculate=DraftModel(path), draft_tokens=3)
+    assert_serves(llm, oracle)
+    assert llm.stats().accepted_tokens > 0
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    reply = llm.sync.chat("Well?", response_format=schema | {"additionalProperties": False})
+    assert json.loads(reply.text) in ({"ok": True}, {"ok": False})
+    drafted = make_llm(tiny_folder, speculate=DraftModel(f"{path.parent}:Q4_K_M"), draft_tokens=2)
+    assert_serves(drafted, tiny_oracle)
+
+
+def test_the_file_is_not_kept(path, make_llm):
+    oracle = tiny_gguf(path, "llama", "Q4_K_M")
+    llm = make_llm(path, dtype="float32")
+    assert ".gguf" not in Path("/proc/self/maps").read_text()
+    path.write_bytes(b"")
+    assert_serves(llm, oracle)
