@@ -183,6 +183,9 @@ def test_what_transformers_saves_and_holds_with_bitsandbytes(tmp_path, make_llm)
     saved = make_llm(tmp_path, tokenizer=byte_tokenizer())
     assert_serves(saved, oracle)
     copied = make_llm(live, tokenizer=byte_tokenizer())
+    # On some CPUs, running the model repacks its weights in place.
+    live(torch.tensor([PROMPTS[2]]))
+    assert_serves(make_llm(live, tokenizer=byte_tokenizer()), oracle)
     assert copied._runtime.info.quantization == "bitsandbytes (table4)"
     assert weights_id(copied) == weights_id(saved)
 

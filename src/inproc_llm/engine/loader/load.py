@@ -15,7 +15,7 @@ from ...settings import Settings
 from ..lora.merge import OwnAdapter, adopt_adapter
 from ..memory import available_bytes, format_bytes
 from ..models.base import Model
-from ..models.config import MODEL_TYPES, states_mxfp4
+from ..models.config import QWEN3_5, states_mxfp4
 from ..models.decoder import build_decoder, why_not_native
 from ..models.placement import (
     Placement,
@@ -238,7 +238,7 @@ class _Plan:
         try:
             return MetaModel(source.config, settings.max_context, trusted, source.custom_class)
         except UnsupportedModelError as error:
-            if source.config.model_type not in MODEL_TYPES:
+            if source.custom_class or source.config.model_type not in QWEN3_5:
                 raise
             raise UnsupportedModelError(
                 f"{source.name} runs only in this engine's own decoder, which cannot take it. "

@@ -12,8 +12,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from ...errors import UnsupportedModelError
 from ..ops.formats import MXFP4
 
-_QWEN3_5 = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss", *_QWEN3_5)
+QWEN3_5 = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss", *QWEN3_5)
 # Frequencies of the other kinds change with a sequence's length, under its cached keys.
 _SCALED_ROTARY_TYPES = ("linear", "llama3", "yarn")
 
@@ -103,13 +103,13 @@ def read_model_config(outer_config: Any, expanded: bool = False) -> ModelConfig:
         head_dim=head_dim,
         layers=tuple(_layer(config, index, mxfp4) for index in range(config.num_hidden_layers)),
         norm_eps=config.rms_norm_eps,
-        norm_offset=float(family in _QWEN3_5),
+        norm_offset=float(family in QWEN3_5),
         qk_norm=family.startswith("qwen3"),
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
         mlp_bias=family == "llama" and bool(config.mlp_bias),
         sinks=family == "gpt_oss",
-        attention_gate=family in _QWEN3_5,
+        attention_gate=family in QWEN3_5,
         tied_embeddings=bool(config.tie_word_embeddings or outer_config.tie_word_embeddings),
         rotary_frequencies=frequencies,
         rotary_scale=scale,
@@ -140,9 +140,9 @@ def _layer(config: Any, index: int, mxfp4: bool) -> LayerShape:
     kind = config.layer_types[index]
     if kind == "full_attention":
         return LayerShape(0, None, moe)
-    if kind == "sliding_attention" and family not in _QWEN3_5:
+    if kind == "sliding_attention" and family not in QWEN3_5:
         return LayerShape(window, None, moe)
-    if kind == "linear_attention" and family in _QWEN3_5:
+    if kind == "linear_attention" and family in QWEN3_5:
         delta = DeltaShape(
             config.linear_num_key_heads,
             config.linear_num_value_heads,
@@ -186,7 +186,7 @@ def _rotary(config: Any, head_dim: int) -> tuple[Tensor, float]:
     parameters = config.rope_parameters
     kind = parameters["rope_type"]
     if kind == "default":
-        share = parameters.get("partial_rotary_factor", 1) if config.model_type in _QWEN3_5 else 1
+        share = parameters.get("partial_rotary_factor", 1) if config.model_type in QWEN3_5 else 1
         rotated = int(head_dim * share)
         exponents = torch.arange(0, rotated, 2, dtype=torch.float32, device="cpu") / rotated
         return 1.0 / parameters["rope_theta"] ** exponents, 1.0

@@ -13,7 +13,7 @@ from ...models.stored import StoredMatrix
 from ...ops.formats import BLOCK_SIZE, E2M1, MXFP4, QuantFormat, Scales
 from ...ops.quantization import QuantizedRows
 from .fp8 import read_fp8
-from .groups import ScaleGrid, Tile, group_within, reordered
+from .groups import ScaleGrid, Tile, group_within
 from .scheme import FLOATS, Layer, Scheme
 from .words import WORD_BITS, WORDS, as_codes, covering_words, fields
 
@@ -68,25 +68,31 @@ class CompressedTensors(Scheme):
         scales, inputs = layer.take("_scale", FLOATS), shape[1]
         grid = ScaleGrid.find(layer, "_scale", tuple(scales.shape), shape, self._tiles)
         order = grid.act_order(layer, "_g_idx")
-        is_asymmetric = self._needs_zero_points or "_zero_point" in layer
-        if is_asymmetric:
-            is_packed = layer.take("_zero_point", (torch.int8, *WORDS)).dtype in WORDS
-            words = (-(-shape[0] * bits // WORD_BITS), scales.numel() // shape[0])
-            points = layer.take(
-                "_zero_point", (torch.int8, *WORDS), *(words if is_packed else scales.shape)
-            )
-            is_asymmetric = is_packed or bool(points.any())
-        offset = "zero_point" if is_asymmetric else None
-        format = QuantFormat("int", bits, grid.group, scales.dtype, offset)
+        is_asymmetric = self._has_zero_points(layer, grid, bits)
+        format = QuantFormat(
+            "int", bits, grid.group, scales.dtype, "zero_point" if is_asymmetric else None
+        )
 
         def read(part: slice) -> QuantizedRows:
-            is_packed = "_packed" in layer
-            codes = as_codes(layer["_packed"][part], bits, inputs) if is_packed else layer[""][part]
-            points = _zero_points(layer["_zero_point"], grid, bits, part) if offset else None
+            if "_packed" in layer:
+                codes = as_codes(layer["_packed"][part], bits, inputs, order)
+            else:
+                codes = layer[""][part] if order is None else layer[""][part].index_select(1, order)
+            points = _zero_points(layer["_zero_point"], grid, bits, part) if is_asymmetric else None
             own = Scales(grid.spread(layer["_scale"], part), points)
-            return QuantizedRows(format, inputs, reordered(codes, format, order), own)
+            return QuantizedRows(format, inputs, codes, own)
 
         return StoredMatrix(format, shape, read, order)
+
+    def _has_zero_points(self, layer: Layer, grid: ScaleGrid, bits: int) -> bool:
+        if "_zero_point" not in layer and not self._needs_zero_points:
+            return False
+        scales, outputs = layer["_scale"], grid.shape[0]
+        if layer.take("_zero_point", (torch.int8, *WORDS)).dtype == torch.int8:
+            # Older versions saved them for symmetric weights too.
+            return bool(layer.take("_zero_point", (torch.int8,), *scales.shape).any())
+        layer.take("_zero_point", WORDS, -(-outputs * bits // WORD_BITS), scales.numel() // outputs)
+        return True
 
 
 def _stated_tile(settings: Mapping[str, Any]) -> Tile | None:
@@ -108,7 +114,7 @@ def _packed_sizes(layer: Layer) -> tuple[tuple[int, int], int]:
 
 def _zero_points(points: Tensor, grid: ScaleGrid, bits: int, outputs: slice) -> Tensor:
     if points.dtype == torch.int8:
-        return (grid.spread(points, outputs).int() + 2 ** (bits - 1)).to(torch.uint8)
+        return grid.spread(points, outputs).int().add(2 ** (bits - 1)).to(torch.uint8)
     words, within = covering_words(outputs, bits)
     return grid.spread_rows(fields(points[words].T, bits).T[within])
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...models.stored import StoredMatrix
 from ...ops.formats import QuantFormat, Scales
 from ...ops.quantization import QuantizedRows
-from .groups import ScaleGrid, group_within, reordered
+from .groups import ScaleGrid, group_within
 from .scheme import FLOATS, Layer, Scheme
 from .words import WORD_BITS, WORDS, as_codes, covering_words, fields
 
@@ -56,11 +56,12 @@ class Gptq(Scheme):
         grid = ScaleGrid.find(layer, "scales", (outputs, groups), (outputs, inputs), self._tiles)
         order = grid.act_order(layer, "g_idx")
         is_symmetric = self._zero_points(zeros, bits).eq(2 ** (bits - 1)).all()
-        offset = None if is_symmetric else "zero_point"
-        format = QuantFormat("int", bits, grid.group, scales.dtype, offset)
+        format = QuantFormat(
+            "int", bits, grid.group, scales.dtype, None if is_symmetric else "zero_point"
+        )
 
         def read(part: slice) -> QuantizedRows:
-            codes = reordered(as_codes(layer["qweight"][:, part].T, bits, inputs), format, order)
+            codes = as_codes(layer["qweight"][:, part].T, bits, inputs, order)
             own = Scales(grid.spread(layer["scales"].T, part))
             if format.offset:
                 words, within = covering_words(part, bits)

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...ops.formats import GROUP_SIZES, QuantFormat
-from ...ops.quantization import pack_codes, unpack_codes
+from ...ops.formats import GROUP_SIZES
 from .scheme import Layer
 
 Tile = tuple[int, int]
@@ -84,10 +83,3 @@ class ScaleGrid:
         if not ordered.equal(in_order):
             raise layer.fault(part, f"does not put {self.tile[1]} inputs in each group")
         return order.int()
-
-
-def reordered(codes: Tensor, format: QuantFormat, order: Tensor | None) -> Tensor:
-    """Packed codes with their inputs in `order`."""
-    if order is None:
-        return codes
-    return pack_codes(unpack_codes(codes, format, len(order)).index_select(1, order), format)

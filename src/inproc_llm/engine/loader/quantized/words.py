@@ -11,8 +11,10 @@ WORD_BITS = 32
 WORDS = (torch.int32,)
 
 
-def as_codes(words: Tensor, bits: int, inputs: int) -> Tensor:
-    """A row of words for each output, as the rows of bytes that `QuantizedRows` takes."""
+def as_codes(words: Tensor, bits: int, inputs: int, order: Tensor | None) -> Tensor:
+    """From a row of words for each output to `QuantizedRows.codes`, with the inputs in `order`."""
+    if order is not None:
+        words = _reordered(words.T.contiguous(), bits, order).T
     raw = _as_bytes(words)[:, : -(-inputs * bits // 8)]
     return raw.contiguous() if bits == 4 else (raw ^ 128).view(torch.int8)
 
@@ -28,6 +30,20 @@ def covering_words(outputs: slice, bits: int) -> tuple[slice, slice]:
     first, skipped = divmod(outputs.start, in_word)
     words = slice(first, -(-outputs.stop // in_word))
     return words, slice(skipped, skipped + outputs.stop - outputs.start)
+
+
+def _reordered(words: Tensor, bits: int, order: Tensor) -> Tensor:
+    """Here each output is a column, so that whole rows move, and nothing is unpacked."""
+    in_word = WORD_BITS // bits
+    moved = torch.zeros_like(words)
+    for field in range(in_word):
+        sources = order[field::in_word]
+        picked = words.index_select(0, sources // in_word)
+        picked >>= (sources % in_word * bits)[:, None]
+        picked &= 2**bits - 1
+        picked <<= field * bits
+        moved[: len(picked)] |= picked
+    return moved
 
 
 def _as_bytes(words: Tensor) -> Tensor:
