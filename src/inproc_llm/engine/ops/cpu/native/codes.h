@@ -10,7 +10,10 @@ typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
 
 /* The first three are what codes are unpacked to, and so also name the three kinds of arithmetic. */
 typedef enum { BYTES, SHORTS, FLOATS, INT4, INT5, INT6, INT8, TABLE, E4M3 } Codes;
-typedef enum { SCALE_E4M3 = FLOAT16 + 1, SCALE_INT8, SCALE_EXPONENT, SCALE_UINT8, NO_SCALE } ScaleType;
+typedef enum {
+    SCALE_FLOAT32, SCALE_BFLOAT16, SCALE_FLOAT16, SCALE_E4M3, SCALE_INT8, SCALE_EXPONENT, SCALE_UINT8,
+    NO_SCALE,
+} ScaleType;
 
 /* One kind of scale in a column. */
 typedef struct {
@@ -44,6 +47,12 @@ INLINE Codes unpacked(Codes codes) {
 
 /* A step takes as many of a chunk's inputs as fill 32 bits when they are unpacked. */
 INLINE int chunk_steps(Codes codes) { return code_bits(unpacked(codes)) / 2; }
+
+/* The kernels' loops take four steps at a time, a stride: 16 bytes of each row of activations. */
+#define STRIDE_STEPS 4
+#define STRIDE_ROW_BYTES 16
+
+INLINE int chunk_strides(Codes codes) { return chunk_steps(codes) / STRIDE_STEPS; }
 
 /* Shifting a piece of 4-bit codes gives every second or fourth. This is the input in each place. */
 INLINE int input_in_place(Codes codes, int place) {
@@ -85,15 +94,18 @@ INLINE Floats as_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 /* The bits of an 8-bit float, moved into a float16, stand for this much less. */
 #define E4M3_UNIT 256.0f
 
-INLINE Floats widen_e4m3(const char *bytes) {
-#if LANES == 16
+/* LANES of 16 such floats, from number `first` on. */
+INLINE Floats widen_e4m3(const char *bytes, int first) {
+#if LANES > 4
     __m256i x = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)bytes)), 7);
-    return _mm512_cvtph_ps(_mm256_and_si256(x, _mm256_set1_epi16(~0x4000)));
+    x = _mm256_and_si256(x, _mm256_set1_epi16(~0x4000));
+#endif
+#if LANES == 16
+    return _mm512_cvtph_ps(x);
 #elif LANES == 8
-    __m128i x = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)bytes)), 7);
-    return _mm256_cvtph_ps(_mm_and_si128(x, _mm_set1_epi16(~0x4000)));
+    return _mm256_cvtph_ps(first ? _mm256_extracti128_si256(x, 1) : _mm256_castsi256_si128(x));
 #else
-    return (Floats)((Words)widen_to_ints(bytes, 1) << 20 & 0x87f00000) * 0x1p112f;
+    return (Floats)((Words)widen_to_ints(bytes + first, 1) << 20 & 0x87f00000) * 0x1p112f;
 #endif
 }
 
@@ -140,7 +152,7 @@ INLINE Shorts look_up(const Levels *levels, Words pieces, int pair) {
 INLINE Words read_codes(Codes codes, const Levels *levels, const char *chunk, int step, int output) {
     if (codes <= FLOATS) return (Words)load(chunk + 4 * (step * SIDE + output));
     if (codes == INT8) return (Words)widen_to_shorts(chunk + 2 * (step * SIDE + output), 1);
-    if (codes == E4M3) return (Words)widen_e4m3(chunk + step * SIDE + output);
+    if (codes == E4M3) return (Words)widen_e4m3(chunk + step * SIDE, output);
     Words pieces = (Words)load(chunk + 4 * (2 * step / chunk_steps(codes) * SIDE + output));
     if (codes == TABLE) return (Words)look_up(levels, pieces, step % 4);
     Words low = pieces >> step % 2 * 4 & 0x0f0f0f0f;
@@ -161,7 +173,7 @@ INLINE int middle_code(Codes codes) { return 1 << (code_bits(codes) - 1); }
 INLINE void unpack_to_floats(Codes codes, const Quantization *format, const char *chunk, float *to) {
     const Codes plain = codes == TABLE ? INT4 : codes;
     const int in_step = SIDE / chunk_steps(plain), bits = 32 / in_step;
-    _Pragma("GCC unroll 1") for (int output = 0; output < SIDE; output += LANES) {
+    for (int output = 0; output < SIDE; output += LANES) {
         UNROLLED for (int place = 0; place < SIDE; place++) {
             const Words step = read_codes(plain, NULL, chunk, place / in_step, output);
             const Ints code = (Ints)(step << (32 - bits - place % in_step * bits)) >> (32 - bits);

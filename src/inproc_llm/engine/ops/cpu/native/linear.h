@@ -96,17 +96,22 @@ static void multiply_panel(const Matrix *matrix, int64_t panel, const char *pack
     const char *left = own.data, *right = column_data(&own, 1);
     _Alignas(64) float sums[TILE_ROWS * PANEL];
     /* With several passes, this panel is in the cache, and each pass fetches a part of the next. */
-    int64_t lead = is_one_pass(rows) ? STREAM_AHEAD : bytes;
+    int64_t lead = is_one_pass(rows) ? STREAM_AHEAD : bytes, share = bytes / tiles;
     QuantizedTile quantized = {.format = own.quantization, .inputs = own.inputs, .out = sums};
     if (own.quantization) {
         quantized.codes = codes_for_rows(own.quantization, rows);
         if (!unpack_panel(&quantized, (const char *[]){left, right}, 2, worker)) return;
-        lead = quantized.codes <= FLOATS ? bytes : lead + own.quantization->codes_start;
+        if (quantized.codes <= FLOATS) lead = bytes;
+        else if (is_one_pass(rows)) {
+            const int64_t done = divide_up(own.inputs, own.quantization->group) * ahead_per_group(own.quantization);
+            lead = own.quantization->codes_start + done + CODES_AHEAD;
+            share -= done;
+        }
     }
-    for (int64_t first = 0; first < rows; first += step, lead += bytes / tiles) {
+    for (int64_t first = 0; first < rows; first += step, lead += share) {
         const int64_t count = lesser(step, rows - first);
         const char *activations = packed + first * packed_row_bytes(matrix);
-        const Prefetch ahead = {{(uintptr_t)left + lead, (uintptr_t)right + lead}, bytes / tiles};
+        const Prefetch ahead = {{(uintptr_t)left + lead, (uintptr_t)right + lead}, share};
         for (int64_t row = first; row < first + count; row++)
             prefetch_floats(out + row * matrix->outputs + panel * PANEL, PANEL);
         if (own.quantization) {

@@ -15,13 +15,10 @@ INLINE Words add_products(Codes arithmetic, Words sums, Words codes, Words x) {
     return (Words)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)codes, (__m512i)x);
 #elif LANES == 8
     /* As in `accumulate`: GCC would reorder the additions, and spill. */
-    Words products;
     if (arithmetic == BYTES)
-        __asm__ volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
-                         : "+x"(sums), "=&x"(products) : "x"(codes), "x"(x));
+        __asm__ volatile("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16((__m256i)codes, (__m256i)x)));
     else
-        __asm__ volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
-                         : "+x"(sums), "=&x"(products) : "x"(codes), "x"(x));
+        __asm__ volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16((__m256i)codes, (__m256i)x)));
     return sums;
 #else
     if (arithmetic == SHORTS)
@@ -50,6 +47,14 @@ INLINE Words repeat_word(const void *from) {
     return word + (Words){0};
 }
 
+/* Short of registers, GCC would load a vector again for every row. */
+INLINE Words in_register(Words x) {
+#if LANES == 8
+    __asm__ volatile("" : "+x"(x));
+#endif
+    return x;
+}
+
 typedef struct {
     const Quantization *format;
     int64_t inputs;
@@ -73,18 +78,18 @@ INLINE int group_shift(const Quantization *format) {
 
 INLINE void multiply_codes(const QuantizedTile *tile, Codes codes, int rows, int first, int columns) {
     const Codes arithmetic = unpacked(codes);
-    const int vectors = columns * SIDE_VECTORS, steps = chunk_steps(codes);
-    const int prefetches = codes <= FLOATS ? 1 : chunk_bytes(codes) / 64 + 1;
-    const int64_t chunks = divide_up(tile->inputs, SIDE), in_span = tile->format->span / SIDE;
-    const int64_t row_bytes = chunk_row_bytes(arithmetic), shift = group_shift(tile->format);
+    const int vectors = columns * SIDE_VECTORS, stride_bytes = chunk_bytes(codes) / chunk_strides(codes);
+    const int prefetches = codes <= FLOATS ? 1 : stride_bytes / 64 + 1;
+    const int64_t strides = divide_up(tile->inputs, SIDE) * chunk_strides(codes);
+    const int64_t in_span = tile->format->span / SIDE * chunk_strides(codes), shift = group_shift(tile->format);
     const Levels levels = load_levels(tile->format);
-    Pacer pacer = new_pacer(tile->ahead, first, 2 / columns, chunks * prefetches);
-    const char *activations = tile->activations, *chunk[2] = {tile->columns[first], tile->columns[1]};
+    Pacer pacer = new_pacer(tile->ahead, first, 2 / columns, strides * prefetches);
+    const char *activations = tile->activations, *next[2] = {tile->columns[first], tile->columns[1]};
     const float *scales[2] = {tile->scales[first], tile->scales[1]};
     const Span *spans = tile_spans(tile, rows);
     float *out = tile->out + first * SIDE;
 
-    for (int64_t span = 0, left = chunks; left > 0; span++, spans += rows, left -= in_span) {
+    for (int64_t span = 0, left = strides; left > 0; span++, spans += rows, left -= in_span) {
         Words sums[TILE_SUMS];
         UNROLLED for (int row = 0; row < rows; row++)
             UNROLLED for (int v = 0; v < vectors; v++)
@@ -92,22 +97,29 @@ INLINE void multiply_codes(const QuantizedTile *tile, Codes codes, int rows, int
         int64_t count = lesser(in_span, left);
         _Pragma("GCC unroll 1") do {
             UNROLLED for (int n = 0; n < prefetches; n++) prefetch_next(&pacer);
-            UNROLLED for (int step = 0; step < steps; step++) {
+            UNROLLED for (int step = 0; step < STRIDE_STEPS; step++) {
                 Words weights[2 * SIDE_VECTORS];
-                UNROLLED for (int v = 0; v < vectors; v++)
-                    weights[v] = read_codes(codes, &levels, chunk[v / SIDE_VECTORS], step,
+                UNROLLED for (int v = 0; v < vectors; v++) {
+                    weights[v] = read_codes(codes, &levels, next[v / SIDE_VECTORS], step,
                                             v % SIDE_VECTORS * LANES);
+                    if (rows > 1) weights[v] = in_register(weights[v]);
+                }
                 UNROLLED for (int row = 0; row < rows; row++) {
-                    const Words x = repeat_word(activations + row * row_bytes + 4 * step);
+                    const Words x = repeat_word(activations + row * STRIDE_ROW_BYTES + 4 * step);
                     UNROLLED for (int v = 0; v < vectors; v++)
                         sums[row * vectors + v] =
                             add_products(arithmetic, sums[row * vectors + v], weights[v], x);
                 }
             }
-            UNROLLED for (int column = 0; column < columns; column++) chunk[column] += chunk_bytes(codes);
-            activations += rows * row_bytes;
+            UNROLLED for (int column = 0; column < columns; column++) next[column] += stride_bytes;
+            activations += rows * STRIDE_ROW_BYTES;
+            /* Hides the pointers from the compiler, which would compute them anew after the loop. */
+            __asm__("" : "+r"(activations), "+r"(next[0]), "+r"(pacer.next));
+            if (columns == 2) __asm__("" : "+r"(next[1]));
         } while (--count);
         const int64_t group = (span >> shift) * SIDE;
+        /* Keeps the totals where they are: the compiler would move them to its stack. */
+        if (rows > 1) __asm__ volatile("" ::: "memory");
         UNROLLED for (int row = 0; row < rows; row++) {
             const Floats row_scale = splat(spans[row].scale);
             UNROLLED for (int v = 0; v < vectors; v++) {
@@ -120,71 +132,61 @@ INLINE void multiply_codes(const QuantizedTile *tile, Codes codes, int rows, int
     }
 }
 
-INLINE void multiply_code_rows(const QuantizedTile *tile, Codes codes, int rows) {
-    if (is_one_pass(rows)) return multiply_codes(tile, codes, rows, 0, 2);
-    _Pragma("GCC unroll 1") for (int column = 0; column < 2; column++)
-        multiply_codes(tile, codes, rows, column, 1);
+/* Takes both columns if `is_one_pass(rows)`, and else only `first`. */
+INLINE void multiply_code_rows(const QuantizedTile *tile, Codes codes, int first, int rows) {
+    multiply_codes(tile, codes, rows, is_one_pass(rows) ? 0 : first, is_one_pass(rows) ? 2 : 1);
 }
 
 /* Starts the sums with each span's shift times the sum of its activations. */
-INLINE void multiply_shifts(const QuantizedTile *tile, int rows) {
-    const int columns = is_one_pass(rows) ? 2 : 1, vectors = columns * SIDE_VECTORS;
+INLINE void multiply_shifts(const QuantizedTile *tile, int first, int rows) {
+    const int vectors = (is_one_pass(rows) ? 2 : 1) * SIDE_VECTORS;
     const int64_t count = divide_up(tile->inputs, tile->format->span), shift = group_shift(tile->format);
-    _Pragma("GCC unroll 1") for (int first = 0; first < 2; first += columns) {
-        const Span *spans = tile_spans(tile, rows);
-        Floats sums[TILE_SUMS];
-        UNROLLED for (int row = 0; row < rows; row++)
-            UNROLLED for (int v = 0; v < vectors; v++) sums[row * vectors + v] = splat(0);
-        for (int64_t span = 0; span < count; span++, spans += rows) {
-            Floats shifts[2 * SIDE_VECTORS];
-            UNROLLED for (int v = 0; v < vectors; v++)
-                shifts[v] = load(tile->shifts[first + v / SIDE_VECTORS] + (span >> shift) * SIDE +
-                                 v % SIDE_VECTORS * LANES);
-            UNROLLED for (int row = 0; row < rows; row++)
-                UNROLLED for (int v = 0; v < vectors; v++)
-                    sums[row * vectors + v] =
-                        accumulate(shifts[v], splat(spans[row].sum), sums[row * vectors + v]);
-        }
+    const Span *spans = tile_spans(tile, rows);
+    Floats sums[TILE_SUMS];
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int v = 0; v < vectors; v++) sums[row * vectors + v] = splat(0);
+    for (int64_t span = 0; span < count; span++, spans += rows) {
+        Floats shifts[2 * SIDE_VECTORS];
+        UNROLLED for (int v = 0; v < vectors; v++)
+            shifts[v] = load(tile->shifts[first + v / SIDE_VECTORS] + (span >> shift) * SIDE +
+                             v % SIDE_VECTORS * LANES);
         UNROLLED for (int row = 0; row < rows; row++)
             UNROLLED for (int v = 0; v < vectors; v++)
-                store(tile->out + row * PANEL + first * SIDE + v * LANES, sums[row * vectors + v]);
+                sums[row * vectors + v] =
+                    accumulate(shifts[v], splat(spans[row].sum), sums[row * vectors + v]);
     }
-}
-
-/* The most rows that unpack codes in registers. int8 needs so little that any number do. */
-#define FEW_ROWS (LANES == 16 ? 4 : LANES == 8 ? 2 : 1)
-
-INLINE void multiply_few_rows(const QuantizedTile *tile, Codes codes, int rows) {
-    if (rows <= FEW_ROWS) multiply_code_rows(tile, codes, rows);
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int v = 0; v < vectors; v++)
+            store(tile->out + row * PANEL + first * SIDE + v * LANES, sums[row * vectors + v]);
 }
 
 /* A function for each kind of codes, since one for all of them takes much longer to compile. */
-#define DEFINE_PRODUCT(name, function, codes) \
-    __attribute__((noinline)) static void name(const QuantizedTile *tile, int64_t rows) { \
-        WITH_CONSTANT_ROWS(rows, function, tile, codes) \
+#define DEFINE_PRODUCT(name, codes) \
+    __attribute__((noinline)) static void name(const QuantizedTile *tile, int first, int64_t rows) { \
+        WITH_CONSTANT_ROWS(rows, multiply_code_rows, tile, codes, first) \
     }
-DEFINE_PRODUCT(multiply_bytes, multiply_code_rows, BYTES)
-DEFINE_PRODUCT(multiply_shorts, multiply_code_rows, SHORTS)
-DEFINE_PRODUCT(multiply_floats, multiply_code_rows, FLOATS)
-DEFINE_PRODUCT(multiply_int4, multiply_few_rows, INT4)
-DEFINE_PRODUCT(multiply_int5, multiply_few_rows, INT5)
-DEFINE_PRODUCT(multiply_int6, multiply_few_rows, INT6)
-DEFINE_PRODUCT(multiply_int8, multiply_code_rows, INT8)
-DEFINE_PRODUCT(multiply_table, multiply_few_rows, TABLE)
-DEFINE_PRODUCT(multiply_e4m3, multiply_few_rows, E4M3)
+DEFINE_PRODUCT(multiply_bytes, BYTES)
+DEFINE_PRODUCT(multiply_shorts, SHORTS)
+DEFINE_PRODUCT(multiply_floats, FLOATS)
+DEFINE_PRODUCT(multiply_int4, INT4)
+DEFINE_PRODUCT(multiply_int5, INT5)
+DEFINE_PRODUCT(multiply_int6, INT6)
+DEFINE_PRODUCT(multiply_int8, INT8)
+DEFINE_PRODUCT(multiply_table, TABLE)
+DEFINE_PRODUCT(multiply_e4m3, E4M3)
 
 /* `rows` is from 1 to TILE_ROWS. */
 static void multiply_quantized(const QuantizedTile *tile, int64_t rows) {
-    static void (*const products[])(const QuantizedTile *, int64_t) = {
+    static void (*const products[])(const QuantizedTile *, int, int64_t) = {
         [BYTES] = multiply_bytes, [SHORTS] = multiply_shorts, [FLOATS] = multiply_floats,
         [INT4] = multiply_int4,   [INT5] = multiply_int5,     [INT6] = multiply_int6,
         [INT8] = multiply_int8,   [TABLE] = multiply_table,   [E4M3] = multiply_e4m3,
     };
-    if (has_offsets(tile->format))
-        WITH_CONSTANT_ROWS(rows, multiply_shifts, tile)
-    else
-        memset(tile->out, 0, 4 * rows * PANEL);
-    products[tile->codes](tile, rows);
+    if (!has_offsets(tile->format)) memset(tile->out, 0, 4 * rows * PANEL);
+    for (int first = 0; first < (is_one_pass(rows) ? 1 : 2); first++) {
+        if (has_offsets(tile->format)) WITH_CONSTANT_ROWS(rows, multiply_shifts, tile, first)
+        products[tile->codes](tile, first, rows);
+    }
 }
 
 /* Unpacks the scales of a panel's first `count` columns into the worker's scratch, and their codes
@@ -210,7 +212,7 @@ static int unpack_panel(QuantizedTile *tile, const char *const *columns, int cou
 /* The form in which a product with so many rows reads the codes. */
 INLINE Codes codes_for_rows(const Quantization *format, int64_t rows) {
     const Codes codes = format->codes, arithmetic = format->arithmetic;
-    return unpacked(codes) == arithmetic && (codes == INT8 || rows <= FEW_ROWS) ? codes : arithmetic;
+    return unpacked(codes) == arithmetic && (codes == INT8 || rows <= TILE_ROWS) ? codes : arithmetic;
 }
 
 /* The weights of one output of a column. */

@@ -1,5 +1,5 @@
 /* Activations for a quantised product. Those that meet integers are rounded to 8 or 16 bits, with a
- * scale for each span, so that a span's sum is exact. A tile has its values as [chunk][row][place],
+ * scale for each span, so that a span's sum is exact. A tile has its values as [stride][row][place],
  * and then a `Span` for each [span][row]. */
 
 typedef struct {
@@ -27,7 +27,7 @@ INLINE void round_spans(Codes codes, const Quantization *format, char *packed, i
     const int64_t padded = round_up(inputs, SIDE), size = format->span;
     const int64_t row_bytes = chunk_row_bytes(arithmetic);
     Span *span = (Span *)(packed + padded / SIDE * rows * row_bytes) + row;
-    char *chunk = packed + row * row_bytes;
+    char *to = packed + row * STRIDE_ROW_BYTES;
     for (int64_t begin = 0; begin < inputs; begin += size, span += rows) {
         const int64_t end = lesser(begin + size, padded);
         Floats most = splat(1e-30f), sums = splat(0);
@@ -39,8 +39,9 @@ INLINE void round_spans(Codes codes, const Quantization *format, char *packed, i
         const float step = lane_max(most) / (arithmetic == BYTES ? INT8_MAX : INT16_MAX);
         const float inverse = 1 / step, sum = lane_sum(sums);
         int32_t halves[2] = {0, 0};
-        for (int64_t first = begin; first < end; first += SIDE, chunk += rows * row_bytes) {
+        for (int64_t first = begin; first < end; first += SIDE) {
             int32_t whole[SIDE];
+            _Alignas(4) char chunk[4 * SIDE];
             UNROLLED for (int n = 0; n < SIDE; n += LANES) {
                 Floats value = load_upto(x + lesser(first + n, inputs), inputs - first - n, 0);
                 if (arithmetic == FLOATS) store(chunk + 4 * n, value);
@@ -52,6 +53,8 @@ INLINE void round_spans(Codes codes, const Quantization *format, char *packed, i
                 if (arithmetic == SHORTS) ((int16_t *)chunk)[place] = value;
                 if (arithmetic == BYTES) halves[place % 4 / 2] += ((int8_t *)chunk)[place] = value;
             }
+            UNROLLED for (int n = 0; n < row_bytes; n += STRIDE_ROW_BYTES, to += rows * STRIDE_ROW_BYTES)
+                memcpy(to, chunk + n, STRIDE_ROW_BYTES);
         }
         /* An integer cannot hold NaN, so the scale carries it. */
         const float scale = arithmetic == FLOATS ? 1 : step * format->unit + sum * 0.0f;
