@@ -10,7 +10,7 @@ import triton.language as tl
 
 from inproc_llm.engine.ops import quantization, rounding
 from inproc_llm.engine.ops.cuda import kernels
-from inproc_llm.engine.ops.cuda.kernels import chunked_delta, delta, quant_matmul, sequences
+from inproc_llm.engine.ops.cuda.kernels import chunked_delta, delta, gather, quant_matmul, sequences
 from inproc_llm.engine.ops.cuda.step_trials import random_batch
 from inproc_llm.engine.ops.formats import INT8, MXFP4, Scales
 from inproc_llm.engine.ops.types import DeltaParams, Experts, LinearWeight
@@ -69,7 +69,7 @@ def test_split_products_leave_their_counters_at_zero(format, dtype, rows, inputs
 )
 def test_many_rows_go_through_a_bounded_scratch(monkeypatch, format, dtype, inputs, bias):
     monkeypatch.setattr(quant_matmul, "_SCRATCH_BYTES", 1)
-    monkeypatch.setattr(quant_matmul, "_UNPACK_OUTPUTS", 128)  # Fewer programs are quicker here.
+    monkeypatch.setattr(gather, "_UNPACK_OUTPUTS", 128)  # Fewer programs are quicker here.
     weights = matrix(270, inputs, format, dtype, bias)
     assert quant_matmul.scratch_outputs(weights, dtype) == 256
     rows = quant_matmul.FEWEST_UNPACKED_ROWS

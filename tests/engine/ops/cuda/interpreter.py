@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from inproc_llm.engine.ops.cuda import kernels
-from inproc_llm.engine.ops.cuda.self_test import disagreement
-from inproc_llm.engine.ops.reference.ops import Ops
+from inproc_llm.engine.ops.cuda.self_test import PlainOps, disagreement
 
 CPU = torch.device("cpu")
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -20,5 +19,5 @@ def normal(*shape, dtype=F32):
 
 def assert_agrees(name, *arguments):
     dtype = arguments[0].dtype
-    reference = getattr(Ops(CPU, dtype), name)
+    reference = getattr(PlainOps(CPU, dtype), name)
     assert disagreement(getattr(kernels, name), reference, arguments, TOLERANCES[dtype]) is None

@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from ...memory import is_out_of_memory
 from ..formats import QuantFormat
-from ..reference.ops import Ops
 from ..replay import Replayer
 from ..types import (
     AttentionParams,
@@ -20,37 +15,18 @@ from ..types import (
     Experts,
     ForwardBatch,
     LinearWeight,
+    LoraSlots,
     Norm,
 )
-from . import kernels
+from .checked import CheckedOps
 from .graphs import GraphReplayer
 from .kernels.skinny_matmul import MOST_ROWS
-from .self_test import disagreement, trials
 from .stream import CudaCapturer
 
-logger = logging.getLogger(__name__)
 
-_MOST_SPLIT_TILES = 1024
-
-
-class CudaOps(Ops):
-    """A kernel is tried in all its tilings on the first call of each shape, which comes at load."""
-
+class CudaOps(CheckedOps):
     name = "cuda"
-
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype)
-        self.fallbacks: dict[str, str] = {}
-        """The operations that run in plain torch after all, and why."""
-        self._trusted: dict[Hashable, bool] = {}
-        self._has_graphs = False
-        self._reference = Ops(device, dtype)
-        self._arrivals = torch.zeros(_MOST_SPLIT_TILES, dtype=torch.int32, device=device)
-
-    def probe(self) -> None:
-        """Raise if Triton cannot run here at all: with no C compiler, say."""
-        with self._on_device():
-            kernels.silu_and_mul(torch.zeros(1, 2, dtype=self.dtype, device=self.device))
+    _has_graphs = False
 
     def new_replayer(self) -> Replayer:
         self._has_graphs = True
@@ -65,6 +41,21 @@ class CudaOps(Ops):
     ) -> LinearWeight:
         matrix = super().new_quantized_matrix(outputs, inputs, bias, format)
         return dataclasses.replace(matrix, arrivals=self._arrivals)
+
+    def embed(self, table: LinearWeight, token_ids: Tensor) -> Tensor:
+        if table.format is None:
+            return super().embed(table, token_ids)
+        out = token_ids.new_empty(len(token_ids), table.in_features, dtype=self.dtype)
+        self._run("read_rows", out, table, token_ids)
+        return out
+
+    def gather_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        return self._run("gather_columns", x, columns)[0]
+
+    def lora_add(
+        self, y: Tensor, x: Tensor, slots: LoraSlots, first_part: int, widths: Sequence[int]
+    ) -> None:
+        self._run("lora_add", y, x, slots, first_part, widths)
 
     def linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:
         # Outside a graph, the host's cost of launching our product is more than it saves.
@@ -241,55 +232,3 @@ class CudaOps(Ops):
         self, like: Tensor, slots: Tensor, table: Tensor, places: int, block_size: int
     ) -> tuple[Tensor, ...]:
         return self._run("prepare_picks", like, slots, table, places, block_size)
-
-    def _run(self, name: str, *arguments: Any) -> tuple[Tensor, ...]:
-        # Caches and states, which are written in place, are contiguous already.
-        arguments = tuple(x.contiguous() if isinstance(x, Tensor) else x for x in arguments)
-        kernel, reference = getattr(kernels, name), getattr(self._reference, name)
-        # The logprobs kernel reads its number of alternatives as it runs.
-        compiled_for = arguments[:3] + arguments[5:] if name == "logprobs" else arguments
-        key = (name, *map(_signature, compiled_for))
-        with self._on_device():
-            if key not in self._trusted:
-                self._trusted[key] = self._try(name, kernel, reference, arguments)
-            result = (kernel if self._trusted[key] else reference)(*arguments)
-        return () if result is None else result if isinstance(result, tuple) else (result,)
-
-    def _on_device(self) -> torch.cuda.device:
-        """Triton launches on the current device, wherever the tensors are."""
-        return torch.cuda.device(self.device if self.device.type == "cuda" else -1)
-
-    def _try(
-        self, name: str, kernel: Callable[..., Any], reference: Callable[..., Any], arguments: Any
-    ) -> bool:
-        try:
-            faults = (disagreement(kernel, reference, trial) for trial in trials(name, arguments))
-            fault = next(filter(None, faults), None)
-        except Exception as error:  # Triton raises many kinds.
-            if is_out_of_memory(error):
-                raise
-            fault = f"it raised {error!r}"
-        if fault is not None:
-            self._arrivals.zero_()  # A faulty kernel may have left a count behind.
-        if fault is not None and name not in self.fallbacks:
-            self.fallbacks[name], self.name = fault, Ops.name
-            logger.warning(
-                "The Triton kernel for %s failed its check, so plain torch does that part, more "
-                "slowly: %s. Another version of torch and Triton may mend it.",
-                name,
-                fault,
-            )
-        return fault is None
-
-
-def _signature(argument: Any, is_weight: bool = False) -> Hashable:
-    """All that a kernel is compiled for: not its rows, or any tensor's contents."""
-    if isinstance(argument, Tensor):
-        return argument.dtype, argument.shape if is_weight else argument.shape[1:]
-    if isinstance(argument, ForwardBatch):
-        return None
-    if dataclasses.is_dataclass(argument):
-        argument = tuple(vars(argument).values())
-    if isinstance(argument, tuple | list):
-        return tuple(_signature(part, is_weight=True) for part in argument)
-    return argument  # type: ignore[no-any-return]

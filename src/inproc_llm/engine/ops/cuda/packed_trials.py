@@ -24,6 +24,12 @@ class PackedTrials(StepTrials):
         outputs = scratch_outputs(matrix, x.dtype) + 64
         yield self.like(x, FEWEST_UNPACKED_ROWS), _first_outputs(matrix, outputs)
 
+    def read_rows(self, out: Tensor, table: LinearWeight, token_ids: Tensor) -> Trials:
+        yield self.like(out, 19), table, self._integers(token_ids, 19, table.out_features)
+
+    def gather_columns(self, x: Tensor, columns: Tensor) -> Trials:
+        yield self.like(x, 3), columns
+
     def fused_moe(self, x: Tensor, logits: Tensor, experts: Experts) -> Trials:
         for rows in (1, experts.count * MOST_FLAT_ROWS // 2 // experts.top_k + 1):
             yield self.like(x, rows), self.like(logits, rows), experts

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ...limits import PAGE_SIZE
+from ..reference.ops import Ops
 from ..types import (
     AttentionParams,
     ForwardBatch,
@@ -24,12 +25,21 @@ from .cache_trials import CacheTrials
 from .head_trials import HeadTrials
 from .kernels.paged_attention import MOST_DECODE_ROWS, split_count
 from .kernels.skinny_matmul import MOST_GATED_ROWS, MOST_ROWS
+from .lora_trials import LoraTrials
 from .packed_trials import PackedTrials
 from .recurrent_trials import RecurrentTrials
 from .step_trials import Trials, random_batch
 
 # Of the largest expected value. float32's allows for a user who has turned TF32 on.
 _TOLERANCES = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+
+class PlainOps(Ops):
+    """The reference of each kernel, under the kernel's name."""
+
+    def read_rows(self, out: Tensor, table: LinearWeight, token_ids: Tensor) -> None:
+        """`embed`, into a tensor that tells a kernel the dtype, which a quantised table lacks."""
+        out.copy_(self.embed(table, token_ids))
 
 
 def trials(name: str, arguments: Sequence[Any]) -> Trials:
@@ -66,7 +76,7 @@ def _outcome(operation: Callable[..., Any], arguments: Sequence[Any]) -> list[Te
     return [x for x in (*results, *own) if isinstance(x, Tensor)]
 
 
-class _Maker(CacheTrials, PackedTrials, RecurrentTrials, HeadTrials):
+class _Maker(CacheTrials, PackedTrials, RecurrentTrials, HeadTrials, LoraTrials):
     """A method for each operation that has more to it than rows of numbers."""
 
     def rowwise(self, *arguments: Any) -> Trials:

@@ -12,8 +12,10 @@ from .cache import copy_entries, map_slots
 from .conv import causal_conv
 from .delta import delta_rule
 from .draft_log import count_drafts, log_drafts
+from .gather import gather_columns, read_rows
 from .heads import prepare_context, prepare_pass, prepare_picks, spread_logits
 from .logits import edit_logits, logprobs
+from .lora import lora_add
 from .matmul import gated_linear, linear
 from .moe import fused_moe
 from .paged_attention import attention
@@ -35,14 +37,17 @@ __all__ = [
     "fused_moe",
     "gated_linear",
     "gated_rms_norm",
+    "gather_columns",
     "linear",
     "log_drafts",
     "logprobs",
+    "lora_add",
     "map_slots",
     "prepare_context",
     "prepare_inputs",
     "prepare_pass",
     "prepare_picks",
+    "read_rows",
     "rotate_and_cache",
     "sample",
     "scatter",

@@ -13,7 +13,8 @@ from ...types import Experts, LinearWeight
 from .chain import chaining, wait_for_inputs
 from .common import OPTIONS, load_wide, silu
 from .routing import route
-from .tile_product import MOST_FLAT_ROWS, choose_tiling, group_scales, product
+from .tile_product import MOST_FLAT_ROWS, choose_tiling, product
+from .unpack import scales_of
 
 _SUM_COLUMNS = 1024
 
@@ -28,7 +29,7 @@ def fused_moe(x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         row_tiles = min(pairs, count + pairs // tiling.rows)
         output_tiles = triton.cdiv(2 * width if gated else width, tiling.outputs)
         _experts_kernel[(row_tiles * output_tiles,)](
-            *(inputs, matrix.data, group_scales(matrix), matrix.bias, out, *routing, rows),
+            *(inputs, matrix.data, scales_of(matrix), matrix.bias, out, *routing, rows),
             *(count, top_k, triton.next_power_of_2(count), matrix.out_features // count),
             *(width, output_tiles, gated, experts.limit, experts.alpha),
             **tiling.constants(matrix),
@@ -50,7 +51,7 @@ def _experts_kernel(
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, BLOCK_EXPERTS: tl.constexpr, STRIDE: tl.constexpr,
     WIDTH: tl.constexpr, OUTPUT_TILES: tl.constexpr,
     GATED: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr,
-    LOOP: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr,
+    LOOP: tl.constexpr, FORMAT: tl.constexpr, INPUTS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr,
     STAGES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -78,7 +79,7 @@ def _experts_kernel(
         output = expert * STRIDE + tl.minimum(column, WIDTH - 1)
     total = product(
         x + (pair // TOP_K if GATED else pair) * INPUTS, live, data, scales, output, 0, INPUTS,
-        LOOP, FORMAT, GROUP, INPUTS, BLOCK_INPUTS, STAGES,
+        LOOP, FORMAT, INPUTS, BLOCK_INPUTS, STAGES,
     )  # fmt: skip
     total = tl.trans(total)
     if bias is not None:

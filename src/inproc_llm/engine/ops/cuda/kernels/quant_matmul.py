@@ -11,15 +11,15 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ...types import LinearWeight
 from .chain import chaining
-from .common import MULTIPROCESSORS, OPTIONS
+from .common import MULTIPROCESSORS
+from .gather import unpack
 from .split_k import hand_in, part_slots, split_inputs, sum_parts
-from .tile_product import MOST_FLAT_ROWS, Tiling, choose_tiling, format_name, group_scales, product
-from .unpack import load_weights
+from .tile_product import MOST_FLAT_ROWS, Tiling, choose_tiling, product
+from .unpack import scales_of
 
 FEWEST_UNPACKED_ROWS = 256
 """From this many rows, cuBLAS's speed repays writing the weights out and reading them again."""
 _SCRATCH_BYTES = 2**27
-_UNPACK_OUTPUTS, _UNPACK_INPUTS = 16, 256
 _FEWEST_TILE_ROWS = 8
 _PROGRAMS_WANTED = 2 * MULTIPROCESSORS
 
@@ -35,20 +35,25 @@ class Plan(NamedTuple):
 
 def plan_product(matrix: LinearWeight, dtype: torch.dtype, rows: int) -> Plan:
     tiling = choose_tiling(matrix, dtype, rows <= MOST_FLAT_ROWS)
-    if tiling.loop == "grouped" and rows <= MOST_FLAT_ROWS:
-        height = _FEWEST_TILE_ROWS if rows <= _FEWEST_TILE_ROWS else MOST_FLAT_ROWS
-        tiling = tiling._replace(rows=height)
+    if rows <= MOST_FLAT_ROWS:
+        tiling = tiling.with_rows(
+            _FEWEST_TILE_ROWS if rows <= _FEWEST_TILE_ROWS else MOST_FLAT_ROWS
+        )
     output_tiles = triton.cdiv(matrix.out_features, tiling.outputs)
     row_tiles = triton.cdiv(rows, tiling.rows)
     tiles = output_tiles * row_tiles
-    wanted = min(triton.cdiv(_PROGRAMS_WANTED, tiles), _most_splits(tiling))
+    # Decoding is much work for few warps.
+    programs = _PROGRAMS_WANTED * (4 if tiling.loop == "decoded" else 1)
+    wanted = min(triton.cdiv(programs, tiles), _most_splits(tiling))
     splits, share = split_inputs(matrix, tiles, wanted, tiling.inputs)
     return Plan(tiling, output_tiles, row_tiles, splits, share)
 
 
 def _most_splits(tiling: Tiling) -> int:
     """The last program of a tile holds all their sums in registers."""
-    return 10 if tiling.rows <= MOST_FLAT_ROWS else 4
+    if tiling.rows > MOST_FLAT_ROWS:
+        return 4
+    return 8 if tiling.loop == "decoded" else 10
 
 
 def scratch_outputs(matrix: LinearWeight, dtype: torch.dtype) -> int:
@@ -67,7 +72,7 @@ def linear(x: Tensor, matrix: LinearWeight) -> Tensor:
         sums = tiles * splits * tiling.outputs * tiling.rows if splits > 1 else 1
         parts = x.new_empty(sums, dtype=torch.float32)
         _linear_kernel[tiles, splits](
-            *(x, matrix.data, group_scales(matrix), matrix.bias, out, parts, matrix.arrivals),
+            *(x, matrix.data, scales_of(matrix), matrix.bias, out, parts, matrix.arrivals),
             *(rows, matrix.out_features, share, _most_splits(tiling)),
             **tiling.constants(matrix),
             **chaining(),
@@ -78,7 +83,7 @@ def linear(x: Tensor, matrix: LinearWeight) -> Tensor:
 @triton.jit(do_not_specialize=["rows"])
 def _linear_kernel(
     x, data, scales, bias, out, parts, arrivals, rows, outputs, share, MOST_SPLITS: tl.constexpr,
-    LOOP: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr,
+    LOOP: tl.constexpr, FORMAT: tl.constexpr, INPUTS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr,
     STAGES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -93,7 +98,7 @@ def _linear_kernel(
         gdc_wait()
     total = product(
         x + row * INPUTS, row < rows, data, scales, output, begin,
-        tl.minimum(begin + share, INPUTS), LOOP, FORMAT, GROUP, INPUTS, BLOCK_INPUTS, STAGES,
+        tl.minimum(begin + share, INPUTS), LOOP, FORMAT, INPUTS, BLOCK_INPUTS, STAGES,
     )  # fmt: skip
     if CHAINED:
         gdc_launch_dependents()
@@ -111,35 +116,13 @@ def _linear_kernel(
 
 
 def _unpack_and_multiply(x: Tensor, matrix: LinearWeight, out: Tensor) -> None:
-    assert matrix.format is not None
     outputs, inputs = matrix.out_features, matrix.in_features
     scratch = x.new_empty(min(scratch_outputs(matrix, x.dtype), outputs), inputs)
     for first in range(0, outputs, len(scratch)):
         count = min(len(scratch), outputs - first)
-        tiles = triton.cdiv(count, _UNPACK_OUTPUTS) * triton.cdiv(inputs, _UNPACK_INPUTS)
-        _unpack_kernel[(tiles,)](
-            *(matrix.data, group_scales(matrix), scratch, first, count),
-            *(format_name(matrix), matrix.format.group, inputs, _UNPACK_OUTPUTS, _UNPACK_INPUTS),
-            **OPTIONS,
-        )
+        unpack(matrix, first, None, scratch[:count])
         weights, block = scratch[:count].T, slice(first, first + count)
         if matrix.bias is None:
             torch.mm(x, weights, out=out[:, block])
         else:
             torch.addmm(matrix.bias[block], x, weights, out=out[:, block])
-
-
-@triton.jit(do_not_specialize=["first_output", "count"])
-def _unpack_kernel(
-    data, scales, scratch, first_output, count,
-    FORMAT: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr,
-    BLOCK_OUTPUTS: tl.constexpr, BLOCK_INPUTS: tl.constexpr,
-):  # fmt: skip
-    INPUT_TILES: tl.constexpr = (INPUTS + BLOCK_INPUTS - 1) // BLOCK_INPUTS
-    place = tl.program_id(0) // INPUT_TILES * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    first = tl.program_id(0) % INPUT_TILES * BLOCK_INPUTS
-    output = (first_output + tl.minimum(place, count - 1)).to(tl.int64)
-    weights = load_weights(data, scales, output, first, FORMAT, GROUP, INPUTS, BLOCK_INPUTS)
-    column = first + tl.arange(0, BLOCK_INPUTS)
-    inside = (place < count)[:, None] & (column < INPUTS)
-    tl.store(scratch + place[:, None] * INPUTS + column, weights, mask=inside)

@@ -11,19 +11,21 @@ import torch
 import triton
 import triton.language as tl
 
-from ...formats import INT8, MXFP4
+from ...formats import INT8, QuantFormat
 from ...types import LinearWeight
 from .common import MOST_REGISTERS, OPTIONS, dot, is_data_centre_card
-from .unpack import load_group, load_items, load_mxfp4, load_weights
+from .unpack import format_of, load_group, load_mxfp4, load_weights
 
 MOST_FLAT_ROWS = 32
 """Up to this many rows, a product is bound by reading its weights, and gets flat, deep tiles."""
+_GROUPED_FORMATS = (INT8, QuantFormat("e4m3", 8, INT8.group))
 
 
 class Tiling(NamedTuple):
-    loop: Literal["dense", "grouped", "scaled", "unpacked"]
-    """The first three have the weights on the left: as they are, as codes whose sums are scaled
-    group by group, or through `tl.dot_scaled`. The last has them on the right, in any format."""
+    loop: Literal["dense", "decoded", "grouped", "scaled", "unpacked"]
+    """The first four have the weights on the left: as they are, decoded from any format, as codes
+    whose sums are scaled group by group, or through `tl.dot_scaled`. The last has them on the
+    right, in any format."""
     rows: int
     outputs: int
     inputs: int
@@ -32,12 +34,17 @@ class Tiling(NamedTuple):
     registers: int | None = None
     """For `maxnreg`. Set, it leaves room for fewer programs, so only tilings that spill have it."""
 
-    def constants(self, matrix: LinearWeight) -> dict[str, int | str | None]:
+    def with_rows(self, rows: int) -> "Tiling":
+        if self.loop == "decoded" and 2 * rows > self.outputs:
+            # Triton would give each warp half of the rows, so both would decode every weight.
+            return self._replace(rows=rows, outputs=2 * rows, inputs=self.inputs // 2)
+        return self._replace(rows=rows) if self.loop in ("decoded", "grouped") else self
+
+    def constants(self, matrix: LinearWeight) -> dict[str, object]:
         """The constants of a kernel that calls `product`, and the options of its launch."""
         return {
             "LOOP": self.loop,
-            "FORMAT": format_name(matrix),
-            "GROUP": matrix.format.group if matrix.format else 1,
+            "FORMAT": format_of(matrix),
             "INPUTS": matrix.in_features,
             "BLOCK_ROWS": self.rows,
             "BLOCK_OUTPUTS": self.outputs,
@@ -49,31 +56,29 @@ class Tiling(NamedTuple):
         }
 
 
-def format_name(matrix: LinearWeight) -> str:
-    return {None: "dense", INT8: "int8", MXFP4: "mxfp4"}[matrix.format]
-
-
-def group_scales(matrix: LinearWeight) -> torch.Tensor | None:
-    return matrix.scales.groups if matrix.scales else None
-
-
 def choose_tiling(matrix: LinearWeight, dtype: torch.dtype, flat: bool) -> Tiling:
+    """A flat one has 16 rows, which `with_rows` can change."""
     if dtype.itemsize > 2:  # Without tensor cores, larger tiles do not fit in registers.
         return Tiling("unpacked", 16, 32, 32, 3, 4)
     if matrix.format is None:
         if flat:
             return Tiling("dense", 16, 64, 128, 3, 4)
         return Tiling("dense", 128, 128, 64, 3, 4 if is_data_centre_card() else 8)
-    if matrix.format == INT8:
+    if matrix.format in _GROUPED_FORMATS:
         if not flat:
             return Tiling("grouped", 64, 64, 128, 3, 4, MOST_REGISTERS)
         # The loop reads whole blocks, so a block may not have a group past the last.
         groups = triton.cdiv(matrix.in_features, INT8.group)
         return Tiling("grouped", 16, 64, 128 if groups % 2 else 256, 3, 4)
+    if format_of(matrix).kind != "mxfp4":
+        # With four warps, Hopper would multiply them as one, and `_deal` would not suit it.
+        return (
+            Tiling("decoded", 16, 32, 256, 3, 2) if flat else Tiling("unpacked", 64, 64, 128, 3, 4)
+        )
     if not flat:  # On tall tiles, `tl.dot_scaled` is the slower.
         return Tiling("unpacked", 64, 64, 64, 3, 4)
     # float16 cannot hold every scale.
-    if matrix.format == MXFP4 and dtype == torch.bfloat16 and _has_dot_scaled():
+    if dtype == torch.bfloat16 and _has_dot_scaled():
         return Tiling("scaled", 16, 32, 256, 4, 2)
     return Tiling("unpacked", 16, 32, 256, 3, 4)
 
@@ -90,7 +95,7 @@ def _has_dot_scaled() -> bool:
 @triton.jit
 def product(
     x_rows, live, data, scales, output, begin, end,
-    LOOP: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr,
+    LOOP: tl.constexpr, FORMAT: tl.constexpr, INPUTS: tl.constexpr,
     BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """`[outputs, rows]`, summed over the inputs from `begin` to `end`, in whole blocks.
@@ -98,6 +103,7 @@ def product(
     `x_rows` points at the start of each row, and `live` is their mask. Every `output` must exist.
     """
     dtype: tl.constexpr = x_rows.dtype.element_ty
+    GROUP: tl.constexpr = FORMAT.group
     output = output.to(tl.int64)
     total = tl.zeros([output.shape[0], x_rows.shape[0]], tl.float32)
     if LOOP == "unpacked":
@@ -105,12 +111,16 @@ def product(
     for first in tl.range(begin, end, BLOCK, num_stages=STAGES):
         first = tl.multiple_of(first, BLOCK)
         if LOOP == "dense":
-            weights = load_items(data, output, first, INPUTS, BLOCK)
+            weights = load_weights(data, scales, output, first, FORMAT, INPUTS, BLOCK)
             total = dot(weights, _load_inputs(x_rows, live, first, INPUTS, BLOCK), total)
+        elif LOOP == "decoded":
+            weights = load_weights(data, scales, output, first, FORMAT, INPUTS, BLOCK).to(dtype)
+            inputs = _load_columns(x_rows, live, first + _dealt_order(BLOCK), INPUTS, BLOCK)
+            total = dot(_deal(weights), inputs, total)
         elif LOOP == "grouped":
             for group in tl.static_range(BLOCK // GROUP):
                 start = first + group * GROUP
-                codes, scale = load_group(data, scales, output, start, dtype, GROUP, INPUTS)
+                codes, scale = load_group(data, scales, output, start, dtype, FORMAT, INPUTS)
                 inputs = _load_inputs(x_rows, live, start, INPUTS, GROUP)
                 total += dot(codes, inputs, None) * scale[:, None]
         elif LOOP == "scaled":
@@ -121,16 +131,39 @@ def product(
             )
         else:
             inputs = tl.trans(_load_inputs(x_rows, live, first, INPUTS, BLOCK))
-            weights = load_weights(data, scales, output, first, FORMAT, GROUP, INPUTS, BLOCK)
+            weights = load_weights(data, scales, output, first, FORMAT, INPUTS, BLOCK)
             total = dot(inputs, tl.trans(weights.to(dtype)), total)
     return tl.trans(total) if LOOP == "unpacked" else total
 
 
 @triton.jit
+def _deal(weights):
+    """Reorder the inputs of `[outputs, inputs]` as `_dealt_order` does. No value moves.
+
+    Of each 16 inputs of a product, four threads take four each. In this order a thread's inputs are
+    runs of 32, which are whole words of codes and share their scales.
+    """
+    runs = tl.reshape(weights, [weights.shape[0], weights.shape[1] // 32, 8, 4])
+    return tl.reshape(tl.permute(runs, [0, 2, 1, 3]), weights.shape)
+
+
+@triton.jit
+def _dealt_order(BLOCK: tl.constexpr):
+    place = tl.arange(0, BLOCK)
+    RUNS: tl.constexpr = BLOCK // 32
+    order = place // 4 % RUNS * 32 + place // (4 * RUNS) * 4 + place % 4
+    return tl.max_contiguous(tl.multiple_of(order, 4), 4)
+
+
+@triton.jit
 def _load_inputs(x_rows, live, first, INPUTS: tl.constexpr, BLOCK: tl.constexpr):
-    """`[BLOCK, rows]`"""
-    column = (first + tl.arange(0, BLOCK))[:, None]
+    return _load_columns(x_rows, live, first + tl.arange(0, BLOCK), INPUTS, BLOCK)
+
+
+@triton.jit
+def _load_columns(x_rows, live, column, INPUTS: tl.constexpr, BLOCK: tl.constexpr):
+    """`[BLOCK, rows]`, for the columns of one block."""
     mask = live[None, :]
     if INPUTS % BLOCK != 0:
-        mask &= column < INPUTS
-    return tl.load(x_rows[None, :] + column, mask=mask, other=0.0)
+        mask &= column[:, None] < INPUTS
+    return tl.load(x_rows[None, :] + column[:, None], mask=mask, other=0.0)
