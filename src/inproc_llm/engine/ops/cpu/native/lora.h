@@ -4,9 +4,9 @@
  * and a second multiplies the results by B, a span of outputs at a time. */
 
 #define LORA_PARTS 3
-#define LORA_ROWS (LANES == 16 ? 4 : 2)
+#define LORA_ROWS 4
 /* The sums that a row keeps in registers: ranks of A, or vectors of B's outputs. */
-#define LORA_SUMS 4
+#define LORA_SUMS (LANES == 16 ? 4 : 2)
 #define LORA_TASK_ROWS (4 * LORA_ROWS)
 #define LORA_TASK_RANKS 8
 #define LORA_TASK_OUTPUTS 1024
@@ -84,10 +84,11 @@ INLINE void shrink_tile(Format format, const LoraJob *job, const LoraTask *task,
     const int64_t inputs = args->inputs, row_bytes = inputs * value_bytes(format);
     const float *x[LORA_ROWS];
     UNROLLED for (int row = 0; row < rows; row++) x[row] = args->x + args->rows[listed + row] * inputs;
+    const char *matrix = lora_matrix(args, task, task->entry->a);
     for (int64_t rank = task->begin; rank < task->end; rank += LORA_SUMS) {
-        const char *a[LORA_SUMS];
+        const char *a[LORA_SUMS]; /* Past the last rank, that one is computed again and dropped. */
         UNROLLED for (int n = 0; n < LORA_SUMS; n++)
-            a[n] = lora_matrix(args, task, task->entry->a) + lesser(rank + n, task->end - 1) * row_bytes;
+            a[n] = matrix + lesser(rank + n, task->end - 1) * row_bytes;
         Floats sums[LORA_ROWS * LORA_SUMS];
         UNROLLED for (int n = 0; n < rows * LORA_SUMS; n++) sums[n] = splat(0);
         uintptr_t ahead = (uintptr_t)a[0] + LORA_SUMS * row_bytes;
@@ -128,13 +129,15 @@ INLINE void expand_outputs(Format format, const LoraJob *job, const LoraTask *ta
                     fused(weights, splat(shrunk[row * stride + rank]), sums[row * vectors + v]);
         }
     }
+    float *first = args->y + job->part_starts[task->part] + output;
+    const float *own_vectors = args->vectors + task->slot * args->vectors_length;
     UNROLLED for (int row = 0; row < rows; row++)
         UNROLLED for (int v = 0; v < vectors; v++) {
-            const int64_t place = output + v * LANES, left = count - v * LANES;
-            float *y = args->y + args->rows[listed + row] * job->outputs + job->part_starts[task->part] + place;
+            const int64_t left = count - v * LANES;
+            float *y = first + args->rows[listed + row] * job->outputs + v * LANES;
             Floats total = load_upto(y, left, 0) + sums[row * vectors + v];
             if (entry->vectors >= 0) {
-                const float *gains = args->vectors + task->slot * args->vectors_length + entry->vectors + place;
+                const float *gains = own_vectors + entry->vectors + output + v * LANES;
                 total = fused(total, load_upto(gains, left, 0), load_upto(gains + width, left, 0));
             }
             store_upto(y, left, total);
@@ -186,9 +189,10 @@ static int64_t list_lora_tasks(const LoraAdd *args, int expands, LoraTask *list)
                 const LoraEntry *entry = lora_entry(args, slot, part);
                 const int64_t size = expands && entry->rank ? args->widths[part] : entry->rank;
                 const int64_t rows = lesser(LORA_TASK_ROWS, args->starts[slot + 1] - row);
-                for (int64_t begin = 0; begin < size; begin += step, count++)
-                    if (list)
-                        list[count] = (LoraTask){entry, slot, part, row, rows, begin, lesser(begin + step, size)};
+                for (int64_t begin = 0; begin < size; begin += step, count++) {
+                    const int64_t end = lesser(begin + step, size);
+                    if (list) list[count] = (LoraTask){entry, slot, part, row, rows, begin, end};
+                }
             }
     return count;
 }
@@ -204,8 +208,9 @@ static int lora_entry_is_valid(const LoraAdd *args, const LoraEntry *entry, int6
 static int lora_step_is_valid(const LoraAdd *args, int64_t rows) {
     if (args->starts[0] || args->starts[args->slots] > args->max_rows) return 0;
     for (int64_t slot = 0; slot < args->slots; slot++) {
-        if (args->starts[slot + 1] < args->starts[slot]) return 0;
-        for (int64_t part = 0; part < args->parts && args->starts[slot + 1] > args->starts[slot]; part++)
+        const int64_t count = (int64_t)args->starts[slot + 1] - args->starts[slot];
+        if (count < 0) return 0;
+        for (int64_t part = 0; count && part < args->parts; part++)
             if (!lora_entry_is_valid(args, lora_entry(args, slot, part), args->widths[part])) return 0;
     }
     for (int64_t listed = 0; listed < args->starts[args->slots]; listed++)
@@ -222,7 +227,7 @@ static void lora_add(ThreadPool *pool, const void *arguments, int64_t rows) {
     const int64_t shrunk = args->starts[args->slots] * args->parts * args->max_rank;
     char *scratch = pool_scratch(pool, task_bytes + shrunk * sizeof(float));
     if (!scratch) return;
-    LoraJob job = {.args = args, .shrunk = (float *)(scratch + task_bytes), .tasks = (LoraTask *)scratch};
+    LoraJob job = {.args = args, .tasks = (void *)scratch, .shrunk = (void *)(scratch + task_bytes)};
     for (int64_t part = 0; part < args->parts; part++) {
         job.part_starts[part] = job.outputs;
         job.outputs += args->widths[part];
