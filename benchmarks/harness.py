@@ -19,6 +19,7 @@ import logging
 import random
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import datasets
@@ -106,19 +107,21 @@ def best_batch_size(peer: HFLM, kind: str, sizes: list[int]) -> int:
     return max(rates, key=rates.__getitem__)
 
 
-def main() -> int:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        "python -m benchmarks.harness",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
     add("--model", default="135M")
     add("--tasks", nargs="+", choices=TASKS, default=TASKS, metavar="NAME")
-    add("--questions", type=int, default=24)
-    add("--batch-sizes", type=int, nargs="+", default=[1, 2, 4, 8], help="for HFLM's trial")
+    add("--questions", type=int, default=16)
+    add("--batch-sizes", type=int, nargs="+", default=[1, 2, 4], help="for HFLM's trial")
     add("--repeats", type=int, default=3)
     add("--budget", type=float, default=30, help="seconds of repeats for each cell")
     add("--quick", action="store_true", help="small sizes, once: only to see that it runs")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     if arguments.quick:
         arguments.questions, arguments.batch_sizes, arguments.repeats = 2, [1], 1
     logging.getLogger("lm_eval").setLevel(logging.ERROR)

@@ -20,6 +20,7 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from tokenizers import processors
 
+from benchmarks import harness
 from inproc_llm import LLM, ContextLengthError, InvalidRequestError
 from inproc_llm.integrations.lm_eval import InprocLM
 from tests.conftest import assert_idle
@@ -343,3 +344,11 @@ def test_the_command_runs_a_task_file(llm, folder, tmp_path):
     mean = sum(score.logprob for score in llm.sync.score_batch(pairs)) / len(rows)
     found = json.loads(saved.read_text())["results"]["mine"]["perplexity,none"]
     assert found == pytest.approx(torch.tensor(-mean, dtype=torch.float64).exp().item())
+
+
+@pytest.mark.slow
+def test_a_quick_run_of_the_benchmark_prints_its_table(folder, capsys, caplog):
+    caplog.set_level("WARNING", "lm_eval")  # The benchmark sets this level, and caplog restores it.
+    assert harness.main(["--model", folder, "--quick"]) == 0
+    printed = capsys.readouterr().out
+    assert all(f"| {kind} (questions/s) |" in printed for kind in harness.TASKS)

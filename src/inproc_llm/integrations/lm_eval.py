@@ -14,14 +14,13 @@ from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
-import jinja2
 import torch
 from tqdm.auto import tqdm
 
 try:
     from lm_eval.api.model import TemplateLM
     from lm_eval.api.registry import register_model
-    from lm_eval.utils import get_rolling_token_windows, make_disjoint_window, warning_once
+    from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 except ModuleNotFoundError as error:
     error.add_note("In a clone of inproc-llm, install the extra with: pip install '.[lm-eval]'")
     raise
@@ -33,6 +32,7 @@ from ..llm import LLM
 from ..results import Score
 from ..utils import checks
 from .lm_eval_generation import Generation, end_of_thinking
+from .lm_eval_prompts import encode, render_chat
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -106,7 +106,7 @@ class InprocLM(TemplateLM):  # type: ignore[misc]
             raise InvalidRequestError("add_bos_token=True, but the tokenizer has no start token.")
         start = self.tokenizer.decode(self.prefix_token_id)
         # lm-eval encodes a question's context again for each of its choices.
-        self._encode = lru_cache(maxsize=4)(partial(_encode, self.tokenizer, start, add_bos_token))
+        self._encode = lru_cache(maxsize=4)(partial(encode, self.tokenizer, start, add_bos_token))
 
     @property
     def eot_token_id(self) -> int:
@@ -139,26 +139,8 @@ class InprocLM(TemplateLM):  # type: ignore[misc]
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        if not (template := self.chat_template(True)):
-            raise InvalidRequestError(
-                "The model has no chat template. Leave out apply_chat_template, or give the "
-                "setting chat_template."
-            )
-        render: Callable[[Any], str] = partial(
-            self.tokenizer.apply_chat_template,
-            chat_template=template,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=not add_generation_prompt,
-            **self._template_args,
-        )
-        try:
-            return render(chat_history)
-        except jinja2.TemplateError as error:
-            # A task's description is a system message, which some templates refuse.
-            text = render([message for message in chat_history if message["role"] != "system"])
-            warning_once(logger, f"As in HFLM, the system message is left out: {error}")
-            return text
+        template, variables = self.chat_template(True), self._template_args
+        return render_chat(self.tokenizer, template, variables, chat_history, add_generation_prompt)
 
     def get_model_info(self) -> dict[str, Any]:
         """What lm-eval saves beside the results."""
@@ -279,16 +261,6 @@ def _llm(pretrained: Any, settings: dict[str, Any]) -> LLM:
             "already takes no settings."
         )
     return pretrained
-
-
-def _encode(
-    tokenizer: Any, start: str, add_bos: bool | None, text: str, add_special: bool | None
-) -> list[int]:
-    if add_special is None:
-        add_special = add_bos is not False and not text.startswith(start)
-    ids: list[int] = tokenizer.encode(text, add_special_tokens=add_special, verbose=False)
-    lacks_start = add_special and add_bos and ids[:1] != [tokenizer.bos_token_id]
-    return [tokenizer.bos_token_id, *ids] if lacks_start else ids
 
 
 def _by_context(pairs: Sequence[_Pair]) -> Iterator[list[_Pair]]:
