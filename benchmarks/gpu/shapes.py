@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inproc_llm.engine.models.weights import write_weights
+from inproc_llm.engine.models.parameters import write_weights
 from inproc_llm.engine.ops.cuda.step_trials import random_batch, sample_settings
 from inproc_llm.engine.ops.formats import INT8, MXFP4, QuantFormat
 from inproc_llm.engine.ops.reference.ops import Ops

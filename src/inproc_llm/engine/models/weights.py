@@ -15,7 +15,6 @@ from ..ops.formats import QuantFormat
 from ..ops.types import LinearWeight, Norm
 from .linear import Linear, Part, Product
 from .parameters import Parameter, Target, bias_parameter, matrix_parameter
-from .parameters import write_weights as write_weights
 from .stored import StoredMatrix
 
 logger = logging.getLogger(__name__)

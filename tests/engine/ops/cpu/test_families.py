@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 
-from inproc_llm.engine.models.weights import write_weights
+from inproc_llm.engine.models.parameters import write_weights
 from inproc_llm.engine.ops import Ops
 from inproc_llm.engine.ops.cpu import CpuOps, instruction_sets
 from inproc_llm.engine.ops.formats import INT8, MXFP4
