@@ -45,7 +45,8 @@ CALLS = {
     "stats": ("", ""),
     "serve_grpc": (
         """port host='127.0.0.1' protocol='sglang' role=None served_name=None
-        requests_per_second=None credentials=None prefill_hosts=None reasoning_parser=None""",
+        requests_per_second=None credentials=None prefill_hosts=None reasoning_parser=None
+        lora=None lora_folders=None""",
         "",
     ),
     "close": ("", ""),

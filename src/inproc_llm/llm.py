@@ -265,6 +265,8 @@ class LLM:
         credentials: Any = None,
         prefill_hosts: Sequence[str] | None = None,
         reasoning_parser: bool | None = None,
+        lora: str | Literal[False] | None = None,
+        lora_folders: Sequence[str | os.PathLike[str]] | None = None,
     ) -> GrpcServer:
         """Serve this model as a gRPC worker of an SMG router, beside its other callers.
 
@@ -276,6 +278,8 @@ class LLM:
         credentials: gRPC server credentials, for TLS.
         prefill_hosts: The hosts that a decode worker may fetch a KV cache from.
         reasoning_parser: Whether the router has one. If so, a constrained reply may reason first.
+        lora: The adapter for the requests that name none, as the option `lora`.
+        lora_folders: The folders from which a remote caller may load adapters. Default: none.
         """
         from .rpc import serve
 
@@ -291,6 +295,8 @@ class LLM:
             credentials=credentials,
             prefill_hosts=prefill_hosts,
             reasoning_parser=reasoning_parser,
+            lora=lora,
+            lora_folders=lora_folders,
         )
 
     def openai_client(self) -> AsyncOpenAI:
