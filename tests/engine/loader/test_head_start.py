@@ -17,6 +17,7 @@ from inproc_llm.engine.loader.load import load_model
 from inproc_llm.engine.ops.cpu.buffers import WeightArena
 from inproc_llm.settings import Settings
 from inproc_llm.utils.collector import collector_paused
+from tests.gguf_files import tiny_gguf
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -39,8 +40,16 @@ def helpers():
     return [thread for thread in threading.enumerate() if "head-start" in thread.name]
 
 
-@pytest.mark.parametrize("options", [{}, {"quantize": "int8"}, {"dtype": "float32"}])
-def test_the_same_weights_are_made_in_the_memory_that_is_ready(options, tiny_folder, reserved):
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"quantize": "int8"}, {"quantize": "int4"}, {"dtype": "float32"}, {"gguf_file": "m.gguf"}],
+)
+def test_the_same_weights_are_made_in_the_memory_that_is_ready(
+    options, tiny_folder, tmp_path, reserved
+):
+    if "gguf_file" in options:
+        tiny_folder = tmp_path
+        tiny_gguf(tmp_path / "m.gguf", "llama", "Q4_K_M")
     settings = Settings(device="cpu", **options)
     with contextlib.closing(HeadStart()) as early:
         early.begin(tiny_folder, settings)

@@ -1,4 +1,4 @@
-"""Finds a model's files, in a folder or on the hub, and reads its tensors."""
+"""Finds a model's files, in a folder or on the hub."""
 
 from __future__ import annotations
 
@@ -7,18 +7,16 @@ import contextlib
 import fnmatch
 import json
 import os
-import pickle
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ...errors import ModelLoadError
+from .checkpoint import Checkpoint, head_of, read_pickled
 from .gguf_choice import choose, holds_only_gguf, parts_of, split_choice
 from .hub import HubModel, cached_folder, is_small_file
 
@@ -26,7 +24,6 @@ _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _PICKLED_FILE = "pytorch_model.bin"
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-_GIT_LFS_POINTER = b"version https://git-lfs"
 # What Windows editors and PowerShell write.
 _MARKED_ENCODINGS = {
     codecs.BOM_UTF8: "utf-8-sig",
@@ -42,8 +39,15 @@ class ModelFiles:
     """
 
     def __init__(
-        self, model: str | os.PathLike[str], revision: str | None, token: Any, gguf_file: Any = None
+        self,
+        model: str | os.PathLike[str],
+        revision: str | None,
+        token: Any,
+        gguf_file: Any = None,
+        *,
+        finds_gguf: bool = True,
     ) -> None:
+        """Without `finds_gguf`, a GGUF file counts only if it is named."""
         self.name = os.fspath(model)
         self._hub: HubModel | None = None
         self.gguf: list[str] = []
@@ -58,13 +62,17 @@ class ModelFiles:
                 f"revision={revision!r} is for hub ids; {self.folder} is a {kind}."
             )
         if os.path.isfile(self.folder):
-            if wanted or not _is_gguf(self.folder):
+            if wanted or not _is_gguf_file(self.folder):
                 raise ModelLoadError(
                     f"{self.folder} is a file. Give the folder that holds config.json and the "
                     "weights, or a GGUF file alone."
                 )
             self.folder, self.gguf = self.folder.parent, parts_of(self.folder.name)
             return
+
+        def is_gguf(names: Collection[str]) -> bool:
+            return wanted is not None or (finds_gguf and holds_only_gguf(names))
+
         if not os.path.isdir(self.folder):
             if place.lower().endswith(".gguf") and (_looks_like_path(place) or "/" not in place):
                 raise ModelLoadError(
@@ -73,10 +81,10 @@ class ModelFiles:
                 )
             if not isinstance(model, str) or _looks_like_path(place):
                 raise ModelLoadError(f"The folder {self.folder} does not exist.")
-            self._hub = HubModel(place, revision, token, wants_gguf=wanted is not None)
+            self._hub = HubModel(place, revision, token, is_gguf)
             self.folder = self._hub.folder
         names = _names_within(self.folder, self._hub)
-        if wanted or holds_only_gguf(names):
+        if is_gguf(names):
             self.gguf = choose(names, wanted, place, self._hub.why_offline if self._hub else "")
 
     @property
@@ -164,7 +172,7 @@ class ModelFiles:
         """`or_pickled` also takes torch's own format, in which some heads are published."""
         if or_pickled and self._has(_PICKLED_FILE) and not self._has(_SINGLE_FILE, _INDEX_FILE):
             self.fetch([_PICKLED_FILE])
-            return _read_pickled(self.folder / _PICKLED_FILE)
+            return read_pickled(self.folder / _PICKLED_FILE)
         shards = [_SINGLE_FILE] if self._has(_SINGLE_FILE) else self._shards()
         self.fetch(shards)
         if missing := [shard for shard in shards if not (self.folder / shard).exists()]:
@@ -181,7 +189,7 @@ class ModelFiles:
             raise ModelLoadError(f"{self.name} has no {_ADAPTER_FILES[0]}.{note}")
         self.fetch([name])
         path = self.folder / name
-        return _read_pickled(path) if path.suffix == ".bin" else Checkpoint([path])
+        return read_pickled(path) if path.suffix == ".bin" else Checkpoint([path])
 
     def _shards(self) -> list[str]:
         if not self._has(_INDEX_FILE):
@@ -209,7 +217,7 @@ def weights_at_hand(
     place, wanted = split_choice(model, gguf_file)
     path = Path(os.path.expanduser(place))
     if path.is_file():
-        return list(map(path.with_name, parts_of(path.name))) if _is_gguf(path) else []
+        return list(map(path.with_name, parts_of(path.name))) if _is_gguf_file(path) else []
     folder = path if path.is_dir() else cached_folder(place, revision)
     if folder is None:
         return []
@@ -225,73 +233,15 @@ def _names_within(folder: Path, hub: HubModel | None = None) -> set[str]:
     return {path.relative_to(folder).as_posix() for path in paths}.union(hub.files if hub else ())
 
 
-def _is_gguf(path: Path) -> bool:
+def _is_gguf_file(path: Path) -> bool:
     # Ollama keeps its files without a suffix.
-    return path.suffix.lower() == ".gguf" or _head_of(path).startswith(b"GGUF")
+    return path.suffix.lower() == ".gguf" or head_of(path).startswith(b"GGUF")
 
 
 def _looks_like_path(name: str) -> bool:
     return name.startswith(("/", ".", "~")) or name.count("/") > 1 or "\\" in name
 
 
-def _head_of(path: Path) -> bytes:
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return file.read(len(_GIT_LFS_POINTER))
-    return b""
-
-
 def _marked_encoding(path: Path) -> str | None:
-    head = _head_of(path)
+    head = head_of(path)
     return next((name for mark, name in _MARKED_ENCODINGS.items() if head.startswith(mark)), None)
-
-
-def unreadable(path: Path, reason: object) -> ModelLoadError:
-    if _head_of(path) == _GIT_LFS_POINTER:
-        return ModelLoadError(
-            f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there."
-        )
-    return ModelLoadError(f"{path} is truncated or damaged ({reason}). Download or save it again.")
-
-
-def _read_pickled(path: Path) -> Mapping[str, Tensor]:
-    try:
-        tensors = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        # torch's own message advises running the file's code.
-        raise unreadable(path, "or it holds more than tensors, and those are not read") from error
-    except Exception as error:  # torch raises many kinds.
-        raise unreadable(path, error) from error
-    if not isinstance(tensors, dict) or not all(
-        isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in tensors.items()
-    ):
-        raise ModelLoadError(f"{path} does not hold a state dict: tensors by their names.")
-    return tensors
-
-
-class Checkpoint(Mapping[str, Tensor]):
-    """The tensors in some safetensors files, read on demand."""
-
-    def __init__(self, paths: list[Path]) -> None:
-        self.paths = paths
-        self._path_of: dict[str, Path] = {}
-        for path in paths:
-            try:
-                with safe_open(path, framework="pt") as file:
-                    self._path_of.update(dict.fromkeys(file.keys(), path))
-            except (SafetensorError, OSError) as error:
-                raise unreadable(path, error) from error
-
-    def __getitem__(self, name: str) -> Tensor:
-        # Mapped afresh for each tensor: pages of a file that stays mapped count as our memory.
-        with safe_open(self._path_of[name], framework="pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._path_of
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._path_of)
-
-    def __len__(self) -> int:
-        return len(self._path_of)

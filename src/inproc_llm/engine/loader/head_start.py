@@ -35,6 +35,7 @@ _BYTES_AT_ONCE = 32 << 20
 _MOST_OF_FREE_MEMORY = 1 / 3
 """What is reserved counts as taken when the loader checks for room, so much must be left."""
 _MAY_BE_SKIPPED = re.compile("lm_head|visual|vision|audio|mtp")
+_QUANTIZED_BITS: dict[str | None, int] = {"int8": 8, "int4": 4}
 _FLOAT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
 
 
@@ -90,18 +91,14 @@ class HeadStart:
         if not 0 < sum(path.stat().st_size for path in paths) <= room:
             return
         self._start(partial(self._read, paths))
-        if has_kernels and device == torch.device("cpu") and paths[0].suffix == ".safetensors":
+        if has_kernels and device == torch.device("cpu"):
             from ..ops.cpu.buffers import WeightArena
 
-            sizes = [size for path in paths for size in _matrix_sizes(path)]
-            # A config may state 16 bits for weights that are stored in 32.
-            dtype = torch.int8 if settings.quantize else resolve_dtype(settings.dtype)
-            total = sum(count for count, _ in sizes) * (dtype or torch.bfloat16).itemsize
+            total, largest = _weight_bytes(paths, settings)
             if 0 < total <= room:
                 self._arena = WeightArena()
                 memory = self._arena.reserve(total)
                 # The largest tensor is in memory twice while it is read. Leave room for that.
-                largest = max(stored for _, stored in sizes)
                 self._start(partial(self._touch, memory[:-largest]))
 
     def _start(self, work: Callable[[], None]) -> None:
@@ -132,11 +129,24 @@ def _attempt(work: Callable[[], object]) -> None:
         logger.debug("The load goes on without a head start: %s", str(error))
 
 
-def _matrix_sizes(path: Path) -> Iterator[tuple[int, int]]:
-    """The values and the stored bytes of each matrix that is sure to be loaded."""
+def _weight_bytes(paths: list[Path], settings: Settings) -> tuple[int, int]:
+    """No more bytes than the matrices will take, and those of the largest in its file."""
+    dtype = resolve_dtype(settings.dtype)
+    if paths[0].suffix != ".safetensors":
+        # A GGUF file's header is slow to read, and its weights keep their size unless told not to.
+        size = 0 if dtype or settings.quantize else sum(path.stat().st_size for path in paths)
+        return size * 9 // 10, size // 8
+    # A config may state 16 bits for weights that are stored in 32.
+    bits = _QUANTIZED_BITS.get(settings.quantize) or 8 * (dtype or torch.bfloat16).itemsize
+    sizes = [size for path in paths for size in _matrix_sizes(path, bits)]
+    return sum(loaded for loaded, _ in sizes), max((stored for _, stored in sizes), default=0)
+
+
+def _matrix_sizes(path: Path, bits: int) -> Iterator[tuple[int, int]]:
+    """The loaded and the stored bytes of each matrix that is sure to be loaded."""
     with safe_open(path, framework="pt") as file:
         for name in file.keys():  # noqa: SIM118
             part = file.get_slice(name)
             shape, width = part.get_shape(), _FLOAT_BYTES.get(part.get_dtype())
             if width and len(shape) > 1 and not _MAY_BE_SKIPPED.search(name):
-                yield math.prod(shape), math.prod(shape) * width
+                yield math.prod(shape) * bits // 8, math.prod(shape) * width

@@ -6,7 +6,7 @@ import contextlib
 import glob
 import io
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,7 +15,6 @@ from huggingface_hub.errors import LocalEntryNotFoundError, RevisionNotFoundErro
 from tqdm.std import TqdmDefaultWriteLock, tqdm
 
 from ...errors import LLMError, ModelLoadError
-from .gguf_choice import holds_only_gguf
 
 logger = logging.getLogger(__name__)
 
@@ -60,11 +59,15 @@ class HubModel:
     """One commit of a model, with its small files at hand in `folder`."""
 
     def __init__(
-        self, name: str, revision: str | None, token: Any, wants_gguf: bool = False
+        self,
+        name: str,
+        revision: str | None,
+        token: Any,
+        is_gguf: Callable[[Collection[str]], bool],
     ) -> None:
-        """A GGUF file needs no other, so with `wants_gguf` the small files are not fetched."""
+        """`is_gguf` says, from the files' names, if a GGUF file is wanted. It needs no other."""
         self._name, self._revision, self._token = name, revision, token
-        self._wants_gguf = wants_gguf
+        self._is_gguf = is_gguf
         self.files: Sequence[str] = ()
         """The names of all files in the commit. Empty if the hub could not be used."""
         self._hub_error: str | None = None
@@ -78,7 +81,7 @@ class HubModel:
             logger.info("Using the cached copy of %s: %s", name, error)
             self.folder, self._hub_error = cached, str(error)
         # Without a cached copy, fetching the small files has pointed the branch here already.
-        self._replaces_cached = cached != self.folder and (bool(cached) or self._wants_gguf)
+        self._replaces_cached = cached != self.folder and (bool(cached) or is_gguf(self.files))
 
     @property
     def why_offline(self) -> str:
@@ -134,8 +137,7 @@ class HubModel:
             self._name, revision=revision, token=self._token, timeout=patience
         )
         files = [file.rfilename for file in info.siblings or ()]
-        self._wants_gguf |= holds_only_gguf(files)
-        if self._wants_gguf:
+        if self._is_gguf(files):
             own = f"models--{self._name.replace('/', '--')}"
             cache = Path(huggingface_hub.constants.HF_HUB_CACHE)
             snapshots = cached.parent if cached else cache / own / "snapshots"

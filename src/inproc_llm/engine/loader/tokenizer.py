@@ -33,10 +33,10 @@ def given_tokenizer(settings: Settings) -> Any:
     """The tokenizer that `tokenizer=` is, or names."""
     given = settings.tokenizer
     if not isinstance(given, str | os.PathLike):
-        check_tokenizer(given)
+        _check_tokenizer(given)
         return given
     try:
-        files = ModelFiles(given, None, settings.token)
+        files = ModelFiles(given, None, settings.token, finds_gguf=False)
     except ModelLoadError as error:
         raise ModelLoadError(f"Cannot use tokenizer={os.fspath(given)!r}: {error}") from error
     if files.gguf:
@@ -54,7 +54,7 @@ def _config_for_tokenizer(files: ModelFiles) -> Any:
     return config
 
 
-def check_tokenizer(given: Any) -> None:
+def _check_tokenizer(given: Any) -> None:
     """Refuse a `tokenizer=` that the text layer cannot use."""
     if not isinstance(given, PreTrainedTokenizerBase):
         wanted = "a transformers tokenizer, a hub id or a folder"

@@ -150,10 +150,11 @@ def test_a_refused_file_is_never_fetched(repository):
 def test_a_tokenizer_by_its_name(hub, tmp_path, tiny_folder, make_llm):  # noqa: F811
     marked = byte_tokenizer()
     marked.add_tokens(["<mark>"])
-    for folder in (hub.folder, tmp_path / "only a tokenizer"):
+    for folder in (hub.folder, tmp_path / "no config"):
         marked.save_pretrained(folder)
     tiny_gguf(path := tmp_path / "m.gguf", config=NARROW, tokenizer=marked)
-    for name in (NAME, tmp_path / "only a tokenizer", path):
+    tiny_gguf(tmp_path / "no config" / "with another.gguf", config=NARROW)
+    for name in (NAME, tmp_path / "no config", path):
         llm = make_llm(tiny_folder, tokenizer=name)
         assert llm.sync.generate("a<mark>", max_tokens=1).prompt_token_ids == [97, 259]
     assert "model.safetensors" not in hub.downloads

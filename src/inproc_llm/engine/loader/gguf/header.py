@@ -15,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 
 from ....errors import ModelLoadError, UnsupportedModelError
-from ..files import unreadable
+from ..checkpoint import unreadable
 from .blocks import BLOCK_TYPES, FLOAT_TYPES, TYPE_NAMES, Array
 
 _NUMBERS = {
@@ -105,10 +105,9 @@ class Header:
 def read_header(file: IO[bytes], size: int, path: Path) -> Header:
     """`file` is at the start of the `size` bytes that are, or will be, at `path`."""
     try:
-        header = _Parser(file, size, path).header()
+        return _Parser(file, size, path).header()
     except (ValueError, struct.error, RecursionError) as error:
         raise unreadable(path, error) from error
-    return header
 
 
 def check_tensors(header: Header, size: int) -> None:
