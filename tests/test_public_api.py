@@ -19,10 +19,10 @@ OPTIONS = """max_tokens max_completion_tokens min_tokens temperature top_p top_k
     presence_penalty frequency_penalty repetition_penalty logit_bias stop stop_token_ids ignore_eos
     skip_special_tokens include_stop timeout logprobs top_logprobs prompt_logprobs hidden_states
     logits_processors response_format regex grammar one_of allowed_token_ids bad_words
-    logprobs_mode add_special_tokens truncate_prompt_tokens"""
+    logprobs_mode add_special_tokens lora truncate_prompt_tokens"""
 CHAT = f"""{OPTIONS} tools tool_choice parallel_tool_calls thinking reasoning_effort
     max_thinking_tokens documents chat_template chat_template_kwargs continue_final_message"""
-READING = "truncate_prompt_tokens"
+READING = "lora truncate_prompt_tokens"
 BATCH = "progress return_exceptions checkpoint"
 # Each call's positional parameters, and its keywords.
 CALLS = {
@@ -39,6 +39,9 @@ CALLS = {
     "embed": ("texts pooling='last' normalize=True", READING),
     "tokenize_chat": ("messages", CHAT),
     "update_weights": ("state_dict", ""),
+    "classify": ("inputs", READING),
+    "load_lora": ("name source", ""),
+    "unload_lora": ("name", ""),
     "sleep": ("", ""),
     "wake": ("", ""),
     "openai_client": ("", ""),
@@ -106,7 +109,7 @@ def shape(function):
 
 def test_names_and_signatures():
     assert set(inproc_llm.__all__) == {"LLM", "Request", "to_records", *MEMBERS, *ERRORS}
-    assert public(LLM) == CALLS.keys() - {"__init__"} | {"sync", "tokenizer"}
+    assert public(LLM) == CALLS.keys() - {"__init__"} | {"sync", "tokenizer", "loras"}
     for name, (positional, keywords) in CALLS.items():
         assert shape(getattr(LLM, name)) == (positional.split(), set(keywords.split())), name
     assert shape(inproc_llm.Request.__init__) == (["input"], set(CHAT.split()))

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
     from openai import AsyncOpenAI, OpenAI
     from torch import Tensor
-    from transformers import PreTrainedModel
+    from torch.nn import Module
 
     from .rpc import GrpcServer
 
@@ -54,9 +54,9 @@ class LLM:
 
     @lists_keywords(LLMSettings, defaults=Settings)
     def __init__(
-        self, model: str | os.PathLike[str] | PreTrainedModel, **settings: Unpack[LLMSettings]
+        self, model: str | os.PathLike[str] | Module, **settings: Unpack[LLMSettings]
     ) -> None:
-        """Load `model` (a hub id, a folder or a transformers model) until it can answer."""
+        """Load `model` (a hub id, a folder, a GGUF file or a live model) until it can answer."""
         self._runtime = start(model, parse_settings(settings))
         self._finalizer = weakref.finalize(self, self._runtime.close)
         self._heartbeat = Heartbeat()
@@ -67,6 +67,11 @@ class LLM:
     def tokenizer(self) -> Any:
         """The transformers tokenizer."""
         return self._runtime.tokenizer
+
+    @property
+    def loras(self) -> list[str]:
+        """The names of the loaded adapters."""
+        return self._runtime.engine.loras.names
 
     @property
     def sync(self) -> Sync:
@@ -181,16 +186,17 @@ class LLM:
         prompt: str | Sequence[int],
         continuations: Iterable[str | Sequence[int]],
         *,
+        lora: str | Literal[False] | None = None,
         truncate_prompt_tokens: int | None = None,
     ) -> list[Score]:
         """How likely each continuation is after `prompt`, which is computed once. Text or ids.
 
         A continuation is tokenised apart from the prompt, so start it with its space: " Paris".
-        `truncate_prompt_tokens` keeps only the prompt's last so many tokens.
+        `lora` and `truncate_prompt_tokens` are as in `generate`.
         """
         from .batch.scoring import PromptReader, score
 
-        reader = PromptReader(self._runtime, truncate_prompt_tokens)
+        reader = PromptReader(self._runtime, lora, truncate_prompt_tokens)
         return await self._heartbeat.during(score(reader, prompt, continuations))
 
     @captures_arguments
@@ -200,6 +206,7 @@ class LLM:
         *,
         progress: bool | None = None,
         return_exceptions: bool = False,
+        lora: str | Literal[False] | None = None,
         truncate_prompt_tokens: int | None = None,
     ) -> list[Score]:
         """`score` for each `(prompt, continuation)`, in their order. They share their prefixes.
@@ -208,7 +215,7 @@ class LLM:
         """
         from .batch.scoring import PromptReader, score_batch
 
-        reader = PromptReader(self._runtime, truncate_prompt_tokens)
+        reader = PromptReader(self._runtime, lora, truncate_prompt_tokens)
         return await self._heartbeat.during(score_batch(reader, pairs, progress, return_exceptions))
 
     @captures_arguments
@@ -218,13 +225,32 @@ class LLM:
         pooling: Literal["last", "mean"] = "last",
         normalize: bool = True,
         *,
+        lora: str | Literal[False] | None = None,
         truncate_prompt_tokens: int | None = None,
     ) -> Tensor:
         """The final hidden states of each text, pooled: a float32 row each, on the CPU."""
         from .batch.scoring import PromptReader, embed
 
-        reader = PromptReader(self._runtime, truncate_prompt_tokens)
+        reader = PromptReader(self._runtime, lora, truncate_prompt_tokens)
         return await self._heartbeat.during(embed(reader, texts, pooling, normalize))
+
+    @captures_arguments
+    async def classify(
+        self,
+        inputs: str | Iterable[Messages],
+        *,
+        lora: str | Literal[False] | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> Tensor:
+        """The logits of a reward model, a reranker or a classifier: a float32 row each, on the CPU.
+
+        An input is text, token ids, or messages, which go through the chat template.
+        """
+        from .batch.classification import classify
+        from .batch.scoring import PromptReader
+
+        reader = PromptReader(self._runtime, lora, truncate_prompt_tokens)
+        return await self._heartbeat.during(classify(reader, inputs))
 
     @lists_keywords(GenerateOptions, ChatOptions)
     def tokenize_chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[int]:
@@ -242,6 +268,21 @@ class LLM:
         name or a shape is wrong, nothing changes.
         """
         await self._wait_for(self._runtime.engine.update_weights(state_dict))
+
+    async def load_lora(self, name: str, source: str | os.PathLike[str] | Module) -> None:
+        """Load an adapter for the option `lora`: a PEFT folder, a hub id or a live PEFT model.
+
+        The weights are copied. The same name again replaces them: requests that have started keep
+        the old ones, and nobody waits.
+        """
+        self._runtime.engine.check_open()
+        loading = asyncio.to_thread(self._runtime.engine.loras.load, name, source)
+        await self._heartbeat.during(loading)
+
+    async def unload_lora(self, name: str) -> None:
+        """Forget an adapter. Requests that have started with it finish."""
+        self._runtime.engine.check_open()
+        self._runtime.engine.loras.unload(name)
 
     async def sleep(self) -> None:
         """Finish the accepted requests, then free the KV cache and move the weights off the GPU.
@@ -395,6 +436,8 @@ class Sync:
     score = _blocking(LLM.score)
     score_batch = _blocking(LLM.score_batch)
     embed = _blocking(LLM.embed)
+    classify = _blocking(LLM.classify)
+    unload_lora = _blocking(LLM.unload_lora)
     sleep = _blocking(LLM.sleep)
     wake = _blocking(LLM.wake)
 
@@ -406,7 +449,15 @@ class Sync:
         # The engine must wait for this thread's CUDA stream, which no other thread can see.
         run_blocking(self._llm._wait_for(engine.update_weights(state_dict)))
 
+    def load_lora(self, name: str, source: str | os.PathLike[str] | Module) -> None:
+        engine = self._llm._runtime.engine
+        engine.check_open()
+        engine.check_may_wait()
+        # On this thread, a live model is read behind its optimiser's step on the same CUDA stream.
+        engine.loras.load(name, source)
+
     update_weights.__doc__ = LLM.update_weights.__doc__
+    load_lora.__doc__ = LLM.load_lora.__doc__
 
     @captures_arguments
     @lists_keywords(GenerateOptions, ChatOptions)

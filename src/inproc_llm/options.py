@@ -60,6 +60,7 @@ class GenerateOptions(TypedDict, total=False):
     regex: A regular expression that the answer must match.
     grammar: A GBNF or Lark grammar that the answer must match.
     one_of: Strings, one of which is the answer.
+    lora: The name of a loaded adapter; False is the base model. Default: the LLM's own, if any.
     truncate_prompt_tokens: Keep only the prompt's last so many tokens.
     add_special_tokens: For `generate` on text. Default: one start token, and no end token.
     """
@@ -95,6 +96,7 @@ class GenerateOptions(TypedDict, total=False):
     regex: str | None
     grammar: str | None
     one_of: Sequence[str] | None
+    lora: str | Literal[False] | None
     truncate_prompt_tokens: int | None
     add_special_tokens: bool | None
 

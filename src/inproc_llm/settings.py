@@ -58,7 +58,7 @@ class LLMSettings(TypedDict, total=False):
     seed: Seeds the requests that give none, by the order in which they are made.
     chat_template: Jinja text or a file, in place of the model's template.
     chat_format: The model's output format. "auto" detects it; "template" turns Harmony off.
-    tokenizer: A transformers tokenizer, for a model that comes without one.
+    tokenizer: A transformers tokenizer, a hub id or a folder, in place of the model's.
     revision: The branch, tag or commit on the hub.
     token: The hub token.
     trust_remote_code: Run the config, tokenizer and model code in a model's files. Default: False.

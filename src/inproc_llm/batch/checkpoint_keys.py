@@ -25,10 +25,10 @@ _SAMPLING = frozenset(field.name for field in dataclasses.fields(SamplingParams)
 _DEFAULTS = {name: getattr(SamplingParams(), name) for name in _SAMPLING - {"timeout"}}
 # These may come from a set, whose order differs from one process to the next.
 _UNORDERED = {"stop", "stop_token_ids", "logit_bias"}
-# Other spellings of sampling options, and options that act through the prompt's ids alone.
+# Other spellings of sampling options, and options that act through the prompt's ids or the adapter.
 _KNOWN_ELSEWHERE = {
     *("max_completion_tokens", "top_logprobs"),
-    *("documents", "chat_template_kwargs", "add_special_tokens"),
+    *("documents", "chat_template_kwargs", "add_special_tokens", "lora"),
 }
 # These change no reply, or show in another part of the key. Any other setting counts.
 _NEUTRAL_SETTINGS = {
@@ -95,6 +95,8 @@ class RowKeys:
             options[name] = sorted(value.items() if isinstance(value, Mapping) else value)
         for name in parsed.given.keys() - _SAMPLING - _KNOWN_ELSEWHERE:
             options[name] = parsed.given[name]
+        if parsed.adapter is not None:  # Its name may change, and may stand for other weights.
+            options["lora"] = parsed.adapter.digest
         if seed is not None and sampling.seed is None and sampling.temperature:
             options["settings.seed"] = seed
         return options

@@ -29,6 +29,7 @@ async def run_batch(
     checkpoint: str | os.PathLike[str] | None,
 ) -> list[Any]:
     runtime.engine.check_open()
+    runtime.check_generates()
     rows = Rows.of(inputs)
     outcomes = Outcomes(progress, return_exceptions)
     # The shared options are checked first, so that an error in them is not blamed on a row.

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..engine.types import EngineRequest, FinishInfo
+from ..engine.types import Adapter, EngineRequest, FinishInfo
 from ..errors import InvalidRequestError
 from ..frontend.runtime import Runtime
 from ..inputs import iterate_rows
@@ -35,9 +35,9 @@ _EMBEDDING = SamplingParams(max_tokens=0, hidden_states=(-1,))
 class PromptReader:
     """Encodes the prompts of one call that generates nothing, under that call's options."""
 
-    def __init__(self, runtime: Runtime, truncate_prompt_tokens: int | None) -> None:
+    def __init__(self, runtime: Runtime, lora: Any, truncate_prompt_tokens: int | None) -> None:
         runtime.engine.check_open()
-        self.runtime = runtime
+        self.runtime, self.adapter = runtime, runtime.resolve_lora(lora)
         given = {"truncate_prompt_tokens": truncate_prompt_tokens}
         checked = resolve_sampling(given_options(given, chat=False), {}, runtime.engine.vocab_size)
         self.kept_tokens = checked.truncate_prompt_tokens
@@ -53,12 +53,15 @@ class _Scorer:
     """The requests of one call, which share their prefixes even with the prefix cache off."""
 
     def __init__(self, reader: PromptReader) -> None:
-        self._runtime = reader.runtime
+        reader.runtime.check_generates()
+        self._runtime, self._adapter = reader.runtime, reader.adapter
         self._private_salt = os.urandom(16)
 
     def request(self, prompt_ids: list[int], continuation: Any) -> EngineRequest:
         ids = prompt_ids + _continuation_ids(self._runtime, continuation)
-        request = EngineRequest(ids, _SCORING, inspect_from=len(prompt_ids) - 1)
+        request = EngineRequest(
+            ids, _SCORING, inspect_from=len(prompt_ids) - 1, adapter=self._adapter
+        )
         self._runtime.engine.check_fits(request)
         return request
 
@@ -114,7 +117,9 @@ async def embed(reader: PromptReader, texts: Any, pooling: str, normalize: bool)
     _check_pooling(pooling, normalize)
     given = [texts] if isinstance(texts, str) else list(iterate_rows("texts", texts))
     encoded = await asyncio.to_thread(encode_each, "texts", given, partial(pooled_ids, reader))
-    run = partial(embed_ids, runtime, pooling=pooling, normalize=normalize, paced=True)
+    run = partial(
+        embed_ids, runtime, pooling=pooling, normalize=normalize, paced=True, adapter=reader.adapter
+    )
     if not encoded:
         return torch.empty(0, runtime.engine.hidden_size, dtype=torch.float32, device="cpu")
     return await asyncio.to_thread(torch.stack, await map_paced(run, encoded, runtime.pace))
@@ -127,12 +132,16 @@ async def embed_ids(
     normalize: bool = True,
     *,
     paced: bool = False,
+    adapter: Adapter | None = None,
 ) -> Tensor:
     """The final hidden states of `ids`, pooled into one float32 vector on the CPU."""
     _check_pooling(pooling, normalize)
     checked = checks.token_ids("the text", ids, runtime.engine.vocab_size)
     request = EngineRequest(
-        checked, _EMBEDDING, inspect_from=len(checked) - 1 if pooling == "last" else 0
+        checked,
+        _EMBEDDING,
+        inspect_from=len(checked) - 1 if pooling == "last" else 0,
+        adapter=adapter,
     )
     [output] = await runtime.engine.submit(request, paced=paced).receive()
     assert output.finish_info is not None and output.finish_info.hidden_states is not None

@@ -18,12 +18,13 @@ from ..engine.loader.forks import run_fork_safely
 from ..engine.loader.head_start import HeadStart
 from ..engine.loader.load import load_model
 from ..engine.sizing import choose_sizes
-from ..engine.types import EngineRequest
+from ..engine.types import Adapter, EngineRequest
 from ..errors import InvalidRequestError, ModelLoadError
 from ..inputs import check_one_input
 from ..options import ChatOptions, GenerateOptions, SamplingParams, given_options, resolve_sampling
 from ..settings import Settings
 from ..spec import make_drafter
+from ..utils import checks
 from .advice import Advice
 from .output_processor import OutputProcessor
 
@@ -45,6 +46,8 @@ class ParsedRequest:
     sampling: SamplingParams
     chat: bool
     default_seed: int | None = None
+    adapter: Adapter | None = None
+    """The version that was loaded when the call was made."""
 
 
 class Runtime:
@@ -112,7 +115,7 @@ class Runtime:
 
     def describe(self) -> dict[str, Any]:
         """The facts that an `LLM` shows in a notebook."""
-        quantize = f", {self.settings.quantize} weights" if self.settings.quantize else ""
+        quantize = f", {self.info.quantization} weights" if self.info.quantization else ""
         stats = self.engine.stats()
         busy = f"{stats.running:,} running, {stats.waiting:,} waiting"
         return {
@@ -122,6 +125,7 @@ class Runtime:
             "context": f"{self.engine.sizes.step.max_model_len:,} tokens",
             "KV cache": f"{stats.kv_tokens_used:,} of up to {stats.kv_tokens_capacity:,} tokens",
             "chat format": self.chat_processor.format_name,
+            **({"adapters": ", ".join(names)} if (names := self.engine.loras.names) else {}),
         }
 
     def parse_request(
@@ -130,8 +134,25 @@ class Runtime:
         given = given_options(options, chat=chat)
         sampling = resolve_sampling(given, self.info.sampling_defaults, self.engine.vocab_size)
         check_one_input(content, chat=chat)
+        adapter = self.resolve_lora(given.get("lora"))
         seed = self.next_seed(sampling) if will_run else None
-        return ParsedRequest(content, given, sampling, chat, seed)
+        return ParsedRequest(content, given, sampling, chat, seed, adapter)
+
+    def resolve_lora(self, option: Any) -> Adapter | None:
+        if isinstance(option, str | None):
+            return self.engine.loras.resolve(option)
+        if checks.is_flag(option) and not option:
+            return self.engine.loras.resolve(False)
+        raise checks.invalid("lora", "the name that `load_lora` was given, or False", option)
+
+    def check_generates(self) -> None:
+        """Refuse whatever needs the logits of a model that has none."""
+        if not self.info.generates:
+            calls = "`classify` and `embed`" if self.info.score_head else "`embed`"
+            raise InvalidRequestError(
+                f"{self.info.name} has no language-model head, so it can neither generate nor "
+                f"score text. It answers {calls} only."
+            )
 
     def next_seed(self, sampling: SamplingParams) -> int | None:
         """The seed that the engine's own gives to the next request that has none.
@@ -150,6 +171,7 @@ class Runtime:
     async def encode_off_loop(self, parsed: ParsedRequest) -> Prompt:
         """As `encode`, but a long prompt or a grammar does not hold up the event loop."""
         self.engine.check_open()
+        self.check_generates()
         harmony = parsed.chat and self.chat_processor.format_name == "harmony"
         if (
             harmony
@@ -168,6 +190,7 @@ class Runtime:
         row: int = 0,
         paced: bool = False,
     ) -> OutputProcessor:
+        self.check_generates()
         self.advice.check_request(parsed.chat, parsed.given, parsed.sampling)
         request = make_engine_request(
             prompt,
@@ -175,6 +198,7 @@ class Runtime:
             stream=stream,
             input_index=row,
             default_seed=parsed.default_seed,
+            adapter=parsed.adapter,
         )
         output_queue = self.engine.submit(request, paced=paced)
         return OutputProcessor(
