@@ -1,0 +1,48 @@
+"""`/v1/embeddings`."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+from typing import TYPE_CHECKING, Any
+
+from ..utils import checks
+from .backend import Backend
+from .fields import Json, one_or_many, take_required, to_options
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_OPTIONS = ("pooling", "normalize", "truncate_prompt_tokens", "lora")
+
+
+async def create_embeddings(backend: Backend, fields: Json) -> Json:
+    inputs = one_or_many("input", take_required(fields, "input"))
+    model, encoding = fields.pop("model", None), fields.pop("encoding_format", "float")
+    if encoding not in ("float", "base64"):
+        raise checks.invalid("encoding_format", "'float' or 'base64'", encoding)
+    options = to_options(fields, _OPTIONS)
+    model = backend.select(model, options)
+    vectors = await backend.llm.embed(inputs, **options)
+    limit = options.get("truncate_prompt_tokens")
+    tokens = await asyncio.to_thread(_count_tokens, backend.llm.tokenizer, inputs, limit)
+    return {
+        "object": "list",
+        "model": model,
+        "data": [
+            {"object": "embedding", "index": index, "embedding": _encoded(vector, encoding)}
+            for index, vector in enumerate(vectors)
+        ],
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }
+
+
+def _count_tokens(tokenizer: Any, inputs: list[Any], limit: int | None) -> int:
+    rows = (tokenizer.encode(row, verbose=False) if isinstance(row, str) else row for row in inputs)
+    return sum(len(ids[:limit]) for ids in rows)
+
+
+def _encoded(vector: Tensor, encoding: str) -> str | list[float]:
+    if encoding == "float":
+        return vector.tolist()
+    return base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode()
