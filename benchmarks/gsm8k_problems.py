@@ -43,7 +43,10 @@ def read_problems(path: Path) -> list[Problem]:
         if not rows:
             raise ValueError("it has no problems")
         return [_problem(place, row) for place, row in rows]
-    except (OSError, ValueError, csv.Error) as error:
+    except (csv.Error, pandas.errors.ParserError) as error:
+        cause = f"it is not a table whose first line names its columns ({error})"
+        raise ValueError(f"Cannot read {path}: {cause}") from None
+    except (OSError, ValueError) as error:
         raise ValueError(f"Cannot read {path}: {error}") from None
 
 

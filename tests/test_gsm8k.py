@@ -3,6 +3,7 @@
 import json
 import statistics
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas
 import pytest
@@ -64,7 +65,8 @@ def test_a_file_as_users_save_it_gives_the_same_problems(tmp_path, name):
     ("name", "text", "cause"),
     [
         ("a.jsonl", "\n", "no problems"),
-        ("a.csv", "", "Cannot read"),
+        ("a.csv", "", "first line names its columns"),
+        ("a.csv", 'A title\nquestion,answer\n"a b","c d"\n', "first line names its columns"),
         ("a.jsonl", json_lines(ROWS[:1]) + '{"question": "Wh', "line 2 is not a whole JSON"),
         ("a.jsonl", "\n" + json_lines([{"prompt": "?"}]), r"row 2 .* 'question'.*\['prompt'\]"),
         ("a.jsonl", json_lines([{"question": "?", "answer": "18"}]), "row 1 has no final number"),
@@ -123,6 +125,12 @@ def test_no_other_file_is_taken_for_the_answers_and_no_example_is_asked(files, c
     with pytest.raises(SystemExit):
         gsm8k.main([files[0], files[0]])
     assert "has 0 problems that are not among those to answer" in capsys.readouterr().err
+
+
+def test_an_answer_after_a_failed_transfer_does_not_count_as_the_pairs():
+    decode = SimpleNamespace(stats=lambda: {"transfer_fallbacks": 1})
+    with pytest.raises(RuntimeError, match="A KV transfer failed"):
+        gsm8k._transferred(str, decode, [])
 
 
 @pytest.mark.slow
