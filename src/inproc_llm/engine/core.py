@@ -137,6 +137,7 @@ class EngineCore:
             self.drop(group.output_queue, LLMError(f"{message} Or lower max_running. ({error!r})"))
         try:
             if group.request.adapter is not None and group.sequences:
+                self.runner.host_io.attach()
                 self.loras.reserve(group.request.adapter)
         except LLMError as error:
             self.drop(group.output_queue, error.with_traceback(None))

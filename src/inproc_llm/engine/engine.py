@@ -28,7 +28,6 @@ from .core import EngineCore
 from .drafter import Drafter
 from .limits import PAGE_SIZE
 from .loader.load import LoadedModel
-from .lora.layout import LoraLayout
 from .loras import Loras
 from .output_queue import OutputQueue, wake
 from .scheduler.page_pool import CacheListener
@@ -75,6 +74,8 @@ class Engine:
         self._closed_because: str | None = None
         self._pid = os.getpid()
         self._core: EngineCore | None = EngineCore(model, sizes, settings, drafter, self._forget)
+        if loaded.adapter is not None:
+            self._core.loras.start_with(loaded.adapter.adapter)
         # Building the core tests the kernels and may fall back, so the name is read after it.
         self.backend = model.ops.name
         self.transfer_layout = self._core.transfers.layout
@@ -84,18 +85,9 @@ class Engine:
         self._updater = WeightUpdater(loaded, settings, self.fail)
         self._sleep_mode = SleepMode(self._updater)
         self._sleeps: set[Future[None]] = set()  # Those that no wake or cancel has undone.
-        own = loaded.adapter
-        layout = LoraLayout(model.weights)
-        self.loras = Loras(layout, own, settings.token, self._reserve_lora, self._publish_loras)
+        self.loras = Loras(loaded, settings.token, self._call, self.check_may_wait)
         self._thread = threading.Thread(target=self._serve, name="inproc-llm", daemon=True)
         self._thread.start()
-        if own is not None:
-            try:
-                self._publish_loras([own.adapter])
-                self._reserve_lora(own.adapter)
-            except BaseException:
-                self.close()
-                raise
 
     @property
     def closed(self) -> bool:
@@ -260,18 +252,6 @@ class Engine:
             future.add_done_callback(self._calls.discard)
             self._inbox.put(lambda barrier: barrier.call(function, future, after))
         return future
-
-    def _reserve_lora(self, adapter: Adapter) -> None:
-        def reserve(core: EngineCore) -> None:
-            if not self._sleep_mode.released:
-                core.loras.reserve(adapter)
-
-        self.check_may_wait()
-        if error := self._call(reserve).exception():
-            raise error.with_traceback(None)  # Its frames would hold the weights.
-
-    def _publish_loras(self, adapters: list[Adapter]) -> None:
-        self._call(lambda core: core.loras.set_loaded(adapters))
 
     def _undo_unfinished_sleep(self, sleep: Future[None]) -> None:
         if sleep.cancelled() or sleep.exception() is not None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 from collections import Counter
 from collections.abc import Iterable
 
-from ..errors import LLMError
+from ..errors import LLMError, ModelLoadError
 from .memory import is_out_of_memory
+from .models.placement import without_callers_modes
 from .runner.model_runner import ModelRunner
 from .scheduler.page_pool import prefix_root
 from .scheduler.scheduler import Scheduler
@@ -29,7 +29,17 @@ class LoraTracker:
         self._live: dict[str, Adapter] = {}
         self._loaded: set[str] = set()
         self._requests: Counter[str] = Counter()
-        self._may_have_ended = False
+        self._may_have_ended = self._is_asleep = False
+
+    @without_callers_modes()
+    def start_with(self, adapter: Adapter) -> None:
+        """On the loading thread: make room for the adapter that the LLM is made from."""
+        self.set_loaded([adapter])
+        try:
+            self.reserve(adapter)
+        except LLMError as error:
+            raise ModelLoadError(str(error)) from None
+        self._runner.host_io.wait()
 
     def set_loaded(self, adapters: Iterable[Adapter]) -> None:
         loaded = {adapter.digest: adapter for adapter in adapters}
@@ -49,10 +59,10 @@ class LoraTracker:
         """Between steps, make the slots fit an adapter. If they cannot, they fit what they did."""
         store, live = self._runner.loras, {**self._live, adapter.digest: adapter}
         had, count = self._scheduler.adapters.count, self._slots_for(len(live))
-        if store.holds(adapter) and count <= had:
+        if self._is_asleep or (store.holds(adapter) and count == had):
             return
         held = [one for one in live.values() if store.holds(one)]
-        problem = self._resize([*held, adapter], max(count, had))
+        problem = self._resize([*held, adapter], count)
         if problem and count > (fewer := max(had, 1)):
             problem = self._resize([*held, adapter], fewer)
             if not problem:
@@ -62,11 +72,15 @@ class LoraTracker:
             self._resize(held, had)
             raise LLMError(f"The adapter {adapter.name!r} cannot be put on the device. {problem}")
 
-    def reserve_loaded(self) -> None:
-        """After a sleep. An adapter that does not fit fails its own requests."""
-        for digest in self._loaded:
-            with contextlib.suppress(LLMError):
-                self.reserve(self._live[digest])
+    def sleep(self) -> None:
+        """The runner has freed the slots, and nothing may be put on the device."""
+        self._is_asleep = True
+
+    def wake(self) -> None:
+        """If the slots do not fit now, each request tries again for its own adapter."""
+        self._is_asleep = False
+        if self._live:
+            self._resize(list(self._live.values()), self._slots_for(len(self._live)))
 
     def sweep(self) -> None:
         """Between steps, drop what is kept for the versions that have ended."""
@@ -87,11 +101,11 @@ class LoraTracker:
         if self._runner.recordings.all_ahead:
             return self._most_slots
         # A second slot lets a replacement start while requests still run on the old version.
-        return min(max(1 << (versions - 1).bit_length(), 2), self._most_slots)
+        wanted = max(1 << (versions - 1).bit_length(), 2, self._scheduler.adapters.count)
+        return min(wanted, self._most_slots)
 
     def _resize(self, adapters: list[Adapter], count: int) -> str | None:
         """Returns what went wrong, and then there are no slots."""
-        self._runner.host_io.attach()
         try:
             self._runner.resize_loras(adapters, count)
         except Exception as error:

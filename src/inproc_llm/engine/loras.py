@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, Literal
 
 from ..errors import InvalidRequestError, UnsupportedModelError
 from ..utils import checks
+from .core import EngineCore
 from .loader.adapters import read_adapter
+from .loader.load import LoadedModel
 from .lora.layout import LoraLayout
-from .lora.merge import OwnAdapter
 from .models.placement import without_callers_modes
 from .types import Adapter
 
@@ -20,15 +23,15 @@ class Loras:
 
     def __init__(
         self,
-        layout: LoraLayout,
-        own: OwnAdapter | None,
+        loaded: LoadedModel,
         token: Any,
-        reserve: Callable[[Adapter], None],
-        publish: Callable[[list[Adapter]], None],
+        call: Callable[[Callable[[EngineCore], None]], Future[None]],
+        check_may_wait: Callable[[], None],
     ) -> None:
-        """`reserve` waits for room on the device. `publish` tells the engine what is loaded."""
-        self._layout, self._token = layout, token
-        self._reserve, self._publish = reserve, publish
+        """`call` runs a function on the engine thread, between steps."""
+        own = loaded.adapter
+        self._layout, self._token = LoraLayout(loaded.model.weights), token
+        self._call, self._check_may_wait = call, check_may_wait
         self._default = own.adapter.name if own else None
         self._merged = own.merged if own else None
         self._own_init = own.changed_base if own else None
@@ -57,7 +60,9 @@ class Loras:
         # A replacement of the same shapes needs no more room, and so waits for no step.
         if (old := self._loaded.get(name)) is None or _needs(old) != _needs(adapter):
             self._layout.warn_of_unused(peft)
-            self._reserve(adapter)
+            self._check_may_wait()
+            if error := self._call(lambda core: core.loras.reserve(adapter)).exception():
+                raise error.with_traceback(None)  # Its frames would hold the weights.
         with self._lock:
             self._set({**self._loaded, name: adapter})
 
@@ -74,16 +79,16 @@ class Loras:
         if option is None:
             return self._loaded.get(self._default or "")
         if option is False:
-            if self._default is not None:
-                self._check_has_base("run with lora=False", exactly=True)
+            self._check_has_base("run with lora=False", exactly=True)
             return None
         return self._find(option)
 
     def close(self) -> None:
-        self._loaded = {}
+        """The names stay, so that a request is refused for the close and not for its adapter."""
+        self._loaded = {name: replace(one, packed=()) for name, one in self._loaded.items()}
 
     def _set(self, loaded: dict[str, Adapter]) -> None:
-        self._publish(list(loaded.values()))
+        self._call(lambda core: core.loras.set_loaded(loaded.values()))
         self._loaded = loaded
 
     def _find(self, name: str) -> Adapter:

@@ -26,11 +26,6 @@ class SleepMode:
     def weights_offloaded(self) -> bool:
         return bool(self._offloaded)
 
-    @property
-    def released(self) -> bool:
-        """Whether nothing should be put on the device until the wake."""
-        return self._released
-
     def sleep(self, core: EngineCore) -> None:
         """No request may be running."""
         if core.drafter is not None:
@@ -38,6 +33,7 @@ class SleepMode:
         for pool in core.pools.values():
             pool.shrink()
         core.runner.release_memory()
+        core.loras.sleep()
         self._released = True
         self._offload_weights(core.runner.models)
 
@@ -46,7 +42,7 @@ class SleepMode:
             self._restore_weights()
             self._updater.resume()
             core.runner.prepare()
-            core.loras.reserve_loaded()
+            core.loras.wake()
             self._released = False
 
     def close(self) -> None:

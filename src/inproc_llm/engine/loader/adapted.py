@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 _EMBEDDINGS = ("embed_tokens", "embed_in", "wte", "word_embeddings")
 _HEADS = ("lm_head", "embed_out")
+_ADVICE = "To use another copy of the base, load that, and then call `load_lora`."
 # Where PEFT's wrappers keep the module that they stand in for.
 _WRAPPED = ("base_layer", "original_module", "token_adapter")
 
@@ -47,7 +48,9 @@ class AdaptedBase:
             yield
         except ModelLoadError as error:
             if isinstance(self.base, str):
-                error.args = (f"{self.peft.source} is an adapter for {self.base!r}. {error}",)
+                error.args = (
+                    f"{self.peft.source} is an adapter for {self.base!r}. {error} {_ADVICE}",
+                )
             raise
 
     def config(self, base: Any) -> Any:
@@ -59,10 +62,8 @@ class AdaptedBase:
             if _module_of(name) in _EMBEDDINGS:  # Its trainer may have added tokens.
                 text.vocab_size = len(tensor)
         if (score := self.peft.whole.get("score.weight")) is not None:
-            config.architectures, config.num_labels = (
-                ["AutoModelForSequenceClassification"],
-                len(score),
-            )
+            config.architectures = ["AutoModelForSequenceClassification"]
+            config.num_labels = len(score)
         return config
 
     def tokenizer(self, config: Any) -> Any:

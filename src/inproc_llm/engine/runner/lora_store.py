@@ -45,10 +45,12 @@ class LoraStore:
 
     def allocate(self, adapters: Collection[Adapter], num_slots: int) -> None:
         """Make empty slots with room for any of `adapters`. The old ones must be released."""
-        self._regions = regions = Regions(self._host_io, starts=num_slots + 1, rows=self._max_rows)
+        # A training loop gets here at every wake, and `HostIO` keeps each transfer's events.
+        if self._regions is None or len(self._regions["starts"]) <= num_slots:
+            self._regions = Regions(self._host_io, starts=num_slots + 1, rows=self._max_rows)
         by_device = zip(*(adapter.packed for adapter in adapters), strict=True)
         needs = [reduce(LoraNeeds.__or__, (one.needs for one in own)) for own in by_device]
-        step = regions["starts"], regions["rows"]
+        step = self._regions["starts"][: num_slots + 1], self._regions["rows"]
         self._slots = [
             _new_slots(layers, own, num_slots, *step)
             for layers, own in zip(self._layers, needs, strict=True)

@@ -19,7 +19,7 @@ class AdapterSlots:
 
     def __init__(self) -> None:
         self.count = 0
-        """How many slots there are. It may fall only when no sequence holds one."""
+        """How many slots there are. It may fall only once every adapter is forgotten."""
         self._slot_of: OrderedDict[str, int] = OrderedDict()  # Least recently used first.
         self._holders: Counter[str] = Counter()
         self._last_to_pass: dict[Sequence, int] = {}  # For each that found no slot: an id.
