@@ -23,8 +23,9 @@ from tokenizers import processors
 from benchmarks import harness
 from inproc_llm import LLM, ContextLengthError, InvalidRequestError
 from inproc_llm.integrations.lm_eval import InprocLM
+from tests.adapters import save_adapter
 from tests.conftest import assert_idle
-from tests.tiny import CHATML, END, SMOL, byte_tokenizer, save_tiny, scripted
+from tests.tiny import CHATML, END, SMOL, byte_tokenizer, random_model, save_tiny, scripted
 
 CONTEXT = 128
 WORDS = ["red", "sky", "é", "over", "1,000", "the", "hill\n"]
@@ -156,6 +157,18 @@ def test_start_tokens_are_hflms(tmp_path, make_llm, add_bos_token):
     assert ours.loglikelihood(asked) == expected
 
 
+def test_an_adapters_results_equal_hflms(folder, tmp_path):
+    adapted = save_adapter(tmp_path, random_model(max_position_embeddings=CONTEXT))
+    ours = InprocLM(folder, peft=str(tmp_path), device="cpu")
+    # HFLM's own `peft=` would cut the model's logits down to the tokenizer's tokens.
+    assert_same_results(ours, HFLM(adapted, tokenizer=folder))
+    asked, [name] = requests(("a", " b")), ours.llm.loras
+    named, base = (InprocLM(ours.llm, lora=lora).loglikelihood(asked) for lora in (name, False))
+    assert ours.loglikelihood(asked) == named != base
+    with pytest.raises(InvalidRequestError, match="'absent'"):
+        InprocLM(ours.llm, lora="absent").loglikelihood(asked)
+
+
 @pytest.mark.slow
 def test_a_real_models_results_equal_hflms(smol_llm):
     theirs = HFLM(SMOL, device="cpu", dtype="float32", max_length=64)
@@ -240,6 +253,7 @@ def test_the_template_is_the_llms_and_gets_its_variables(make_llm, caplog):
         ({"max_length": CONTEXT + 1}, "max_length"),
         ({"enable_thinking": True}, "needs think_end_token"),
         ({"add_bos_token": True}, "no start token"),
+        ({"peft": "adapter"}, "call its load_lora"),
     ],
 )
 def test_an_argument_that_cannot_hold_is_refused(llm, arguments, cause):

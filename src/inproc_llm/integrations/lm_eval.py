@@ -12,7 +12,7 @@ import logging
 import math
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from tqdm.auto import tqdm
@@ -57,7 +57,8 @@ class InprocLM(TemplateLM):  # type: ignore[misc]
         self,
         pretrained: Any,
         *,
-        lora: str | bool | None = None,
+        lora: str | Literal[False] | None = None,
+        peft: str | None = None,
         max_length: int | None = None,
         max_gen_toks: int = 256,
         add_bos_token: bool | None = None,
@@ -71,6 +72,7 @@ class InprocLM(TemplateLM):  # type: ignore[misc]
         """Evaluate an `LLM`, or load `pretrained` with the `settings` of `LLM`.
 
         lora: The name of a loaded adapter, or False for the base model.
+        peft: An adapter's folder or hub id, to load beside `pretrained` and evaluate.
         max_length: Longer inputs lose their start. Default: the model's context.
         max_gen_toks: For a task that sets no limit of its own.
         add_bos_token: Begin each text with the start token. Default: as the tokenizer does.
@@ -91,9 +93,17 @@ class InprocLM(TemplateLM):  # type: ignore[misc]
         if str(batch_size).partition(":")[0] not in ("None", "1", "auto"):
             logger.warning("batch_size has no effect. The setting max_running limits a batch.")
         self.max_gen_toks = checks.integer("max_gen_toks", max_gen_toks, 1)
+        if peft is not None and (lora is not None or isinstance(pretrained, LLM)):
+            raise InvalidRequestError(
+                "peft goes with a model that is still to be loaded, and without lora. For an LLM, "
+                "call its load_lora, and give the adapter's name as lora."
+            )
         self.llm = _llm(pretrained, settings)
+        if peft is not None:
+            lora = str(peft)
+            self.llm.sync.load_lora(lora, peft)
+        self._lora = lora
         self.tokenizer = self.llm.tokenizer
-        self._lora: dict[str, Any] = {} if lora is None else {"lora": lora}
         self._think_end = end_of_thinking(self.tokenizer, think_end_token)
         context = self.llm._runtime.engine.sizes.max_context
         self.max_length = checks.integer(
@@ -146,7 +156,7 @@ class InprocLM(TemplateLM):  # type: ignore[misc]
         """What lm-eval saves beside the results."""
         facts = self.llm._runtime.describe()
         name = self.llm._runtime.info.name
-        return {"model_name": name, "model_dtype": facts["dtype"], **self._lora}
+        return {"model_name": name, "model_dtype": facts["dtype"], "lora": self._lora}
 
     def _loglikelihood_tokens(
         self, requests: list[Any], disable_tqdm: bool = False
@@ -201,7 +211,7 @@ class InprocLM(TemplateLM):  # type: ignore[misc]
             [(ids, generation, context)] = group
             # A batch waits for room in the engine's queue, where `generate` could be refused.
             [reply] = await self.llm.generate_batch(
-                [ids], progress=False, **generation.options, **self._lora
+                [ids], progress=False, lora=self._lora, **generation.options
             )
             text = generation.answer(reply.token_ids)
             self.cache_hook.add_partial("generate_until", (context, generation.given), text)
@@ -224,7 +234,7 @@ class InprocLM(TemplateLM):  # type: ignore[misc]
         return pair._replace(context=pair.context[-room:] or [self.prefix_token_id])
 
     async def _score(self, pairs: list[tuple[list[int], list[int]]]) -> list[Score]:
-        return await self.llm.score_batch(pairs, progress=False, **self._lora)
+        return await self.llm.score_batch(pairs, progress=False, lora=self._lora)
 
     def _run(
         self,
