@@ -104,7 +104,7 @@ def read_head_config(
     if raw.get("quantization_config"):
         raise UnsupportedModelError(
             f"The head {name} is quantised, which is not supported. Load the unquantised head, "
-            "with `DraftModel(..., quantize='int8')` if memory is short."
+            "with DraftModel's `quantize=` if memory is short."
         )
     fields = _Fields(raw, name)
     read = _read_eagle3 if variant == "eagle3" else _read_dflash
