@@ -318,12 +318,12 @@ def test_fp8_tensors_that_the_config_does_not_mention_are_refused(folder):
 
 
 @pytest.mark.parametrize("with_config", [False, True])
-def test_an_adapter_only_folder_says_how_to_merge_it(with_config, folder):
+def test_an_adapter_that_is_no_lora_says_how_to_merge_it(with_config, folder):
     (folder / "model.safetensors").rename(folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text('{"base_model_name_or_path": "some/base"}')
+    (folder / "adapter_config.json").write_text('{"peft_type": "IA3"}')
     if not with_config:
         (folder / "config.json").unlink()
-    with pytest.raises(ModelLoadError, match=r"only an adapter.*some/base.*merge_and_unload"):
+    with pytest.raises(ModelLoadError, match=r"adapter of the type 'IA3'.*merge_and_unload"):
         LLM(folder)
 
 

@@ -94,10 +94,6 @@ class AdaptedBase:
         return any(_module_of(name) in _EMBEDDINGS + _HEADS for name in names)
 
 
-def holds_only_adapter(files: ModelFiles) -> bool:
-    return files.holds_only_adapter
-
-
 def base_of_files(files: ModelFiles, settings: Settings) -> AdaptedBase:
     peft = adapter_from_files(files)
     base = peft.config.get("base_model_name_or_path")

@@ -21,7 +21,7 @@ from ..lora.peft import PeftAdapter
 from ..models.heads.config import head_variant
 from ..models.hf_config import read_config
 from ..models.stored import StoredMatrix
-from .adapted import AdaptedBase, base_of_files, base_of_model, holds_only_adapter
+from .adapted import AdaptedBase, base_of_files, base_of_model
 from .adapters import find_peft_model
 from .files import ModelFiles
 from .kinds import check_language_model
@@ -83,7 +83,7 @@ def _with_adapter(adapted: AdaptedBase) -> ModelSource:
 
 
 def _from_files(files: ModelFiles, settings: Settings) -> ModelSource:
-    if holds_only_adapter(files):
+    if files.holds_only_adapter:
         return _with_adapter(base_of_files(files, settings))
     raw = files.read_config()
     if head_variant(raw) is not None:

@@ -212,11 +212,7 @@ class Weights:
     def check_update(self, tensors: Mapping[str, Tensor]) -> None:
         """Raise unless every tensor fits a parameter. An update may leave parameters out."""
         for name in tensors if self._fixed else ():
-            own = self.rename(name) or name
-            own = self.aliases.get(own, own)
-            if format := next(
-                filter(None, map(self._fixed.get, (own, *self.pieces.get(own, ())))), None
-            ):
+            if format := self._fixed_format(name):
                 raise InvalidRequestError(
                     f"{name} cannot be updated: the checkpoint has it in {format}, which only its "
                     "quantiser can make. Train an adapter and pass it to `load_lora`, or load the "
@@ -239,6 +235,13 @@ class Weights:
                 raise InvalidRequestError(
                     f"{alias} and {name} differ, but this model ties them. Give only one."
                 )
+
+    def _fixed_format(self, given: str) -> QuantFormat | None:
+        """The checkpoint's format for a parameter, or for any of its pieces."""
+        own = self.rename(given) or given
+        own = self.aliases.get(own, own)
+        names = (own, *self.pieces.get(own, ()))
+        return next((self._fixed[name] for name in names if name in self._fixed), None)
 
 
 def _same_order(first: Tensor | None, second: Tensor | None) -> bool:
