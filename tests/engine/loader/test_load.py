@@ -323,7 +323,7 @@ def test_an_adapter_that_is_no_lora_says_how_to_merge_it(with_config, folder):
     (folder / "adapter_config.json").write_text('{"peft_type": "IA3"}')
     if not with_config:
         (folder / "config.json").unlink()
-    with pytest.raises(ModelLoadError, match=r"adapter of the type 'IA3'.*merge_and_unload"):
+    with pytest.raises(ModelLoadError, match=r"adapter of the type IA3.*merge_and_unload"):
         LLM(folder)
 
 

@@ -242,10 +242,14 @@ def test_a_quantised_draft_model(awq_model, make_llm):
     assert stats.accepted_tokens > 0.8 * stats.drafted_tokens > 0
 
 
-def test_quantize_takes_what_the_checkpoint_left_in_floats(awq_model):
+def test_quantize_takes_what_the_checkpoint_left_in_floats(awq_model, tmp_path, caplog):
     folder, _ = awq_model
     assert load_model(folder, Settings()).info.quantization == "AWQ (int4)"
     assert load_model(folder, Settings(quantize="int8")).info.quantization == "AWQ (int4, int8)"
+    assert "no effect" not in caplog.text
+    save_quantized(tmp_path, lambda module: "fp8-channels")
+    assert load_model(tmp_path, Settings(quantize="int4")).info.quantization == "FP8 (fp8)"
+    assert "quantize='int4' has no effect" in caplog.text
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral"])

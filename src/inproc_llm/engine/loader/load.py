@@ -79,6 +79,12 @@ def load_model(source: Any, settings: Settings, head_start: HeadStart | None = N
             raise ModelLoadError(f"{opened.name} does not fit in memory: {error}") from error
     if settings.graphs == "load" and not model.recordable:
         logger.warning("graphs='load' has no effect: steps of %s cannot be recorded.", info.name)
+    if settings.quantize and not model.weights.is_rounded:
+        logger.warning(
+            "quantize=%r has no effect: every matrix of %s is quantised already.",
+            settings.quantize,
+            info.name,
+        )
     if head is not None:
         check_score_head(info.name, head, model.hidden_size)
     info = replace(

@@ -43,6 +43,8 @@ class Weights:
         self.tensors: list[Tensor] = []
         self.formats: Counter[QuantFormat] = Counter()
         """How many weights are kept in each quantised format."""
+        self.is_rounded = False
+        """Whether `quantize` has found a matrix to take."""
 
     @property
     def nbytes(self) -> int:
@@ -59,6 +61,7 @@ class Weights:
         if stored := self._stored.get(name):
             # Looking a token up cannot undo act-order, so such a matrix is expanded.
             return None if is_vocabulary and stored.order is not None else stored.format
+        self.is_rounded = self._quantize is not None
         return rounding.format_at_load(self._quantize, is_vocabulary)
 
     def common_format(self, names: Sequence[str]) -> QuantFormat | None:

@@ -101,10 +101,11 @@ def read_head_config(
             f"{name} is a drafting head of the kind {variant!r}, which is not supported. "
             "EAGLE-3, DFlash and DSpark heads are."
         )
-    if raw.get("quantization_config"):
+    if stated := raw.get("quantization_config"):
+        method = stated.get("quant_method") if isinstance(stated, dict) else None
         raise UnsupportedModelError(
-            f"The head {name} is quantised, which is not supported. Load the unquantised head, "
-            "with DraftModel's `quantize=` if memory is short."
+            f"The head {name} is quantised ({str(method or 'unnamed').upper()}), which is not "
+            "supported. Load the unquantised head, with DraftModel's `quantize=` if need be."
         )
     fields = _Fields(raw, name)
     read = _read_eagle3 if variant == "eagle3" else _read_dflash
