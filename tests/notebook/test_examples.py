@@ -15,6 +15,7 @@ SHOWN = {
     "tools_and_structured_output": ["Person(name=", "Tool call", "1742 bolts"],
     "evaluation": ["{'equal': True, 'steps run': 0}", "<Figure"],
     "speculation": ["{'off': True, 'lookup': True, 'draft model': True}", "drafts accepted"],
+    "agent": ["'Rome'", "Stock(item='bolts', count=1742)", "There are 1742 bolts"],
     "router": ["'routed': ", "Rome", "stopped"],
 }
 
