@@ -24,6 +24,7 @@ _COUNTS = (
     "max_waiting",
     "max_batch_tokens",
     "draft_tokens",
+    "max_loras",
     "seed",
 )
 _TEXTS = (
@@ -44,6 +45,7 @@ _WORKER = (
     "requests_per_second",
     "prefill_hosts",
     "reasoning_parser",
+    "lora_folders",
 )
 
 
@@ -117,6 +119,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--requests-per-second", type=float, metavar="RATE")
     add("--prefill-hosts", nargs="+", metavar="HOST[:PORT]", help="all that decode may dial")
     add("--reasoning-parser", action=argparse.BooleanOptionalAction, help="the router has one")
+    add("--lora-folders", nargs="+", metavar="FOLDER", help="where callers may load adapters from")
     add("--grace", type=float, default=30, metavar="SECONDS", help="for open requests at the end")
     add("--tls-key", type=Path, metavar="PEM")
     add("--tls-cert", type=Path, metavar="PEM")

@@ -71,12 +71,14 @@ def test_flags_reach_the_llm_and_its_server(monkeypatch, tmp_path):
     key, certificate = make_certificate(tmp_path)
     flags = "--port 7 --role decode --prefill-hosts a b:2 --requests-per-second 0.5 --dtype float32"
     flags += " --max-running 3 --speculate small --graphs none --no-prefix-cache"
+    flags += f" --max-loras 2 --lora-folders {tmp_path}"
     tls = ["--tls-key", str(key), "--tls-cert", str(certificate)]
     assert cli.main(["serve", "large", *flags.split(), *tls]) == 0
     assert seen["model"] == "large"
     assert seen["settings"] == {
         "dtype": "float32",
         "max_running": 3,
+        "max_loras": 2,
         "speculate": DraftModel("small"),
         "graphs": None,
         "prefix_cache": False,
@@ -92,6 +94,7 @@ def test_flags_reach_the_llm_and_its_server(monkeypatch, tmp_path):
         "requests_per_second": 0.5,
         "prefill_hosts": ["a", "b:2"],
         "reasoning_parser": None,
+        "lora_folders": [str(tmp_path)],
     }
 
 
