@@ -110,6 +110,14 @@ def test_a_sliding_window(path, make_llm):
     assert_serves(make_llm(path, dtype="float32"), oracle)
 
 
+def test_keys_that_change_nothing(path, make_llm):
+    # Qwen3-Coder's files give a width for the shared expert that it lacks.
+    neutral = {"expert_shared_feed_forward_length": 0, "expert_gating_func": 1, "pooling_type": 3}
+    keys = {f"qwen3moe.{key}": value for key, value in neutral.items()}
+    oracle = tiny_gguf(path, "qwen3_moe", keys=keys | {"quantize.imatrix.file": "imatrix.dat"})
+    assert_serves(make_llm(path, dtype="float32"), oracle)
+
+
 def test_older_files_of_mixtures(path, make_llm):
     def unstack(tensors):
         for name in [name for name in tensors if "_exps" in name]:

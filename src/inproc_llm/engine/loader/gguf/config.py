@@ -38,7 +38,21 @@ _NOT_MODELS = {
 }
 _NOTES = ("rope.scaling.finetuned", "tensor_data_layout")
 """Keys that change nothing."""
-_NO_POOLING, _LAST_TOKEN = 0, 3
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "attention.causal": (True,),
+    "pooling_type": (0, 3),  # None, and the last token's.
+    "expert_count": (0,),
+    "expert_used_count": (0,),
+    "expert_shared_feed_forward_length": (0,),
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "expert_gating_func": (1,),  # Softmax.
+    "expert_weights_scale": (0, 1),
+    "rope.scaling.attn_factor": (1,),
+    "rope.scaling.yarn_attn_factor": (1,),
+    "rope.scaling.yarn_ext_factor": (1,),
+}
+"""Keys that change nothing if they have these values."""
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p", "top_k": "top_k"}
 _LLAMA3_CONTEXT = 8192
 
@@ -50,6 +64,8 @@ class _Keys:
         self._header, self._prefix = header, f"{architecture}."
         own = [key for key in header.metadata if key.startswith(self._prefix)]
         self._unused = {key.removeprefix(self._prefix) for key in own} - {*_NOTES}
+        for key, values in _NEUTRAL.items():
+            self.allow(key, *values)
 
     def get(self, key: str, kind: type, *default: Any) -> Any:
         self._unused.discard(key)
@@ -117,10 +133,6 @@ def model_config(header: Header) -> dict[str, Any]:
     keys.allow("vocab_size", config["vocab_size"])
     keys.allow("attention.value_length", head_dim)
     keys.allow("rope.dimension_count", head_dim)
-    keys.allow("attention.causal", True)
-    keys.allow("pooling_type", _NO_POOLING, _LAST_TOKEN)
-    for key in ("count", "used_count", "group_count", "group_used_count"):
-        keys.allow(f"expert_{key}", 0)
     keys.check_all_used()
     return config | {"architectures": [f"{_CLASSES[config['model_type']]}ForCausalLM"]}
 
@@ -166,7 +178,6 @@ def _rotary(keys: _Keys, context: int) -> dict[str, Any]:
     older = keys.get("rope.scale_linear", float, 0)
     factor = float(keys.get("rope.scaling.factor", float, 0) or older or 1)
     original = keys.get("rope.scaling.original_context_length", int, 0) or context
-    keys.allow("rope.scaling.attn_factor", 1)
     if kind == "none" or (kind == "linear" and factor == 1):
         return plain
     if kind == "linear":
@@ -175,21 +186,11 @@ def _rotary(keys: _Keys, context: int) -> dict[str, Any]:
         raise UnsupportedModelError(
             f"Rotary scaling {kind!r} is not supported in GGUF. Supported: linear, yarn, llama3."
         )
-    keys.allow("rope.scaling.yarn_ext_factor", 1)
-    keys.allow("rope.scaling.yarn_attn_factor", 1)
-    ramp = {
-        name: keys.get(f"rope.scaling.yarn_{name}", float, 0) for name in ("beta_fast", "beta_slow")
-    }
-    given = {name: float(value) for name, value in ramp.items() if value}
-    return (
-        plain
-        | given
-        | {
-            "rope_type": kind,
-            "factor": factor,
-            "original_max_position_embeddings": original,
-        }
-    )
+    yarn = {"rope_type": kind, "factor": factor, "original_max_position_embeddings": original}
+    for name in ("beta_fast", "beta_slow"):
+        if value := keys.get(f"rope.scaling.yarn_{name}", float, 0):
+            yarn[name] = float(value)
+    return plain | yarn
 
 
 def llama3_rotary(plain: dict[str, Any], divisors: Array, header: Header) -> dict[str, Any]:

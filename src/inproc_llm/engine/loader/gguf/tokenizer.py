@@ -124,7 +124,7 @@ def _build(header: Header) -> Any:
         raise ValueError(f"it has the token {twice!r} twice")
     # transformers copies the tokenizer that it is given, by way of JSON, so it gets an empty one.
     empty = Tokenizer(models.BPE())
-    tokenizer = PreTrainedTokenizerFast(
+    tokenizer: Any = PreTrainedTokenizerFast(
         tokenizer_object=empty, chat_template=_chat_template(header)
     )
     backend, adds_bos = tokenizer.backend_tokenizer, True
@@ -153,7 +153,7 @@ def _build(header: Header) -> Any:
     return tokenizer
 
 
-def _merges(header: Header, types: list[int]) -> list[tuple[str, ...]]:
+def _merges(header: Header, types: list[int]) -> list[Any]:
     listed = header.get_list("tokenizer.ggml.merges", str, [])
     if not listed and types.count(_NORMAL) > _BYTES:
         raise ValueError("it has no merges")
