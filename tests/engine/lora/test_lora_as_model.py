@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from inproc_llm import (
     UnsupportedModelError,
 )
 from tests.adapters import random_adapter, save_adapter, train
+from tests.engine.loader.test_hub import NAME, hub  # noqa: F401
 from tests.engine.lora.test_lora_kinds import GREEDY
 from tests.families import save_family, save_multimodal, save_mxfp4
 from tests.quantized import save_quantized
@@ -145,6 +147,15 @@ def test_a_base_that_cannot_be_copied_is_read_from_its_name(make_llm, tmp_path, 
     llm = make_llm(adapted, backend="reference", dtype="float32")
     assert "read again" in caplog.text
     assert_greedy_matches(adapted, llm.sync.generate(PROMPT, **GREEDY))
+
+
+def test_an_adapter_on_the_hub(hub, make_llm, tiny_llm, tiny_folder, tiny_oracle):  # noqa: F811
+    shutil.rmtree(hub.folder)
+    adapted = save_adapter(hub.folder, tiny_oracle, base=tiny_folder)
+    tiny_llm.sync.load_lora("a", NAME)
+    assert_greedy_matches(adapted, tiny_llm.sync.generate(PROMPT, lora="a", **GREEDY))
+    hub.is_down = True
+    assert_greedy_matches(adapted, make_llm(NAME).sync.generate(PROMPT, **GREEDY))
 
 
 def test_added_tokens_and_their_tokenizer(make_llm, base, tmp_path):

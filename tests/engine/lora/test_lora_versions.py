@@ -19,7 +19,8 @@ from tests.engine.lora.test_lora_kinds import GREEDY, load_all, run_mixed
 from tests.engine.runner.test_overlap import assert_greedy
 from tests.engine.support import paused
 from tests.pretend_gpu import Rig, load_reference, put_on_gpu, tokens_of
-from tests.tiny import assert_greedy_matches, byte_tokenizer, random_model, random_prompt
+from tests.test_benchmarks import printed
+from tests.tiny import assert_greedy_matches, byte_tokenizer, random_model, random_prompt, save_tiny
 
 PROMPT = random_prompt(50)
 
@@ -274,3 +275,11 @@ def test_a_transfer_counts_only_on_its_own_adapters_pages(model, adapters):
     rig.drain()
     hits = [rig.core.transfers.find_local_prefix(PROMPT, one) for one in (None, *adapters[:2])]
     assert [len(hit.pages) for hit in hits] == [0, 3, 0]
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs(tmp_path):
+    save_tiny(tmp_path, vocab_size=30_000)
+    table = printed("-m", "benchmarks.lora", "--model", tmp_path, "--quick", "--repeats=1")
+    assert "| 32 requests over 8 adapters, tokens/s |" in table
+    assert "| load_lora |" in table

@@ -158,7 +158,7 @@ def _module(source: str, path: str, tensors: Mapping[str, Tensor], is_dora: bool
         if leaf not in tensors:
             raise ModelLoadError(f"{path}.lora_{leaf} is missing from {source}.")
     a, b = (tensors[leaf] for leaf in needed)
-    vectors = [tensors.get("magnitude_vector"), tensors.get("B.bias")]
+    vectors = tensors.get("magnitude_vector"), tensors.get("B.bias")
     is_pair = a.ndim == b.ndim == 2 and len(a) == b.shape[1] > 0
     if not is_pair or any(one is not None and one.shape != (len(b),) for one in vectors):
         shapes = ", ".join(f"lora_{leaf} {tuple(one.shape)}" for leaf, one in tensors.items())

@@ -97,9 +97,7 @@ class ModelRunner:
         self._hidden = new_states()
         aux = {layer: new_states() for layer in (speculator.aux_layers if speculator else ())}
         # A method would make a reference cycle through the stage, and keep the weights alive.
-        self._run_forward: Callable[..., None] = partial(
-            _forward, model, inputs, self.cache.tensors, self._hidden, aux
-        )
+        self._run_forward = partial(_forward, model, inputs, self.cache.tensors, self._hidden, aux)
         self._forward = Stage(self._run_forward, limits.max_num_batched_tokens)
         self.loras = LoraStore(adaptable_layers(model.weights), host_io, self._forward.max_rows)
         self._adapted: Stage | None = None  # The forward stage of a step with adapters.
@@ -187,8 +185,8 @@ class ModelRunner:
         if layers:  # A recording keeps no layer's output.
             step.hidden_states = dict.fromkeys(layers, self._hidden)
             self._replay(step)
-            run = self._run_forward
-            run = self.loras.with_adapters(run) if scheduled.adapters else run
+            plain = self._run_forward
+            run = self.loras.with_adapters(plain) if scheduled.adapters else plain
             run(scheduled.num_tokens, step.hidden_states)
         else:
             step.stages.append((forward, self.replayers[0].padded(forward, scheduled.num_tokens)))
