@@ -37,12 +37,13 @@ INLINE int code_bits(Codes codes) {
     return bits[codes];
 }
 
+INLINE int is_packed(Codes codes) { return codes > FLOATS; }
 INLINE int chunk_bytes(Codes codes) { return SIDE * SIDE * code_bits(codes) / 8; }
 
 /* What `read_codes` gives. */
 INLINE Codes unpacked(Codes codes) {
     if (codes == INT8 || codes == TABLE) return SHORTS;
-    return codes == E4M3 ? FLOATS : codes >= INT4 ? BYTES : codes;
+    return codes == E4M3 ? FLOATS : is_packed(codes) ? BYTES : codes;
 }
 
 /* A step takes as many of a chunk's inputs as fill 32 bits when they are unpacked. */
@@ -135,8 +136,9 @@ INLINE Shorts look_up(const Levels *levels, Words pieces, int pair) {
     return (Shorts)_mm512_permutexvar_epi16((__m512i)(pieces >> 4 * pair), (__m512i)levels->halves[0]);
 #elif LANES == 8
 #define EVEN_THEN_ODD 0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15
-    Words sorted = (Words)_mm256_shuffle_epi8((__m256i)pieces, _mm256_setr_epi8(EVEN_THEN_ODD, EVEN_THEN_ODD));
+    const __m256i order = _mm256_setr_epi8(EVEN_THEN_ODD, EVEN_THEN_ODD);
 #undef EVEN_THEN_ODD
+    Words sorted = (Words)_mm256_shuffle_epi8((__m256i)pieces, order);
     __m256i codes = (__m256i)(sorted >> pair % 2 * 4 & 0x0f0f0f0f);
     __m256i low = _mm256_shuffle_epi8((__m256i)levels->halves[0], codes);
     __m256i high = _mm256_shuffle_epi8((__m256i)levels->halves[1], codes);
@@ -148,9 +150,10 @@ INLINE Shorts look_up(const Levels *levels, Words pieces, int pair) {
 #endif
 }
 
-/* One step of a chunk, unpacked, for LANES outputs from `output` on. Bytes are unsigned codes. */
+/* One step of a chunk or of a stride, unpacked, for LANES outputs from `output` on. Integers of
+ * fewer than 8 bits come as their unsigned codes. */
 INLINE Words read_codes(Codes codes, const Levels *levels, const char *chunk, int step, int output) {
-    if (codes <= FLOATS) return (Words)load(chunk + 4 * (step * SIDE + output));
+    if (!is_packed(codes)) return (Words)load(chunk + 4 * (step * SIDE + output));
     if (codes == INT8) return (Words)widen_to_shorts(chunk + 2 * (step * SIDE + output), 1);
     if (codes == E4M3) return (Words)widen_e4m3(chunk + step * SIDE, output);
     Words pieces = (Words)load(chunk + 4 * (2 * step / chunk_steps(codes) * SIDE + output));
@@ -186,12 +189,15 @@ INLINE void unpack_to_floats(Codes codes, const Quantization *format, const char
     }
 }
 
+/* How far ahead of its reads a single pass over the codes prefetches. */
+#define CODES_AHEAD (LANES == 16 ? 2048 : 512)
+
 INLINE void unpack_chunks(Codes codes, const Quantization *format, Codes target, const char *column,
                           int64_t chunks, char *to) {
     const Levels levels = load_levels(format);
     const char *chunk = column + format->codes_start;
     for (; chunks; chunks--, chunk += chunk_bytes(codes), to += chunk_bytes(target)) {
-        UNROLLED for (int n = 0; n < chunk_bytes(codes); n += 64) __builtin_prefetch(chunk + n + 1024);
+        UNROLLED for (int n = 0; n < chunk_bytes(codes); n += 64) __builtin_prefetch(chunk + n + CODES_AHEAD);
         if (target == FLOATS) {
             unpack_to_floats(codes, format, chunk, (float *)to);
             continue;

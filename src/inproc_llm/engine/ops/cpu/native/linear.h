@@ -87,31 +87,37 @@ INLINE void store_panel(float *out, int64_t outputs, const float *bias, int64_t 
     }
 }
 
+/* What the first tile prefetches of each column. Each further tile goes on from there. */
+INLINE Prefetch first_prefetch(const Matrix *own, int64_t rows) {
+    const Quantization *format = own->quantization;
+    const int64_t bytes = column_bytes(own);
+    /* With several passes, this panel is in the cache, and each pass fetches a part of the next. */
+    int64_t lead = bytes, share = bytes / divide_up(rows, rows_per_tile(rows));
+    if (is_one_pass(rows) && !format) lead = STREAM_AHEAD;
+    if (is_one_pass(rows) && format && is_packed(codes_for_rows(format, rows))) {
+        const int64_t with_scales = divide_up(own->inputs, format->group) * ahead_per_group(format);
+        lead = format->codes_start + CODES_AHEAD + with_scales;
+        share -= with_scales;
+    }
+    return (Prefetch){{(uintptr_t)own->data + lead, (uintptr_t)column_data(own, 1) + lead}, share};
+}
+
 /* One panel's outputs for all the packed rows. A row of `out` has room for the whole matrix's. */
 static void multiply_panel(const Matrix *matrix, int64_t panel, const char *packed, int64_t rows,
                            float *out, Worker *worker) {
     const Matrix own = from_panel(matrix, panel);
-    const int64_t step = rows_per_tile(rows), tiles = divide_up(rows, step);
-    const int64_t bytes = column_bytes(matrix);
-    const char *left = own.data, *right = column_data(&own, 1);
+    const int64_t step = rows_per_tile(rows);
+    const char *columns[2] = {own.data, column_data(&own, 1)};
     _Alignas(64) float sums[TILE_ROWS * PANEL];
-    /* With several passes, this panel is in the cache, and each pass fetches a part of the next. */
-    int64_t lead = is_one_pass(rows) ? STREAM_AHEAD : bytes, share = bytes / tiles;
     QuantizedTile quantized = {.format = own.quantization, .inputs = own.inputs, .out = sums};
     if (own.quantization) {
         quantized.codes = codes_for_rows(own.quantization, rows);
-        if (!unpack_panel(&quantized, (const char *[]){left, right}, 2, worker)) return;
-        if (quantized.codes <= FLOATS) lead = bytes;
-        else if (is_one_pass(rows)) {
-            const int64_t done = divide_up(own.inputs, own.quantization->group) * ahead_per_group(own.quantization);
-            lead = own.quantization->codes_start + done + CODES_AHEAD;
-            share -= done;
-        }
+        if (!unpack_panel(&quantized, columns, 2, worker)) return;
     }
-    for (int64_t first = 0; first < rows; first += step, lead += share) {
+    Prefetch ahead = first_prefetch(&own, rows);
+    for (int64_t first = 0; first < rows; first += step) {
         const int64_t count = lesser(step, rows - first);
         const char *activations = packed + first * packed_row_bytes(matrix);
-        const Prefetch ahead = {{(uintptr_t)left + lead, (uintptr_t)right + lead}, share};
         for (int64_t row = first; row < first + count; row++)
             prefetch_floats(out + row * matrix->outputs + panel * PANEL, PANEL);
         if (own.quantization) {
@@ -124,12 +130,13 @@ static void multiply_panel(const Matrix *matrix, int64_t panel, const char *pack
                 .out_stride = PANEL,
                 .activations = activations,
                 .chunks = divide_up(own.inputs, SIDE),
-                .columns = {left, right},
+                .columns = {columns[0], columns[1]},
                 .chunk_stride = square_bytes(own.format),
                 .ahead = ahead,
             };
             multiply_tile(own.format, &tile, count);
         }
+        for (int column = 0; column < 2; column++) ahead.places[column] += ahead.bytes;
         store_panel(out + first * matrix->outputs, matrix->outputs, matrix->bias, panel, sums, count);
     }
 }

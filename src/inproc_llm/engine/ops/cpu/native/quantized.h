@@ -15,10 +15,11 @@ INLINE Words add_products(Codes arithmetic, Words sums, Words codes, Words x) {
     return (Words)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)codes, (__m512i)x);
 #elif LANES == 8
     /* As in `accumulate`: GCC would reorder the additions, and spill. */
+    const __m256i a = (__m256i)codes, b = (__m256i)x;
     if (arithmetic == BYTES)
-        __asm__ volatile("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16((__m256i)codes, (__m256i)x)));
+        __asm__ volatile("vpaddw %1, %0, %0" : "+x"(sums) : "x"(_mm256_maddubs_epi16(a, b)));
     else
-        __asm__ volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16((__m256i)codes, (__m256i)x)));
+        __asm__ volatile("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16(a, b)));
     return sums;
 #else
     if (arithmetic == SHORTS)
@@ -79,9 +80,10 @@ INLINE int group_shift(const Quantization *format) {
 INLINE void multiply_codes(const QuantizedTile *tile, Codes codes, int rows, int first, int columns) {
     const Codes arithmetic = unpacked(codes);
     const int vectors = columns * SIDE_VECTORS, stride_bytes = chunk_bytes(codes) / chunk_strides(codes);
-    const int prefetches = codes <= FLOATS ? 1 : stride_bytes / 64 + 1;
+    const int prefetches = is_packed(codes) ? stride_bytes * columns / 128 + 1 : 1; /* Scales need the 1. */
     const int64_t strides = divide_up(tile->inputs, SIDE) * chunk_strides(codes);
-    const int64_t in_span = tile->format->span / SIDE * chunk_strides(codes), shift = group_shift(tile->format);
+    const int64_t in_span = tile->format->span / SIDE * chunk_strides(codes);
+    const int shift = group_shift(tile->format);
     const Levels levels = load_levels(tile->format);
     Pacer pacer = new_pacer(tile->ahead, first, 2 / columns, strides * prefetches);
     const char *activations = tile->activations, *next[2] = {tile->columns[first], tile->columns[1]};
@@ -132,8 +134,20 @@ INLINE void multiply_codes(const QuantizedTile *tile, Codes codes, int rows, int
     }
 }
 
+/* Whether so many rows read these codes as they are, with no pass that unpacks them first. */
+INLINE int reads_directly(Codes codes, int64_t rows) {
+    return !is_packed(codes) || codes == INT8 || rows <= (LANES > 4 ? TILE_ROWS : 1);
+}
+
+/* The form in which a product with so many rows reads the codes. */
+INLINE Codes codes_for_rows(const Quantization *format, int64_t rows) {
+    const Codes codes = format->codes, arithmetic = format->arithmetic;
+    return unpacked(codes) == arithmetic && reads_directly(codes, rows) ? codes : arithmetic;
+}
+
 /* Takes both columns if `is_one_pass(rows)`, and else only `first`. */
 INLINE void multiply_code_rows(const QuantizedTile *tile, Codes codes, int first, int rows) {
+    if (!reads_directly(codes, rows)) return;
     multiply_codes(tile, codes, rows, is_one_pass(rows) ? 0 : first, is_one_pass(rows) ? 2 : 1);
 }
 
@@ -160,7 +174,7 @@ INLINE void multiply_shifts(const QuantizedTile *tile, int first, int rows) {
             store(tile->out + row * PANEL + first * SIDE + v * LANES, sums[row * vectors + v]);
 }
 
-/* A function for each kind of codes, since one for all of them takes much longer to compile. */
+/* A function for each kind of codes, so that the compiler allocates registers for each alone. */
 #define DEFINE_PRODUCT(name, codes) \
     __attribute__((noinline)) static void name(const QuantizedTile *tile, int first, int64_t rows) { \
         WITH_CONSTANT_ROWS(rows, multiply_code_rows, tile, codes, first) \
@@ -195,7 +209,7 @@ static int unpack_panel(QuantizedTile *tile, const char *const *columns, int cou
     const Quantization *format = tile->format;
     const int64_t chunks = divide_up(tile->inputs, SIDE);
     const int64_t scales = divide_up(tile->inputs, format->group) * SIDE;
-    const int64_t code_bytes = tile->codes <= FLOATS ? chunks * chunk_bytes(tile->codes) : 0;
+    const int64_t code_bytes = is_packed(tile->codes) ? 0 : chunks * chunk_bytes(tile->codes);
     char *scratch = worker_scratch(worker, count * (8 * scales + code_bytes));
     if (!scratch) return 0;
     for (int n = 0; n < count; n++, scratch += 8 * scales + code_bytes) {
@@ -207,12 +221,6 @@ static int unpack_panel(QuantizedTile *tile, const char *const *columns, int cou
         tile->columns[n] = code_bytes ? scratch : columns[n] + format->codes_start;
     }
     return 1;
-}
-
-/* The form in which a product with so many rows reads the codes. */
-INLINE Codes codes_for_rows(const Quantization *format, int64_t rows) {
-    const Codes codes = format->codes, arithmetic = format->arithmetic;
-    return unpacked(codes) == arithmetic && (codes == INT8 || rows <= TILE_ROWS) ? codes : arithmetic;
 }
 
 /* The weights of one output of a column. */

@@ -15,6 +15,7 @@ INLINE int64_t rounded_row_bytes(const Quantization *format, int64_t inputs) {
            divide_up(inputs, format->span) * sizeof(Span);
 }
 
+/* From the sums of the activations that meet the low and the high half of a 32-bit lane. */
 INLINE int32_t start_of_sum(Codes codes, const int32_t *halves) {
     const uint32_t low = -middle_code(codes) * halves[0], high = -middle_code(codes) * halves[1];
     return LANES == 16 ? low + high : (low & 0xffff) | high << 16;

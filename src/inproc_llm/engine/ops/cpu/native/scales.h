@@ -2,9 +2,6 @@
 
 #define BLOCK_INPUTS 256
 
-/* How far ahead of its reads a single pass over the codes prefetches. */
-#define CODES_AHEAD (LANES == 16 ? 2048 : 512)
-
 /* LANES scales of a section, from number `first` on. */
 INLINE Floats read_scales(Section section, const char *column, int64_t first) {
     const char *values = column + section.start;
@@ -67,7 +64,8 @@ static void unpack_scales(const Quantization *format, const char *column, int64_
     const ScaleType scale = format->scales.type, offset = format->offsets.type;
     /* The types of the common formats with small groups are made constants. */
 #define IF_TYPES(a, b) \
-    if (scale == a && offset == b) return unpack_scales_as(*format, a, b, column, inputs, scales, shifts);
+    if (LANES > 4 && scale == a && offset == b) \
+        return unpack_scales_as(*format, a, b, column, inputs, scales, shifts);
     IF_TYPES(SCALE_FLOAT16, NO_SCALE)
     IF_TYPES(SCALE_INT8, NO_SCALE)
     IF_TYPES(SCALE_INT8, SCALE_INT8)
