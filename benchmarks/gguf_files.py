@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import json
 from collections.abc import Callable
@@ -9,25 +10,43 @@ from pathlib import Path
 from typing import Any
 
 from .inputs import CACHE, Prompted
-from .report import progress
+from .report import cores, progress
 
 _CHECK_TOKENS = 16
+_SIXTEEN_BITS = ("F16", "BF16")
+
+
+def weights_key(folder: Path) -> str:
+    """Names what is made from a checkpoint, and changes when its weights do."""
+    files = sorted((str(p.resolve()), p.stat().st_mtime) for p in folder.glob("*.safetensors"))
+    return hashlib.sha256(repr(files).encode()).hexdigest()[:16]
 
 
 def gguf_path(folder: Path, gguf_type: str) -> Path:
-    """The converted model, which is made and checked on first need."""
-    files = sorted((str(p.resolve()), p.stat().st_mtime) for p in folder.glob("*.safetensors"))
-    path = (
-        CACHE / "gguf" / f"{hashlib.sha256(repr(files).encode()).hexdigest()[:16]}-{gguf_type}.gguf"
-    )
+    """The converted model, which is made on first need. Quantised files come from a checked one."""
+    path = CACHE / "gguf" / f"{weights_key(folder)}-{gguf_type}.gguf"
     if not path.exists():
         progress(f"Converting to {gguf_type} GGUF")
         path.parent.mkdir(parents=True, exist_ok=True)
         unchecked = path.with_suffix(".unchecked")
-        _convert(folder, unchecked, gguf_type)
-        _check(folder, unchecked)
+        if gguf_type in _SIXTEEN_BITS:
+            _convert(folder, unchecked, gguf_type)
+            _check(folder, unchecked)
+        else:
+            _quantize(gguf_path(folder, "BF16"), unchecked, gguf_type)
         unchecked.rename(path)
     return path
+
+
+def _quantize(source: Path, path: Path, gguf_type: str) -> None:
+    """With llama.cpp's own quantiser, which also chooses each tensor's type."""
+    from .engines.llama import native, start
+
+    start()
+    settings = native.llama_model_quantize_default_params()
+    settings.ftype, settings.nthread = getattr(native, f"LLAMA_FTYPE_MOSTLY_{gguf_type}"), cores()
+    if native.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(settings)):
+        raise ValueError(f"llama.cpp cannot quantise {source} to {gguf_type}.")
 
 
 def _convert(folder: Path, path: Path, gguf_type: str) -> None:
@@ -39,7 +58,7 @@ def _convert(folder: Path, path: Path, gguf_type: str) -> None:
     if config["model_type"] != "llama" or rope.get("rope_type", "default") != "default":
         raise ValueError("Only Llama-type models with plain rotary positions can be converted.")
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_block_count(config["num_hidden_layers"])

@@ -44,9 +44,21 @@ def _llama(gguf_type: str = "BF16", **details: Any) -> Contender:
     return Contender("llama.Llama", "llama_cpp", gguf_type=gguf_type, **details)
 
 
+def _on_one_file(gguf_type: str, bits: float) -> dict[str, Contender]:
+    """Our engine, and then llama.cpp's modes."""
+    name = gguf_type.lower()
+    file: dict[str, Any] = {"gguf_type": gguf_type, "bytes_per_weight": bits / 8}
+    return {
+        f"inproc-{name}": _inproc(**file),
+        f"llama.cpp-{name}": _llama(**file),
+        f"llama.cpp-{name}-no-flash": _llama(**file, options={"flash_attention": False}),
+    }
+
+
 CONTENDERS = {
     "inproc": _inproc(),
     "inproc-int8": _inproc(options={"quantize": "int8"}, bytes_per_weight=1),
+    "inproc-int4": _inproc(options={"quantize": "int4"}, bytes_per_weight=4.625 / 8),
     "baseline": _inproc(),
     "inproc-avx2": _inproc(environment={"INPROC_LLM_CPU_ISA": "avx2"}),
     "transformers": Contender("hugging_face.Generate", "transformers"),
@@ -76,5 +88,7 @@ CONTENDERS = {
     ),
     "llama.cpp-q8": _llama("Q8_0", bytes_per_weight=34 / 32),
     "llama.cpp-avx2": _llama(options={"avx2_only": True}),
+    **_on_one_file("Q4_K_M", 4.9),
+    **_on_one_file("Q4_0", 4.6),
     "vllm": Contender("vllm_offline.Vllm", "vllm"),
 }

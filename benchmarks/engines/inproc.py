@@ -22,10 +22,19 @@ async def run_batch(llm: LLM, requests: Sequence[Prompted]) -> list[list[int]]:
 
 
 class Inproc:
-    def __init__(self, path: str, **settings: Any) -> None:
-        self._llm = LLM(path, device="cpu", dtype="bfloat16", speculate=None, **settings)
+    def __init__(self, path: str, dtype: Any = "bfloat16", **settings: Any) -> None:
+        self._llm = LLM(path, device="cpu", dtype=dtype, speculate=None, **settings)
         kernels = os.environ.get("INPROC_LLM_CPU_ISA", "best")
         self.description = f"back end {self._llm.stats().backend}, {kernels} kernels, drafts off"
+
+    @property
+    def llm(self) -> LLM:
+        return self._llm
+
+    def weight_bytes(self) -> int:
+        core = self._llm._runtime.engine._core
+        assert core is not None
+        return core.model.weights.nbytes
 
     def stream(self, request: Prompted, sampled: bool, on_tokens: OnTokens) -> None:
         options: dict[str, Any] = SAMPLED if sampled else {"temperature": 0}

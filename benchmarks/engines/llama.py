@@ -23,10 +23,14 @@ class _Row(NamedTuple):
     sampled: bool
 
 
+def start() -> None:
+    native.llama_log_set(_QUIET, ctypes.c_void_p(0))
+    native.llama_backend_init()
+
+
 class Llama:
     def __init__(self, path: str, flash_attention: bool = True, avx2_only: bool = False) -> None:
-        native.llama_log_set(_QUIET, ctypes.c_void_p(0))
-        native.llama_backend_init()
+        start()
         build = native.llama_print_system_info().decode()
         features = [part.split()[-3] for part in build.split("|") if part.strip().endswith("= 1")]
         if avx2_only and ("AVX2" not in features or "AVX512" in features):
