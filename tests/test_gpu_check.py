@@ -62,6 +62,8 @@ def test_the_dry_run_from_a_bare_source_tree(pytestconfig, tmp_path):
         assert float(cells[row][0].replace(",", "")) > 0
     for drafter in (rows.EAGLE3, rows.DFLASH, "7 given drafts"):
         assert float(cells[rows.draft_cost_row(drafter)][0].replace(",", "")) > 0
+    for row in (rows.adapter_row(32), f"int4, {rows.prefill_row(4096)}"):
+        assert float(cells[row][0].replace(",", "")) > 0
     for count in rows.BATCH_SIZES:
         assert float(cells[rows.option_row("a penalty", count)][0].replace(",", "")) > 0
 

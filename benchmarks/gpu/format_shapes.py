@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +30,9 @@ FORMATS = {
     "Q6_K": QuantFormat("int", 6, 16, _BYTE, None, _HALF),
 }
 """Between them, they have each kind of code, of scale and of offset."""
+EXPERT_FORMATS = ("AWQ", "FP8", "Q4_K")
+PRODUCT_ROWS = (1, 32, 64, 2048)
+"""One for each tiling."""
 
 
 class Sizes(NamedTuple):
@@ -42,7 +45,7 @@ class Sizes(NamedTuple):
 
 REAL_SIZES = Sizes(2560, 9728, (4096, 1024, 1024), (128, 8, 2048, 768))
 """Qwen3-4B's layer, and the experts of Qwen3-30B-A3B."""
-TINY_SIZES = Sizes(32, 32, (32, 16, 16), (2, 1, 32, 32))
+TINY_SIZES = Sizes(32, 64, (32, 16, 16), (2, 1, 32, 32))
 
 
 def random_matrix(
@@ -82,30 +85,30 @@ def _draw(scales: Tensor | None, size: float) -> None:
 def format_calls(
     format: QuantFormat, sizes: Sizes, rows: int, dtype: torch.dtype, device: torch.device
 ) -> Calls:
-    """The MLP's two products, the first matrix as an embedding, and a layer of experts."""
-
-    def normal(*size: int) -> Tensor:
-        return torch.randn(size, dtype=dtype, device=device)
-
+    """The gate and up projections. For one row, also the down projection and an embedding."""
     gate_up = random_matrix(format, 2 * sizes.mlp, sizes.hidden, device)
-    yield "linear", (normal(rows, sizes.hidden), gate_up)
-    yield (
-        "linear",
-        (normal(rows, sizes.mlp), random_matrix(format, sizes.hidden, sizes.mlp, device)),
-    )
-    token_ids = torch.randint(2 * sizes.mlp, (rows,), dtype=torch.int32, device=device)
-    yield "read_rows", (normal(rows, sizes.hidden), gate_up, token_ids)
+    x, inner = (torch.randn(rows, n, dtype=dtype, device=device) for n in (sizes.hidden, sizes.mlp))
+    yield "linear", (x, gate_up)
+    if rows == 1:
+        yield "linear", (inner, random_matrix(format, sizes.hidden, sizes.mlp, device))
+        token_ids = torch.randint(2 * sizes.mlp, (rows,), dtype=torch.int32, device=device)
+        yield "read_rows", (torch.empty_like(x), gate_up, token_ids)
+
+
+def expert_calls(
+    format: QuantFormat, sizes: Sizes, rows: int, dtype: torch.dtype, device: torch.device
+) -> Calls:
     count, top_k, hidden, width = sizes.experts
     stacks = (
         random_matrix(format, count * outputs, inputs, device)
         for outputs, inputs in ((2 * width, hidden), (hidden, width))
     )
-    experts = Experts(count, top_k, True, *stacks)
-    yield "fused_moe", (normal(rows, hidden), normal(rows, count), experts)
+    x, logits = (torch.randn(rows, n, dtype=dtype, device=device) for n in (hidden, count))
+    yield "fused_moe", (x, logits, Experts(count, top_k, True, *stacks))
 
 
 def adapter_calls(
-    sizes: Sizes, rank: int, rows: int, dtype: torch.dtype, device: torch.device
+    rank: int, sizes: Sizes, rows: int, dtype: torch.dtype, device: torch.device
 ) -> Calls:
     """QKV and the down projection, whose rows take turns at eight adapters and the base."""
     slot_of = [(row + 1) % 9 - 1 for row in range(rows)]
@@ -119,3 +122,26 @@ def order_calls(sizes: Sizes, rows: int, dtype: torch.dtype, device: torch.devic
     """Act-order's gather."""
     order = torch.randperm(sizes.mlp, dtype=torch.int32, device=device)
     yield "gather_columns", (torch.randn(rows, sizes.mlp, dtype=dtype, device=device), order)
+
+
+def all_calls(
+    sizes: Sizes, steps: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Iterator[tuple[str, str, tuple[Any, ...]]]:
+    """Each call with a title, for steps of so many rows."""
+    for rows in steps:
+        given = (sizes, rows, dtype, device)
+        groups = [(name, format_calls(format, *given)) for name, format in FORMATS.items()]
+        if rows in (steps[0], steps[-1]):
+            groups += [(name, expert_calls(FORMATS[name], *given)) for name in EXPERT_FORMATS]
+        groups += [("rank 16", adapter_calls(16, *given)), ("act-order", order_calls(*given))]
+        for title, calls in groups:
+            for name, arguments in calls:
+                yield (
+                    f"{title} {name} of {_width(name, arguments):,}, {rows:,} rows",
+                    name,
+                    arguments,
+                )
+
+
+def _width(name: str, arguments: tuple[Any, ...]) -> int:
+    return int(arguments[1 if name == "lora_add" else 0].shape[1])

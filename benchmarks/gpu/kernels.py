@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 
-from inproc_llm.engine.ops import Ops
 from inproc_llm.engine.ops.cuda import kernels
-from inproc_llm.engine.ops.cuda.self_test import disagreement
+from inproc_llm.engine.ops.cuda.self_test import PlainOps, disagreement
 from inproc_llm.engine.ops.cuda.step_trials import random_batch
 from inproc_llm.engine.ops.cuda.stream import CudaCapturer
 from inproc_llm.engine.ops.types import AttentionParams
 
 from ..report import Figures
+from .format_shapes import PRODUCT_ROWS, REAL_SIZES, TINY_SIZES, all_calls
 from .machine import best_seconds
 from .plan import Checks, Context
 from .shapes import SHAPES, TINY_SHAPE, calls
@@ -49,17 +50,29 @@ def _each_call(context: Context) -> Iterator[tuple[str, str, tuple[Any, ...]]]:
                     )
 
 
+def _each_format_call(context: Context) -> Iterator[tuple[str, str, tuple[Any, ...]]]:
+    torch.manual_seed(0)
+    sizes, steps = (REAL_SIZES, PRODUCT_ROWS) if context.scale.on_card else (TINY_SIZES, (1,))
+    return all_calls(sizes, steps, _DTYPE, torch.device(context.scale.device))
+
+
 def compare(context: Context) -> Checks:
     device = torch.device(context.scale.device)
-
-    def check(name: str, arguments: tuple[Any, ...]) -> None:
-        reference = getattr(Ops(device, _DTYPE), name)
-        fault = disagreement(getattr(kernels, name), reference, arguments)
-        assert fault is None, fault
-
     for title, name, arguments in _each_call(context):
-        yield title, partial(check, name, arguments)
+        yield title, partial(_check, device, name, arguments)
     yield "offsets past 32 bits", partial(_check_far_page, device)
+
+
+def compare_formats(context: Context) -> Checks:
+    """A part of its own, so that its many kernels are compiled beside the others."""
+    for title, name, arguments in _each_format_call(context):
+        yield title, partial(_check, torch.device(context.scale.device), name, arguments)
+
+
+def _check(device: torch.device, name: str, arguments: tuple[Any, ...]) -> None:
+    reference = getattr(PlainOps(device, _DTYPE), name)
+    fault = disagreement(getattr(kernels, name), reference, arguments)
+    assert fault is None, fault
 
 
 def _check_far_page(device: torch.device) -> None:
@@ -87,7 +100,7 @@ def measure(context: Context) -> Checks:
             seconds = best_seconds(graph, repeats=3) / _LAUNCHES
         return {f"{title} (microseconds)": seconds * 1e6}
 
-    for title, name, arguments in _each_call(context):
+    for title, name, arguments in chain(_each_call(context), _each_format_call(context)):
         yield title, partial(check, title, partial(getattr(kernels, name), *arguments))
         torch.cuda.empty_cache()
 

@@ -14,12 +14,14 @@ Checks = Iterator[tuple[str, Callable[[], Figures | None]]]
 OURS, GENERATE, CONTINUOUS = "inproc", "transformers", "transformers-cb"
 PART_NAMES = (
     "kernels",
+    "formats",
     "families",
     "features",
     "speculation",
     "parity",
     OURS,
     "options",
+    "int4-lora",
     "large",
     "draft-cost",
     CONTINUOUS,
@@ -123,16 +125,17 @@ def phases(scale: Scale, wanted: Collection[str]) -> list[list[Part]]:
 
     If time runs out, it is the peers that go unmeasured.
     """
-    together = [Part(name, 180) for name in ("kernels", "families", "features", "speculation")]
+    checks = ("kernels", "formats", "families", "features", "speculation")
+    together = [Part(name, 180) for name in checks]
     alone = [Part(name, 120, model) for model in scale.models for name in ("parity", OURS)]
-    alone.append(Part("options", 120, next(iter(scale.models))))
+    alone += [Part(name, 120, next(iter(scale.models))) for name in ("options", "int4-lora")]
     alone += [Part("large", 120, model) for model in scale.large_models]
     hybrids = [name for name, sizes in scale.large_models.items() if "linear_key_head_dim" in sizes]
     alone += [Part("draft-cost", 120, model) for model in (next(iter(scale.models)), *hybrids)]
     alone += [Part(name, 150, model) for model in scale.models for name in (CONTINUOUS, GENERATE)]
     together, alone = (
         [part for part in parts if part.name in wanted]
-        for parts in (together, [*alone, Part("times", 60)])
+        for parts in (together, [*alone, Part("times", 120)])
     )
     if any(part.model in scale.models for part in alone):
         together.append(Part("checkpoints", 150))

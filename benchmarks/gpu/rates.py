@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import random
 import threading
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,14 +30,24 @@ def prefill_rate(llm: LLM, rng: random.Random, tokens: int) -> float:
 
 
 def decode_rate(
-    llm: LLM, rng: random.Random, count: int, prompt_tokens: int, length: int, **options: Any
+    llm: LLM,
+    rng: random.Random,
+    count: int,
+    prompt_tokens: int,
+    length: int,
+    each: Sequence[Mapping[str, Any]] = ({},),
+    **options: Any,
 ) -> float:
-    """By the request that decoded fastest, which shared the fewest steps with others' prompts."""
+    """By the request that decoded fastest, which shared the fewest steps with others' prompts.
+
+    The requests take turns at the further options in `each`.
+    """
     given = {"max_tokens": length, "temperature": 0, "ignore_eos": True, **options}
 
     async def run() -> float:
         prompts = (random_request(rng, prompt_tokens, length).prompt for _ in range(count))
-        replies = await asyncio.gather(*(llm.generate(prompt, **given) for prompt in prompts))
+        calls = (llm.generate(x, **given, **own) for x, own in zip(prompts, itertools.cycle(each)))
+        replies = await asyncio.gather(*calls)
         return min(reply.timing.total - reply.timing.first_token for reply in replies)
 
     return count * (length - 1) / asyncio.run(run())

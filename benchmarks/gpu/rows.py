@@ -29,3 +29,7 @@ def decode_row(count: int, prompt_tokens: int) -> str:
 
 def draft_cost_row(drafter: str) -> str:
     return f"{drafter}: a step's time (% of a plain step's)"
+
+
+def adapter_row(count: int) -> str:
+    return f"adapters of rank 16, {count} at once (% of the base's speed)"

@@ -21,6 +21,7 @@ from .rows import (
     SAMPLED_ROW,
     SECOND_BATCH_ROW,
     START_ROW,
+    adapter_row,
     decode_row,
     draft_cost_row,
     option_row,
@@ -94,6 +95,8 @@ _TARGETS: dict[str, dict[str, tuple[str, int]]] = {
         prefill_row(8192): ("at least", 53_000),
         START_ROW: ("at most", 10),
         COLD_START_ROW: ("at most", 15),
+        adapter_row(1): ("at least", 85),
+        adapter_row(32): ("at least", 80),
         **{draft_cost_row(head): ("at most", 140) for head in (EAGLE3, DFLASH)},
         **{
             option_row(option, count): ("at least", share)

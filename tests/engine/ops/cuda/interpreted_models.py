@@ -1,18 +1,23 @@
 """Tiny models end to end on the interpreted kernels. `test_interpreted.py` runs this file."""
 
+import asyncio
+
 import pytest
 import torch
 
 from inproc_llm import LLM, DraftModel
 from inproc_llm.engine.loader import load
-from inproc_llm.engine.ops.cuda import kernels, packed_trials, self_test
-from inproc_llm.engine.ops.cuda.kernels import paged_attention
+from inproc_llm.engine.ops.cuda import checked, kernels, lora_trials, packed_trials, self_test
+from inproc_llm.engine.ops.cuda.kernels import paged_attention, quant_matmul
 from inproc_llm.engine.ops.cuda.ops import CudaOps
 from inproc_llm.engine.ops.host_io import AsyncHostIO
 from inproc_llm.engine.runner import model_runner
 from inproc_llm.settings import Settings
+from tests.adapters import save_adapter
 from tests.families import round_to_int8, save_family, save_mxfp4
+from tests.gguf_files import tiny_gguf
 from tests.pretend_gpu import PretendGpu, Rig, put_on_gpu, tokens_of
+from tests.quantized import save_quantized
 from tests.spec.heads import add_mtp, save_dflash
 from tests.tiny import assert_greedy_matches, oracle_logprobs, random_prompt
 from tests.transformers_families import CHECKPOINTS
@@ -42,6 +47,7 @@ def on_kernels(monkeypatch):
     monkeypatch.setattr(paged_attention, "_PROGRAMS_WANTED", 4)
     monkeypatch.setattr(self_test, "MOST_DECODE_ROWS", 47)
     monkeypatch.setattr(packed_trials, "MOST_FLAT_ROWS", 2)
+    monkeypatch.setattr(lora_trials, "MOST_SPLIT_ROWS", 2)
 
 
 def test_the_public_calls_match_transformers_and_the_reference(tmp_path, caplog):
@@ -135,4 +141,49 @@ def test_a_hybrid_with_a_head_accepts_and_rejects_drafts(tmp_path, caplog, head)
     expected = oracle_logprobs(oracle, [1, 2, *reply.token_ids])[1:-1]
     chosen = expected[range(len(expected)), reply.token_ids].tolist()
     assert [entry.logprob for entry in reply.logprobs] == pytest.approx(chosen, abs=1e-3)
+    assert not [record for record in caplog.records if record.name.startswith("inproc_llm")]
+
+
+@pytest.fixture
+def untried(monkeypatch):
+    """Here the trials would take longer than the model, and so would float32's small tiles."""
+    monkeypatch.setattr(checked, "trials", lambda name, arguments: ())
+    wide = quant_matmul.Tiling("decoded", 16, 256, 256, 1, 1)
+    monkeypatch.setattr(quant_matmul, "choose_tiling", lambda *_: wide)
+
+
+ONE_LAYER = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
+SHORT = {"max_tokens": 2, "logprobs": 0, "temperature": 0}
+
+
+@pytest.mark.usefixtures("untried")
+@pytest.mark.parametrize(
+    "scheme", ["awq", "gptq-act-order", "fp8-blocks", "nf4", "w8a8", "nvfp4", "Q4_K_M", "Q5_1"]
+)
+def test_quantised_checkpoints_match_their_own_readers(tmp_path, scheme):
+    if scheme.startswith("Q"):
+        path = tmp_path / "model.gguf"
+        oracle = tiny_gguf(path, types=scheme, config={"num_hidden_layers": 1})
+    else:
+        path, oracle = tmp_path, save_quantized(tmp_path, scheme, **ONE_LAYER)
+    with LLM(path, graphs=None, dtype="float32", speculate=None) as llm:
+        assert_greedy_matches(oracle, llm.sync.generate([1, 2, 3], **SHORT))
+        assert llm.stats().backend == "cuda"
+
+
+def test_a_batch_of_adapters_and_their_quantised_base_matches_peft(tmp_path, caplog):
+    base = save_quantized(tmp_path, "awq", **{**ONE_LAYER, **NARROW})
+    kinds = {"plain": {"r": 17}, "dora": {"use_dora": True, "target_modules": ["v_proj"]}}
+    oracles = {name: save_adapter(tmp_path / name, base, **kinds[name]) for name in kinds}
+    oracles[None] = base
+
+    async def run(llm):
+        for name in kinds:
+            await llm.load_lora(name, tmp_path / name)
+        return await asyncio.gather(*(llm.generate([1, 2], lora=x, **SHORT) for x in oracles))
+
+    with LLM(tmp_path, graphs=None, speculate=None) as llm:
+        for oracle, reply in zip(oracles.values(), asyncio.run(run(llm)), strict=True):
+            assert_greedy_matches(oracle, reply)
+        assert llm.stats().backend == "cuda"
     assert not [record for record in caplog.records if record.name.startswith("inproc_llm")]

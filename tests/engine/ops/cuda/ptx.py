@@ -35,17 +35,38 @@ def before_the_wait(code):
     return [code[place] for place in sorted(reached) if not isinstance(code[place], str)]
 
 
+def _flattened(kinds):
+    """Each member of a tuple is a parameter of its own."""
+    return [x for kind in kinds for x in _flattened(kind)] if isinstance(kinds, tuple) else [kinds]
+
+
+def main_loop(kernel):
+    """The opcodes of the longest loop."""
+    code = list(statements(kernel.asm["ptx"]))
+    labels = {line: place for place, line in enumerate(code) if isinstance(line, str)}
+    loops = [
+        code[labels[line[2]] : place]
+        for place, line in enumerate(code)
+        if not isinstance(line, str) and line[1].startswith("bra")
+    ]
+    return [line[1] for line in max(loops, key=len) if not isinstance(line, str)]
+
+
 def early_effects(kernel):
     """The arguments that it loads from before its wait, and what it does that is forbidden."""
-    types = {name: kind for name, kind in kernel.src.signature.items() if kind != "constexpr"}
+    pointers = [
+        {name} if kind.startswith("*") else set()
+        for name, kinds in kernel.src.signature.items()
+        for kind in _flattened(kinds)
+        if kind != "constexpr"
+    ]
     early = before_the_wait(list(statements(kernel.asm["ptx"])))
     origins = defaultdict(set)  # For each register, the pointers that it was computed from.
     for _ in range(3):  # A loop carries values backwards.
         for _, opcode, operands in early:
             target, *sources = re.findall(r"%\w+", operands) or [None]
             if parameter := opcode.startswith("ld.param") and re.search(r"param_(\d+)", operands):
-                name = list(types)[int(parameter[1])]
-                origins[target] |= {name} if types[name].startswith("*") else set()
+                origins[target] |= pointers[int(parameter[1])]
             elif not opcode.startswith(("ld.", "st.", "prefetch")):
                 origins[target].update(*(origins[source] for source in sources))
     loaded, forbidden = set(), []

@@ -3,8 +3,8 @@
 
 Triton unpacks in the very registers from which the tensor cores take their operand, but only if
 there is nothing between the loads and the product but views, constants and operations on single
-values. So fields are parted with joins, and never with a vector of shifts. A test counts the
-instructions, since a small change can send the weights through shared memory instead.
+values. So fields are parted with joins, and never with a vector of shifts. A test reads the
+compiled loop, since a small change can send the weights through shared memory instead.
 """
 
 import triton

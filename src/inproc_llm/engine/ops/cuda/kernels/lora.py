@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...types import LORA_ALIGNMENT, LORA_ENTRY_WORDS, MAX_LORA_PARTS, LoraEntry, LoraSlots
 from .chain import chaining, wait_for_inputs
-from .common import OPTIONS, dot, load_wide
+from .common import MOST_REGISTERS, OPTIONS, dot, load_wide
 
 MOST_SPLIT_ROWS = 256
 """Up to this many rows, several programs share the inputs of each tile."""
@@ -54,6 +54,7 @@ def lora_add(
     _expand_kernel[row_tiles, output_tiles](
         *(y, slots.vectors, slots.vectors.shape[1], *shared),
         *(*widths, *[0] * (MAX_LORA_PARTS - len(widths))),
+        maxnreg=MOST_REGISTERS,
         **OPTIONS,
         **chaining(),
     )

@@ -35,10 +35,10 @@ class Plan(NamedTuple):
 
 def plan_product(matrix: LinearWeight, dtype: torch.dtype, rows: int) -> Plan:
     tiling = choose_tiling(matrix, dtype, rows <= MOST_FLAT_ROWS)
-    if rows <= MOST_FLAT_ROWS:
-        tiling = tiling.with_rows(
-            _FEWEST_TILE_ROWS if rows <= _FEWEST_TILE_ROWS else MOST_FLAT_ROWS
-        )
+    if tiling.loop in ("grouped", "decoded") and rows <= _FEWEST_TILE_ROWS:
+        tiling = tiling._replace(rows=_FEWEST_TILE_ROWS)
+    elif tiling.loop == "grouped" and rows <= MOST_FLAT_ROWS:
+        tiling = tiling._replace(rows=MOST_FLAT_ROWS)
     output_tiles = triton.cdiv(matrix.out_features, tiling.outputs)
     row_tiles = triton.cdiv(rows, tiling.rows)
     tiles = output_tiles * row_tiles
@@ -51,9 +51,7 @@ def plan_product(matrix: LinearWeight, dtype: torch.dtype, rows: int) -> Plan:
 
 def _most_splits(tiling: Tiling) -> int:
     """The last program of a tile holds all their sums in registers."""
-    if tiling.rows > MOST_FLAT_ROWS:
-        return 4
-    return 8 if tiling.loop == "decoded" else 10
+    return 10 if tiling.rows <= MOST_FLAT_ROWS else 4
 
 
 def scratch_outputs(matrix: LinearWeight, dtype: torch.dtype) -> int:

@@ -34,12 +34,6 @@ class Tiling(NamedTuple):
     registers: int | None = None
     """For `maxnreg`. Set, it leaves room for fewer programs, so only tilings that spill have it."""
 
-    def with_rows(self, rows: int) -> "Tiling":
-        if self.loop == "decoded" and 2 * rows > self.outputs:
-            # Triton would give each warp half of the rows, so both would decode every weight.
-            return self._replace(rows=rows, outputs=2 * rows, inputs=self.inputs // 2)
-        return self._replace(rows=rows) if self.loop in ("decoded", "grouped") else self
-
     def constants(self, matrix: LinearWeight) -> dict[str, object]:
         """The constants of a kernel that calls `product`, and the options of its launch."""
         return {
@@ -57,7 +51,6 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(matrix: LinearWeight, dtype: torch.dtype, flat: bool) -> Tiling:
-    """A flat one has 16 rows, which `with_rows` can change."""
     if dtype.itemsize > 2:  # Without tensor cores, larger tiles do not fit in registers.
         return Tiling("unpacked", 16, 32, 32, 3, 4)
     if matrix.format is None:
@@ -71,10 +64,11 @@ def choose_tiling(matrix: LinearWeight, dtype: torch.dtype, flat: bool) -> Tilin
         groups = triton.cdiv(matrix.in_features, INT8.group)
         return Tiling("grouped", 16, 64, 128 if groups % 2 else 256, 3, 4)
     if format_of(matrix).kind != "mxfp4":
+        if not flat:
+            return Tiling("unpacked", 64, 64, 128, 3, 4)
         # With four warps, Hopper would multiply them as one, and `_deal` would not suit it.
-        return (
-            Tiling("decoded", 16, 32, 256, 3, 2) if flat else Tiling("unpacked", 64, 64, 128, 3, 4)
-        )
+        # With more rows, registers spill.
+        return Tiling("decoded", 16, 32, 256, 3, 2)
     if not flat:  # On tall tiles, `tl.dot_scaled` is the slower.
         return Tiling("unpacked", 64, 64, 64, 3, 4)
     # float16 cannot hold every scale.
