@@ -1,3 +1,4 @@
+import gguf
 import pytest
 import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -5,7 +6,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from inproc_llm.engine.ops import quantization
 from inproc_llm.engine.ops.formats import INT8, MXFP4, Scales
 from inproc_llm.engine.ops.quantization import QuantizedRows
-from inproc_llm.engine.ops.rounding import quantize
+from inproc_llm.engine.ops.rounding import INT4, quantize
 from inproc_llm.engine.ops.types import LinearWeight
 
 
@@ -20,6 +21,22 @@ def test_int8_is_within_half_a_step_of_each_group(inputs):
     errors = (quantize(weights, INT8).dequantize() - weights).abs()
     for error, group in zip(errors.split(128, dim=1), weights.split(128, dim=1), strict=True):
         assert (error <= group.abs().amax(dim=1, keepdim=True) / 253.9).all()
+
+
+def test_int4_is_closer_than_q4_0_and_q4_1():
+    weights = random_weights(16, 960) * torch.logspace(-6, 3, 16)[:, None]
+    found = (quantize(weights, INT4).dequantize() - weights).norm(dim=1)
+    for kind in (gguf.GGMLQuantizationType.Q4_0, gguf.GGMLQuantizationType.Q4_1):
+        theirs = gguf.dequantize(gguf.quantize(weights.numpy(), kind), kind)
+        assert (found < (torch.from_numpy(theirs) - weights).norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("inputs", [1, 31, 257, 300])
+def test_int4_keeps_zeros_constants_and_outliers(inputs):
+    weights = random_weights(4, inputs)
+    weights[1, 0], weights[2], weights[3] = 1e4, 0, -0.37
+    errors = (quantize(weights, INT4).dequantize() - weights).abs()
+    assert (errors <= weights.abs().amax(dim=1, keepdim=True) / 10).all()
 
 
 def test_mxfp4_expands_as_in_transformers_and_packs_again():
