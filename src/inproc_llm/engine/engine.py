@@ -152,7 +152,7 @@ class Engine:
     def update_weights(self, state_dict: Any) -> Future[None]:
         """Running requests finish on the old weights, and the others wait for the new ones."""
         self.check_open()
-        tensors = self._updater.prepare(state_dict)
+        tensors = self._updater.prepare(state_dict, self.loras.resolve(None))
 
         def update(core: EngineCore) -> None:
             # While the engine sleeps the device may be full, so the write waits for the wake.

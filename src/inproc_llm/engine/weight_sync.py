@@ -23,6 +23,7 @@ from .loader.load import LoadedModel
 from .loader.merged import check_merged, corner, is_lora_tensor
 from .loader.wrappers import Unwrapped
 from .models.weights import Weights
+from .types import Adapter
 
 logger = logging.getLogger(__name__)
 
@@ -56,14 +57,23 @@ class WeightUpdater:
         self.weights_id = self._identify()
         self.num_updates = 0
 
-    def prepare(self, given: Any) -> Update:
-        """Refuse a state dict that does not fit the model, or wait until it is safe to read."""
+    def prepare(self, given: Any, default: Adapter | None) -> Update:
+        """Refuse a state dict that does not fit the model, or wait until it is safe to read.
+
+        `default` is the adapter that requests get unless they name another.
+        """
         state_dict = _as_dict(given)
         for name, value in state_dict.items():
             if not isinstance(name, str):
                 raise checks.invalid("Each name in state_dict", "a string", name)
             if getattr(value, "is_sparse", False) or hasattr(value, "full_tensor"):
                 raise InvalidRequestError(f"{name} is sparse or sharded. Give a plain tensor.")
+            if default is not None and is_lora_tensor(name):
+                raise InvalidRequestError(
+                    f"{name} belongs to a PEFT adapter, and this LLM adds the adapter that it was "
+                    f"made from to its weights, so it would count twice. Call `load_lora("
+                    f"{default.name!r}, peft_model)` instead, or first unload that adapter."
+                )
         try:
             update = self._check(state_dict)
         except InvalidRequestError as error:

@@ -9,7 +9,7 @@ import torch
 from inproc_llm import InvalidRequestError
 from tests.engine.loader.test_load import assert_serves
 from tests.families import save_family
-from tests.tiny import random_model, save_tiny
+from tests.tiny import byte_tokenizer, random_model, save_tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -86,6 +86,16 @@ def test_half_a_merge_and_an_adapter_alone_are_refused(tiny_llm, tiny_oracle):
     assert_refused(
         tiny_llm, peft.get_peft_model_state_dict(model), "without the weights.*load_lora"
     )
+
+
+def test_an_llm_made_from_the_adapter_never_adds_it_twice(make_llm, tiny_oracle):
+    model = train(with_adapter(tiny_oracle))
+    llm = make_llm(model, tokenizer=byte_tokenizer())
+    model.merge_adapter()
+    assert_refused(llm, model.state_dict(), r"twice.*load_lora\('default'")
+    llm.sync.unload_lora("default")
+    llm.sync.update_weights(model.state_dict())
+    assert_serves(llm, model)
 
 
 def test_a_reference_adapter_may_stay_out_of_the_merge(tiny_llm, tiny_oracle):
