@@ -69,11 +69,14 @@ class ModelInfoExporter:
         # The router's own default temperature is 1, also for a model that is greedy here.
         defaults = {"temperature": 0.0, **runtime.info.sampling_defaults}
         context = runtime.engine.sizes.step.max_model_len
+        labels = config.id2label if runtime.info.score_head else {}
         return {
             "model_path": self._served_name,
             "served_model_name": self._served_name,
             "tokenizer_path": str(self._export()),
-            "is_generation": True,
+            "is_generation": runtime.info.generates,
+            "id2label_json": json.dumps(labels) if labels else "",
+            "num_labels": len(labels),
             "model_type": model_type,
             "architectures": architectures,
             "model_dtype": str(runtime.dtype).removeprefix("torch."),

@@ -66,6 +66,7 @@ def read_generate(
     adapter: Adapter | None,
 ) -> Generation:
     params = request.sampling_params
+    runtime.check_generates()
     refuse_unsupported(request)
     refuse_unsupported(params)
     token_ids = list(request.tokenized.input_ids)

@@ -11,7 +11,8 @@ import grpc
 from grpc_health.v1 import health_pb2
 from smg_grpc_proto.generated import common_pb2
 
-from ..batch.scoring import embed_ids
+from ..batch.classification import classify
+from ..batch.scoring import PromptReader, embed_ids
 from ..frontend.runtime import Runtime
 from .calls import Calls, send
 from .config import WorkerConfig
@@ -42,7 +43,7 @@ class Service:
         self._engine = runtime.engine
         self._protocol = load_protocol(config.protocol)
         self._exporter = ModelInfoExporter(runtime, config.served_name, config.reasoning_parser)
-        self._reasoning_parser = config.reasoning_parser
+        self._reasoning_parser, self._lora = config.reasoning_parser, config.lora
         self._loras = WorkerLoras(self._engine, config, self._protocol)
         limit = self._engine.sizes.step.max_num_seqs + runtime.settings.max_waiting
         self.calls = Calls(limit, config.requests_per_second)
@@ -112,7 +113,11 @@ class Service:
             refuse_unsupported(request)
             ids = list(request.tokenized.input_ids)
             await self.calls.wait_for_turn()
-            vector = await embed_ids(self._runtime, ids)
+            reader = PromptReader(self._runtime, self._lora, None)
+            if self._runtime.info.score_head is None:
+                vector = await embed_ids(self._runtime, ids, adapter=reader.adapter)
+            else:  # The router's /v1/classify takes this call's answer for the logits.
+                (vector,) = await classify(reader, [ids])
         return self._protocol.build(
             "EmbedResponse",
             embedding=vector.tolist(),
