@@ -17,6 +17,8 @@ from tests.chat.real_assets import o200k_directory
 from tests.rpc.client import Client
 
 MODEL = "served"
+# The router drops the logprob of a byte that is no text, as most of a random model's are.
+LETTERS = {"regex": "[a-z]{20}"}
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
