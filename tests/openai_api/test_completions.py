@@ -67,6 +67,12 @@ def test_echo_lists_an_end_token_so_that_harnesses_can_count_from_the_end(client
     assert (choice["text"], choice["logprobs"]["tokens"]) == ("Hi", ["H", "i", "<|im_end|>"])
 
 
+def test_echo_places_the_tokens_of_a_truncated_prompt(client):
+    fields = {"echo": True, "logprobs": 0, "extra_body": {"truncate_prompt_tokens": 2}}
+    [choice] = complete_both_ways(client, prompt="Hello", max_tokens=0, **fields)[0]["choices"]
+    assert (choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"]) == (["l", "o"], [3, 4])
+
+
 def test_echo_without_logprobs(client):
     fields = {"echo": True, "max_tokens": 2, "logit_bias": {"97": 100}, "n": 2}
     completion, _ = complete_both_ways(client, prompt=["Hi", "Ho"], **fields)

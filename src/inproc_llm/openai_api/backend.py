@@ -53,6 +53,9 @@ class Backend:
         if not isinstance(model, str | None):
             raise checks.invalid("model", "a string", model)
         adapters = self.llm.loras
+        # An LLM that was made from an adapter calls it "default", and `lora` may still override it.
+        if model == _DEFAULT and "lora" in options:
+            model = None
         if model in adapters:
             if options.setdefault("lora", model) != model:
                 raise InvalidRequestError("model and lora name different adapters: give one.")

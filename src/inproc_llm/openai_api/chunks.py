@@ -1,4 +1,4 @@
-"""What the two completion endpoints share: token ids in a reply, and the frame of a chunk."""
+"""What the two completion endpoints share: how a reply is delivered, and a chunk's frame."""
 
 from __future__ import annotations
 
@@ -9,6 +9,15 @@ from ..results import Reply
 from .errors import Failure
 from .fields import Json, take_flag, take_include_usage
 from .logprobs import LogprobFollower
+
+
+class Delivery:
+    """The fields that say how a completion is sent."""
+
+    def __init__(self, fields: Json) -> None:
+        self.stream = take_flag(fields, "stream")
+        self.include_usage = take_include_usage(fields)
+        self.return_token_ids = take_flag(fields, "return_token_ids")
 
 
 class ChunkWriter:
@@ -38,12 +47,3 @@ class ChunkWriter:
         if len(self._replies) < self._requests or not self._delivery.include_usage:
             return []
         return [{**self._header, "choices": [], "usage": usage_of(self._replies)}]
-
-
-class Delivery:
-    """The fields that say how a completion is sent."""
-
-    def __init__(self, fields: Json) -> None:
-        self.stream = take_flag(fields, "stream")
-        self.include_usage = take_include_usage(fields)
-        self.return_token_ids = take_flag(fields, "return_token_ids")

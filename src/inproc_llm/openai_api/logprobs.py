@@ -63,7 +63,8 @@ def every_token(entries: Sequence[Logprob], text: str, start: int) -> list[Place
     offsets = {part.token: part.offset for part in reversed(parts)}
     placed, offset = [], len(text)
     for place in reversed(range(len(entries))):
-        offset = offsets.get(place, offset)
+        # Tokens that do not spell the text, as after truncation, are counted back from its end.
+        offset = offsets.get(place, offset) if parts else max(offset - len(entries[place].token), 0)
         placed.append((entries[place], start + offset))
     return placed[::-1]
 
