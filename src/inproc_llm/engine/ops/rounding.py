@@ -43,7 +43,7 @@ def _to_int8(groups: Tensor) -> tuple[Tensor, Scales]:
 
 
 def _to_int4(groups: Tensor) -> tuple[Tensor, Scales]:
-    """Spread the codes over each group's range, fit a line to them, and round again on that line."""
+    """Spread codes over each group's range, fit a line to them, and round again on that line."""
     least = groups.amin(dim=2)
     codes = _nearest_codes(groups, (groups.amax(dim=2) - least) / 15, least)
     mean_code = codes.mean(dim=2)
