@@ -1,5 +1,7 @@
 """The option `lora` in the calls that take many inputs."""
 
+import asyncio
+
 import pytest
 import torch
 
@@ -28,6 +30,24 @@ def test_a_checkpoint_knows_an_adapter_by_its_weights(tiny_llm, versions, tmp_pa
     llm.load_lora("a", versions[1])
     llm.load_lora("b", versions[0])
     assert [run("a"), run("b")] == [True, False]
+
+
+@pytest.mark.parametrize("in_rows", [False, True])
+def test_a_batch_keeps_one_version_for_all_its_rows(tiny_llm, versions, in_rows):
+    llm, options = tiny_llm.sync, {"max_tokens": 8, "temperature": 0}
+    row, shared = (Request("Hello", lora="a"), {}) if in_rows else ("Hello", {"lora": "a"})
+    llm.load_lora("a", versions[0])
+    first = llm.generate("Hello", lora="a", **options).token_ids
+
+    def rows():
+        yield row
+        llm.load_lora("a", versions[1])
+        yield row
+        llm.unload_lora("a")
+        yield row
+
+    replies = asyncio.run(tiny_llm.generate_batch(rows(), **shared, **options))
+    assert [reply.token_ids for reply in replies] == [first] * 3
 
 
 def test_scores_and_embeddings_match_peft(tiny_llm, versions):

@@ -59,13 +59,19 @@ class _BatchRun:
         self._shared = shared
         self._checkpoint = checkpoint
         self._outcomes = outcomes
+        # Rows are read as others finish, and an adapter may be replaced or unloaded meanwhile.
+        option = shared.given.get("lora")
+        self._pinned = {option: shared.adapter} if isinstance(option, str | None) else {}
 
     def works(self, rows: Iterator[Any]) -> Iterator[Work]:
         for item in rows:
             row = self._outcomes.add_row()
             try:
                 parsed = self._runtime.parse_request(
-                    *split_row(item, self._shared.given), chat=self._shared.chat, will_run=False
+                    *split_row(item, self._shared.given),
+                    chat=self._shared.chat,
+                    will_run=False,
+                    pinned=self._pinned,
                 )
             except LLMError as error:
                 self._outcomes.fail(row, error)

@@ -129,18 +129,30 @@ class Runtime:
         }
 
     def parse_request(
-        self, content: Any, options: Mapping[str, Any], *, chat: bool, will_run: bool = True
+        self,
+        content: Any,
+        options: Mapping[str, Any],
+        *,
+        chat: bool,
+        will_run: bool = True,
+        pinned: dict[str | None, Adapter | None] | None = None,
     ) -> ParsedRequest:
+        """Requests that share `pinned` get the same version of an adapter: the first one found."""
         given = given_options(options, chat=chat)
         sampling = resolve_sampling(given, self.info.sampling_defaults, self.engine.vocab_size)
         check_one_input(content, chat=chat)
-        adapter = self.resolve_lora(given.get("lora"))
+        adapter = self.resolve_lora(given.get("lora"), pinned)
         seed = self.next_seed(sampling) if will_run else None
         return ParsedRequest(content, given, sampling, chat, seed, adapter)
 
-    def resolve_lora(self, option: Any) -> Adapter | None:
+    def resolve_lora(
+        self, option: Any, pinned: dict[str | None, Adapter | None] | None = None
+    ) -> Adapter | None:
         if isinstance(option, str | None):
-            return self.engine.loras.resolve(option)
+            pinned = {} if pinned is None else pinned
+            if option not in pinned:
+                pinned[option] = self.engine.loras.resolve(option)
+            return pinned[option]
         if checks.is_flag(option) and not option:
             return self.engine.loras.resolve(False)
         raise checks.invalid("lora", "the name that `load_lora` was given, or False", option)
