@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from inproc_llm import InvalidRequestError
+from inproc_llm.batch import classification
 from tests.adapters import random_adapter
 from tests.tiny import random_prompt
 
@@ -59,6 +60,18 @@ def test_an_update_and_an_adapter_change_the_logits(judge, oracle):
     changed.score.weight.data *= -2
     judge.sync.update_weights(changed.state_dict())
     assert_close(judge.sync.classify(rows), logits_of(changed, rows))
+
+
+def test_an_update_that_is_under_way_lends_no_head_to_the_old_decoder(judge, oracle, monkeypatch):
+    rows, embed_ids = [random_prompt(20)], classification.embed_ids
+
+    async def then_an_update_begins(*arguments, **options):
+        state = await embed_ids(*arguments, **options)
+        judge._runtime.info.score_head.weight.neg_()
+        return state
+
+    monkeypatch.setattr(classification, "embed_ids", then_an_update_begins)
+    assert_close(judge.sync.classify(rows), logits_of(oracle, rows))
 
 
 def test_each_kind_of_model_refuses_the_others_calls(judge, tiny_llm):

@@ -33,11 +33,12 @@ async def classify(reader: PromptReader, inputs: Any) -> Tensor:
     async def run(ids: list[int]) -> Tensor:
         while True:
             updates_before = engine.num_weight_updates
+            # An update writes the head in place, and is counted only when it is done. One that
+            # touches this copy is done before the request runs, so the count shows it.
+            weight, bias = head.weight.clone(), None if head.bias is None else head.bias.clone()
             state = await embed_ids(runtime, ids, "last", False, paced=True, adapter=reader.adapter)
-            logits = F.linear(state, *head)
-            # An update writes the head in place, so it may be newer than the decoder that ran.
             if updates_before == engine.num_weight_updates:
-                return logits
+                return F.linear(state, weight, bias)
 
     if not encoded:
         return torch.empty(0, len(head.weight), dtype=torch.float32, device="cpu")
