@@ -276,8 +276,7 @@ class LLM:
         the old ones, and nobody waits.
         """
         self._runtime.engine.check_open()
-        loading = asyncio.to_thread(self._runtime.engine.loras.load, name, source)
-        await self._heartbeat.during(loading)
+        await self._heartbeat.during(self._runtime.engine.loras.load_off_loop(name, source))
 
     async def unload_lora(self, name: str) -> None:
         """Forget an adapter. Requests that have started with it finish."""

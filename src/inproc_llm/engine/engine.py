@@ -152,6 +152,7 @@ class Engine:
     def update_weights(self, state_dict: Any) -> Future[None]:
         """Running requests finish on the old weights, and the others wait for the new ones."""
         self.check_open()
+        self.loras.check_has_base("take new weights")
         tensors = self._updater.prepare(state_dict, self.loras.resolve(None))
 
         def update(core: EngineCore) -> None:

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import asyncio
+import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, Literal
 
+import torch
+
 from ..errors import InvalidRequestError, UnsupportedModelError
 from ..utils import checks
 from .core import EngineCore
-from .loader.adapters import read_adapter
+from .loader.adapters import CONFIG_FILE, read_adapter
 from .loader.load import LoadedModel
 from .lora.layout import LoraLayout
 from .models.placement import without_callers_modes
 from .types import Adapter
+
+logger = logging.getLogger(__name__)
 
 
 class Loras:
@@ -37,16 +43,34 @@ class Loras:
         self._own_init = own.changed_base if own else None
         self._loaded = {own.adapter.name: own.adapter} if own else {}  # Replaced, never changed.
         self._lock = threading.Lock()
+        if own is None and (folder := loaded.info.folder) and (folder / CONFIG_FILE).exists():
+            logger.warning(
+                "%s has an adapter beside a whole model, which may have it merged already, so only "
+                "the model is loaded. If that is the base, add the adapter with `load_lora`.",
+                loaded.info.name,
+            )
 
     @property
     def names(self) -> list[str]:
         return list(self._loaded)
 
-    def load(self, name: str, source: Any) -> None:
+    async def load_off_loop(self, name: str, source: Any) -> None:
+        """As `load`, on another thread. Once cancelled it changes nothing, however late it ends."""
+        if isinstance(source, torch.nn.Module) and torch.cuda.is_initialized():
+            # An optimiser's step may be queued on this thread's streams, which no other can see.
+            for device in {one.device for one in source.parameters() if one.is_cuda}:
+                torch.cuda.current_stream(device).synchronize()
+        abandoned = threading.Event()
+        try:
+            await asyncio.to_thread(self.load, name, source, abandoned)
+        finally:
+            abandoned.set()
+
+    def load(self, name: str, source: Any, abandoned: threading.Event | None = None) -> None:
         """`source` is a PEFT folder, a hub id or a live PEFT model. The same name replaces."""
         if not isinstance(name, str) or not name:
             raise checks.invalid("An adapter's name", "a string that is not empty", name)
-        self._check_has_base("load another adapter")
+        self.check_has_base("load another adapter")
         with without_callers_modes():
             peft = read_adapter(source, self._token)
             if peft.changed_base != self._own_init:
@@ -64,10 +88,12 @@ class Loras:
             if error := self._call(lambda core: core.loras.reserve(adapter)).exception():
                 raise error.with_traceback(None)  # Its frames would hold the weights.
         with self._lock:
-            self._set({**self._loaded, name: adapter})
+            # The engine is told either way, so that it frees slots that were made for nothing.
+            added = {} if abandoned and abandoned.is_set() else {name: adapter}
+            self._set(self._loaded | added)
 
     def unload(self, name: str) -> None:
-        self._check_has_base("unload its adapter", exactly=True)
+        self.check_has_base("unload its adapter", exactly=True)
         with self._lock:
             gone = self._find(name)
             self._set({key: one for key, one in self._loaded.items() if one is not gone})
@@ -79,9 +105,18 @@ class Loras:
         if option is None:
             return self._loaded.get(self._default or "")
         if option is False:
-            self._check_has_base("run with lora=False", exactly=True)
+            self.check_has_base("run with lora=False", exactly=True)
             return None
         return self._find(option)
+
+    def check_has_base(self, action: str, exactly: bool = False) -> None:
+        """Unless `exactly`, a base that an initialisation has changed will do."""
+        changed = self._merged or (exactly and self._own_init and f"its weights ({self._own_init})")
+        if changed:
+            raise InvalidRequestError(
+                f"This LLM cannot {action}: it was made from an adapter that changes {changed}, so "
+                "it does not hold the base model. Make another LLM for that."
+            )
 
     def close(self) -> None:
         """The names stay, so that a request is refused for the close and not for its adapter."""
@@ -99,15 +134,6 @@ class Loras:
                 f"There is no adapter named {name!r}. {known} `load_lora` adds one."
             )
         return loaded[name]
-
-    def _check_has_base(self, action: str, exactly: bool = False) -> None:
-        """Unless `exactly`, a base that an initialisation has changed will do."""
-        changed = self._merged or (exactly and self._own_init and f"its weights ({self._own_init})")
-        if changed:
-            raise InvalidRequestError(
-                f"This LLM cannot {action}: it was made from an adapter that changes {changed}, so "
-                "it does not hold the base model. Make another LLM for that."
-            )
 
 
 def _needs(adapter: Adapter) -> list[object]:

@@ -97,6 +97,8 @@ def test_what_only_merging_applies(make_llm, base, tmp_path, kind):
         llm.sync.load_lora("other", random_adapter(model))
     with pytest.raises(InvalidRequestError, match=f"unload.*{name}"):
         llm.sync.unload_lora("default")
+    with pytest.raises(InvalidRequestError, match=f"new weights.*{name}"):
+        llm.sync.update_weights(model.state_dict())  # It would wipe out what was merged.
     with pytest.raises(UnsupportedModelError, match=f"{name}.*from the adapter itself"):
         make_llm(folder).sync.load_lora("a", tmp_path)
 
@@ -147,6 +149,16 @@ def test_a_base_that_cannot_be_copied_is_read_from_its_name(make_llm, tmp_path, 
     llm = make_llm(adapted, backend="reference", dtype="float32")
     assert "read again" in caplog.text
     assert_greedy_matches(adapted, llm.sync.generate(PROMPT, **GREEDY))
+
+
+def test_an_adapter_beside_a_whole_model_is_reported(make_llm, tmp_path, caplog):
+    model = save_family(tmp_path, "qwen3")
+    adapted = save_adapter(tmp_path, model)
+    llm = make_llm(tmp_path)
+    assert "only the model is loaded" in caplog.text
+    llm.sync.load_lora("a", tmp_path)
+    assert_greedy_matches(model, llm.sync.generate(PROMPT, **GREEDY))
+    assert_greedy_matches(adapted, llm.sync.generate(PROMPT, lora="a", **GREEDY))
 
 
 def test_an_adapter_on_the_hub(hub, make_llm, tiny_llm, tiny_folder, tiny_oracle):  # noqa: F811

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import threading
 import weakref
 
 import pytest
@@ -77,6 +78,72 @@ def test_a_replacement_waits_for_nobody_and_running_requests_keep_their_version(
     assert_greedy_matches(oracles[0], old)
     assert_greedy_matches(oracles[1], new)
     assert new.usage.cached_tokens == 0
+
+
+@pytest.fixture
+def slow_to_pack(monkeypatch):
+    """The first adapter that is read sets one of these events, and waits for the other."""
+    begun, release, pack = threading.Event(), threading.Event(), LoraLayout.pack
+
+    def held(*arguments):
+        if not begun.is_set():
+            begun.set()
+            release.wait(60)
+        return pack(*arguments)
+
+    monkeypatch.setattr(LoraLayout, "pack", held)
+    return begun, release
+
+
+@pytest.mark.parametrize("loads_another", [False, True])
+def test_a_cancelled_load_changes_nothing(tiny_llm, oracles, slow_to_pack, loads_another):
+    llm, (begun, release) = tiny_llm, slow_to_pack
+
+    async def run():  # `asyncio.run` waits for the load's thread.
+        loading = asyncio.create_task(llm.load_lora("a", oracles[0]))
+        await asyncio.to_thread(begun.wait)
+        loading.cancel()
+        await asyncio.wait([loading])
+        if loads_another:
+            await llm.load_lora("a", oracles[1])
+        release.set()
+
+    asyncio.run(run())
+    if loads_another:
+        assert_greedy_matches(oracles[1], llm.sync.generate(PROMPT, lora="a", **GREEDY))
+    else:
+        assert (llm.loras, core_of(llm).runner.loras.num_slots) == ([], 0)
+
+
+def test_a_load_under_way_outlasts_a_sleep(tiny_llm, oracles, slow_to_pack):
+    llm, (begun, release) = tiny_llm, slow_to_pack
+
+    async def run():
+        loading = asyncio.create_task(llm.load_lora("a", oracles[0]))
+        await asyncio.to_thread(begun.wait)
+        await llm.sleep()
+        release.set()
+        await loading
+
+    asyncio.run(run())
+    assert core_of(llm).runner.loras.num_slots == 0
+    llm.sync.wake()
+    assert_greedy_matches(oracles[0], llm.sync.generate(PROMPT, lora="a", **GREEDY))
+
+
+def test_closing_fails_a_load_under_way(tiny_llm, oracles, slow_to_pack):
+    llm, (begun, release) = tiny_llm, slow_to_pack
+
+    async def run():
+        loading = asyncio.create_task(llm.load_lora("a", oracles[0]))
+        await asyncio.to_thread(begun.wait)
+        llm.close()
+        release.set()
+        await loading
+
+    with pytest.raises(EngineClosedError):
+        asyncio.run(run())
+    assert llm.loras == []
 
 
 def test_a_replacement_clears_only_its_own_prefixes(tiny_llm, oracles):
