@@ -11,7 +11,7 @@ from inproc_llm.engine.ops.cuda import checked, kernels, lora_trials, packed_tri
 from inproc_llm.engine.ops.cuda.kernels import paged_attention, quant_matmul
 from inproc_llm.engine.ops.cuda.ops import CudaOps
 from inproc_llm.engine.ops.host_io import AsyncHostIO
-from inproc_llm.engine.runner import model_runner
+from inproc_llm.engine.runner import model_runner, sampler
 from inproc_llm.settings import Settings
 from tests.adapters import save_adapter
 from tests.families import round_to_int8, save_family, save_mxfp4
@@ -146,7 +146,8 @@ def test_a_hybrid_with_a_head_accepts_and_rejects_drafts(tmp_path, caplog, head)
 
 @pytest.fixture
 def untried(monkeypatch):
-    """Here the trials would take longer than the model, and so would float32's small tiles."""
+    """Here the trials, the warm-up and float32's small tiles would take longer than the model."""
+    monkeypatch.setattr(sampler, "all_variants", tuple)
     monkeypatch.setattr(checked, "trials", lambda name, arguments: ())
     wide = quant_matmul.Tiling("decoded", 16, 256, 256, 1, 1)
     monkeypatch.setattr(quant_matmul, "choose_tiling", lambda *_: wide)

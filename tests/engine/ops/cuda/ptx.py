@@ -11,7 +11,7 @@ _READS = re.compile(r"ld\.(?!shared|local|param)|cp\.async\.c[ag]")
 def statements(ptx):
     """Labels, and instructions as (predicate, opcode, operands)."""
     body = re.sub(r"//[^\n]*|^\s*\.loc[^\n]*", "", ptx[ptx.index(".entry") :], flags=re.M)
-    body = body[body.index("{") : re.search(r"^\}", body, flags=re.M).start()]
+    body = body[body.index("{") : re.search(r"^\}\s*(\.|\Z)", body, flags=re.M).start()]
     for text in re.findall(r"\$\w+:|[^;$\s{}][^;]*;", body):
         if text.endswith(":"):
             yield text[:-1]

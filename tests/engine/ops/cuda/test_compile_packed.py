@@ -107,7 +107,7 @@ def test_the_head_is_never_unpacked_whole(compile_for):
     compiled = compile_for(90)
     kernels.linear(torch.empty(256, 2560, dtype=BF16, device=META), quantized(151_936, 2560, INT8))
     assert sum(given["count"] for _, _, given in compiled.launches) == 151_936
-    assert all(given["scratch"].nbytes <= 2**27 for _, _, given in compiled.launches)
+    assert all(given["out"].nbytes <= 2**27 for _, _, given in compiled.launches)
 
 
 def test_the_delta_rule_is_not_chunked_where_triton_has_a_race(compile_for):

@@ -198,15 +198,15 @@ def _load_factors(
 def _load_each(items, output, first, SPAN: tl.constexpr, INPUTS: tl.constexpr, BLOCK: tl.constexpr):
     """The tile's part of a tensor that has an item for each `SPAN` inputs.
 
-    Only whole words are fetched ahead of their use. So where a tile's items do not fill words, each
-    comes within the word that it lies in, by one load for each place that it could have there.
+    Only whole words are fetched ahead of their use. So where a tile has too few items to give a
+    thread one, each comes within its word, by one load for each place that it could have there.
     """
     dtype: tl.constexpr = items.dtype.element_ty
     BITS: tl.constexpr = dtype.primitive_bitwidth
     IN_WORD: tl.constexpr = 32 // BITS
     LENGTH: tl.constexpr = (INPUTS + SPAN - 1) // SPAN
     COUNT: tl.constexpr = (BLOCK + SPAN - 1) // SPAN
-    if COUNT % IN_WORD == 0 and LENGTH % IN_WORD == 0:
+    if IN_WORD == 1 or (COUNT % 4 == 0 and LENGTH % IN_WORD == 0):
         found = _load_units(items, output, first // SPAN // COUNT, LENGTH, LENGTH, COUNT)
     else:
         item = (first // SPAN + tl.arange(0, COUNT))[None, :]
