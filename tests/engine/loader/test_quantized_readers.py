@@ -116,7 +116,10 @@ def integers(**weights):
         (integers(num_bits=3), "compressed-tensors in 3 bits"),
         (integers(group_size=8), "compressed-tensors in groups of 1 x 8"),
         (integers() | {"format": "marlin-24"}, "compressed-tensors in the format 'marlin-24'"),
-        (integers() | {"transform_config": {"R1": {}}}, "and a transform_config"),
+        (integers() | {"transform_config": {"R1": {}}}, "'transform_config' in its config"),
+        ({"quant_method": "gptq", "rotation": "hadamard"}, "GPTQ and 'rotation' in its config"),
+        ({"quant_method": "awq", "meta": {"rotation": "random"}}, "'rotation' in its config"),
+        ({"quant_method": "gptq", "adapter": {"name": "lora"}}, "'adapter' in its config"),
         (integers() | {"sparsity_config": {"format": "sparse-bitmask"}}, "and a sparsity_config"),
     ],
 )
@@ -134,6 +137,11 @@ def test_a_variant_is_refused_from_the_config_alone(stated, words, tmp_path):
 def test_a_malformed_config_is_named(stated):
     with pytest.raises(ModelLoadError, match="quantization_config of tiny"):
         read_scheme({"quantization_config": stated}, "tiny")
+
+
+def test_weights_that_are_only_pruned_need_no_reader():
+    pruned = {"compression_config": {"sparsity_config": {"format": "dense"}}}
+    assert read_scheme(pruned, "tiny") is None
 
 
 def test_act_order_is_refused_early_where_experts_must_share_a_matrix():

@@ -23,6 +23,7 @@ from .hub import HubModel, cached_folder, is_small_file
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _PICKLED_FILE = "pytorch_model.bin"
+_AUTOGPTQ_FILE = "gptq_model-*g.safetensors"
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # What Windows editors and PowerShell write.
 _MARKED_ENCODINGS = {
@@ -194,9 +195,9 @@ class ModelFiles:
     def _shards(self) -> list[str]:
         if not self._has(_INDEX_FILE):
             # Shards list their own tensors, so an index that was not copied does no harm.
-            return sorted(fnmatch.filter(self._names(), "model-*-of-*.safetensors")) or [
-                _SINGLE_FILE
-            ]
+            shards = sorted(fnmatch.filter(self._names(), "model-*-of-*.safetensors"))
+            named = fnmatch.filter(self._names(), _AUTOGPTQ_FILE)
+            return shards or (named if len(named) == 1 else [_SINGLE_FILE])
         files = self.read_json(_INDEX_FILE).get("weight_map")
         if not isinstance(files, dict) or {type(name) for name in files.values()} != {str}:
             raise ModelLoadError(f"{self.folder / _INDEX_FILE} has no `weight_map` of file names.")

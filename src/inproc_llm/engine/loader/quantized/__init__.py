@@ -36,7 +36,10 @@ def read_scheme(config: Mapping[str, Any], name: str) -> Scheme | None:
     """The reader for a config.json. None for plain weights, and for gpt-oss's own MXFP4."""
     parts = [part for part in (config, config.get("text_config")) if isinstance(part, Mapping)]
     # MLX writes the second key.
-    stated = (part.get(key) for part in parts for key in ("quantization_config", "quantization"))
+    stated = [part.get(key) for part in parts for key in ("quantization_config", "quantization")]
+    # Early versions of llm-compressor write this one, also for weights that are only pruned.
+    if isinstance(early := config.get("compression_config"), Mapping) and "config_groups" in early:
+        stated.append(early)
     if (fields := next(filter(None, stated), None)) is None:
         return None
     if not isinstance(fields, Mapping):

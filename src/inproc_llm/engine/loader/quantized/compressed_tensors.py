@@ -31,8 +31,6 @@ class CompressedTensors(Scheme):
 
     def __init__(self, fields: Mapping[str, Any], model_name: str) -> None:
         super().__init__(fields, model_name)
-        if fields.get("transform_config"):
-            raise self._unsupported("and a transform_config")
         # Weights that are sparse, but stored with their zeros, need nothing further.
         if ((fields.get("sparsity_config") or {}).get("format") or "dense") != "dense":
             raise self._unsupported("and a sparsity_config")

@@ -26,6 +26,8 @@ _ACTIVATION_SCALE = re.compile(
 _NOT_TEXT = re.compile(r"(?<![^.])(visual|(vision|audio)_(tower|model)|multi_modal_projector)\.")
 _ALL_EXPERTS = re.compile(r"\.experts\.\w+_proj$")
 _TENSORS_OF_A_LAYER = 6
+# No tensor shows these: the tool's own layers rotate their inputs, or add an adapter from afar.
+_AT_RUN_TIME = ("rotation", "rotation_config", "spinquant_config", "transform_config", "adapter")
 
 
 class SplitCheckpoint(NamedTuple):
@@ -100,6 +102,9 @@ class Scheme(ABC):
     def __init__(self, fields: Mapping[str, Any], model_name: str) -> None:
         """`fields` are those of the `quantization_config`."""
         self._model_name = model_name
+        for key in _AT_RUN_TIME:
+            if fields.get(key) or (fields.get("meta") or {}).get(key):
+                raise self._unsupported(f"and {key!r} in its config")
 
     @abstractmethod
     def read(self, layer: Layer) -> StoredMatrix:
