@@ -69,4 +69,6 @@ def parts_of(name: str) -> list[str]:
 def _models(names: Iterable[str]) -> list[str]:
     files = [name for name in names if name.lower().endswith(".gguf")]
     models = [name for name in files if not _NOT_A_MODEL.search(PurePath(name).name)]
-    return sorted({parts_of(name)[0] for name in models})
+    # Qwen publishes some models both whole and in parts.
+    wholes = {name: _PART.sub("", name) for name in models}
+    return sorted({one if one in wholes else parts_of(name)[0] for name, one in wholes.items()})

@@ -38,6 +38,12 @@ def test_a_type_or_a_name_finds_its_file(wanted, expected):
     assert choose(NAMES, wanted, "a/b") == expected
 
 
+def test_a_model_that_is_there_both_whole_and_in_parts():
+    names = [*PARTS, "Q8_0/m-Q8_0.gguf"]
+    assert choose(names, "Q8_0", "a/b") == choose(names, None, "a/b") == names[2:]
+    assert choose(names, PARTS[0], "a/b") == PARTS
+
+
 @pytest.mark.parametrize("wanted", [None, "Q2_K", "other.gguf"])
 def test_the_models_are_listed_if_none_is_chosen(wanted):
     with pytest.raises(ModelLoadError, match="gguf_file=") as caught:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -17,6 +18,7 @@ _BYTES = 256
 _SPECIAL_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _END_TOKENS = {"<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"}
 """A file seldom lists all the end tokens of its model, so llama.cpp too knows these by name."""
+_MARKER = re.compile(r"<.+>|\[.+\]")
 _ADVICE = "Pass `tokenizer=` with the hub id of the model that it was made from."
 
 _CONTRACTION, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
@@ -47,7 +49,7 @@ _SPLITTINGS = {
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting((_QWEN2,), nfc=True)),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitting((r"\p{N}", _GPT2))),
     **dict.fromkeys(("tekken", "pixtral"), _Splitting((_TEKKEN,), True, True)),
-    "smaug-bpe": _Splitting((_LLAMA3,)),
+    **dict.fromkeys(("smaug-bpe", "dbrx"), _Splitting((_LLAMA3,))),  # Phi-4's is "dbrx".
     "gpt-2": _Splitting((_GPT2,)),
 }
 
@@ -78,7 +80,9 @@ def special_ids(header: Header) -> dict[str, int | None]:
     """The ids of the start, end, unknown and padding tokens, by transformers' short names."""
     is_sentencepiece = header.metadata.get("tokenizer.ggml.model") == "llama"
     usual = {"unk": 0, "bos": 1, "eos": 2} if is_sentencepiece else {}
-    return {name: _token_id(header, key, usual.get(name)) for name, key in _SPECIAL_KEYS.items()}
+    ids = {name: _token_id(header, key, usual.get(name)) for name, key in _SPECIAL_KEYS.items()}
+    # The converter copies a config's `pad_token_id: 0`, which is "!" to Llama 3 and Qwen.
+    return ids | {name: None for name in ("unk", "pad") if _is_text(header, ids[name])}
 
 
 def end_token_ids(header: Header) -> list[int]:
@@ -107,6 +111,14 @@ def _token_id(header: Header, key: str, default: int | None = None) -> int | Non
     token_id: int | None = header.get(f"tokenizer.ggml.{key}_token_id", int, default)
     # llama.cpp ignores an id that is no token's, and converters write -1 for "none".
     return token_id if token_id is not None and 0 <= token_id < len(_tokens(header)) else None
+
+
+def _is_text(header: Header, token_id: int | None) -> bool:
+    """Whether a token is ordinary text, which as a special one would be cut out of words."""
+    if token_id is None or _MARKER.fullmatch(_tokens(header)[token_id]):
+        return False
+    types = header.get_list("tokenizer.ggml.token_type", int, [])
+    return token_id >= len(types) or bool(types[token_id] == _NORMAL)
 
 
 def _build(header: Header) -> Any:
