@@ -28,7 +28,7 @@ from tests.quantized import (
 )
 from tests.spec.heads import add_mtp
 from tests.spec.test_head_logits import watch_drafts
-from tests.tiny import assert_greedy_matches, byte_tokenizer
+from tests.tiny import assert_greedy_matches, byte_tokenizer, oracle_logprobs
 
 # The C kernels round activations to 16 bits for some formats.
 TOLERANCE = 2e-3
@@ -39,6 +39,14 @@ def assert_serves(llm, oracle, prompts=PROMPTS[:3]):
     for reply in replies:
         assert_greedy_matches(oracle, reply, TOLERANCE)
     return replies
+
+
+def assert_near(oracle, reply):
+    """For a model that runs in 16 bits, and so may choose other tokens than the oracle."""
+    rows = oracle_logprobs(oracle, reply.prompt_token_ids + reply.token_ids)
+    rows = rows[len(reply.prompt_token_ids) - 1 :]
+    expected = [row[token].item() for row, token in zip(rows, reply.token_ids, strict=False)]
+    assert logprobs_of(reply) == pytest.approx(expected, abs=0.25)
 
 
 def logprobs_of(reply):
@@ -67,6 +75,11 @@ def test_each_scheme_gives_its_own_readers_logprobs(scheme, tmp_path, make_llm, 
         assert llm.stats().backend == "cpu"
         alone = llm.sync.generate(PROMPTS[2], **GREEDY)
         assert logprobs_of(alone) == logprobs_of(together[2])
+        # In 16 bits the kernels round activations, which must not depend on the other rows.
+        llm = make_llm(tmp_path, dtype="bfloat16", prefix_cache=False, **CROWDED)
+        together = generate_together(llm, PROMPTS[:3])
+        assert logprobs_of(llm.sync.generate(PROMPTS[2], **GREEDY)) == logprobs_of(together[2])
+        assert_near(oracle, together[2])
 
 
 @pytest.mark.parametrize(
@@ -146,6 +159,29 @@ def test_layers_may_differ_in_every_way(tmp_path, make_llm):
     llm = make_llm(tmp_path, **CROWDED)
     assert llm._runtime.info.quantization == "GPTQ (int4, int8)"
     assert_serves(llm, oracle)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_a_folder_as_autogptq_saves_it(model_type, tmp_path, make_llm):
+    """It is in float16, has a bias of zeros on every layer, and names its file otherwise."""
+    oracle = save_quantized(tmp_path, "gptq-act-order", model_type, num_hidden_layers=1)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in tensors if name.endswith(".scales")]:
+        tensors[name.replace(".scales", ".bias")] = torch.zeros(tensors[name].shape[1])
+    tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(16)
+    halves = {name: x.half() if x.is_floating_point() else x for name, x in tensors.items()}
+    rewrite(tmp_path, halves, lambda old: old | {"dtype": "float16"})
+    (tmp_path / "model.safetensors").rename(tmp_path / "gptq_model-4bit-32g.safetensors")
+    llm = make_llm(tmp_path)
+    assert llm._runtime.dtype == torch.float16
+    assert_near(oracle, llm.sync.generate(PROMPTS[2], **GREEDY))
+
+
+def test_the_config_of_an_early_llm_compressor(tmp_path, make_llm):
+    oracle = save_quantized(tmp_path, "w8a8", num_hidden_layers=1)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace("quantization_config", "compression_config"))
+    assert_serves(make_llm(tmp_path), oracle)
 
 
 def test_experts_that_differ_run_through_transformers(tmp_path, make_llm):
@@ -250,6 +286,9 @@ def test_quantize_takes_what_the_checkpoint_left_in_floats(awq_model, tmp_path, 
     save_quantized(tmp_path, lambda module: "fp8-channels")
     assert load_model(tmp_path, Settings(quantize="int4")).info.quantization == "FP8 (fp8)"
     assert "quantize='int4' has no effect" in caplog.text
+    save_quantized(tmp_path, "fp8-channels")
+    assert load_model(tmp_path, Settings(quantize="int4")).info.quantization == "FP8 (fp8, int8)"
+    assert "in their 8 bits or more" in caplog.text
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral"])

@@ -85,6 +85,13 @@ def load_model(source: Any, settings: Settings, head_start: HeadStart | None = N
             settings.quantize,
             info.name,
         )
+    elif settings.quantize == "int4" and matrices and opened.bits > 4:
+        logger.warning(
+            "quantize='int4' leaves the quantised matrices of %s in their %d bits or more. Load "
+            "the unquantised model, or a 4-bit checkpoint.",
+            info.name,
+            opened.bits,
+        )
     if head is not None:
         check_score_head(info.name, head, model.hidden_size)
     info = replace(

@@ -121,7 +121,7 @@ def _from_gguf(files: ModelFiles, settings: Settings) -> ModelSource:
     from .gguf import GgufModel
 
     model = GgufModel(files, own_tokenizer=settings.tokenizer is None)
-    return ModelSource(
+    source = ModelSource(
         name=files.name,
         folder=files.folder,
         config=model.config,
@@ -130,8 +130,8 @@ def _from_gguf(files: ModelFiles, settings: Settings) -> ModelSource:
         tokenizer=model.tokenizer if settings.tokenizer is None else lambda: settings.tokenizer,
         tensors=model.tensors,
         matrices=model.matrices,
-        scheme="GGUF",
     )
+    return source if model.bits is None else replace(source, scheme="GGUF", bits=model.bits)
 
 
 def _from_memory(model: Any, settings: Settings) -> ModelSource:

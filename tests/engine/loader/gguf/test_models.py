@@ -8,7 +8,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from inproc_llm import DraftModel
+from inproc_llm import LLM, DraftModel, InvalidRequestError, ModelLoadError
+from inproc_llm.engine.loader import load
 from tests.engine.loader.test_load import assert_serves
 from tests.gguf_files import FAMILIES, TYPES, tiny_gguf
 from tests.tiny import END, oracle_logprobs, random_prompt
@@ -44,6 +45,8 @@ def test_each_family(family, path, make_llm, device):
     assert_serves(llm, oracle)
     if device == "cpu" and family not in ("mixtral", "qwen2_moe"):  # Those run torch's kernels too.
         assert_batch_invariant(llm)
+    if device == "cpu" and family == "qwen3_moe":
+        assert_batch_invariant(make_llm(path, dtype="bfloat16", prefix_cache=False))
 
 
 @pytest.mark.slow
@@ -59,10 +62,12 @@ def test_transformers_reads_the_same_model(family, path, make_llm):
 
 
 @pytest.mark.any_device
-def test_every_type_in_one_file(path, make_llm):
+def test_every_type_in_one_file(path, make_llm, device):
     kinds = iter(TYPES * 2)
     oracle = tiny_gguf(path, "llama", lambda name: next(kinds), config={"attention_bias": True})
     assert_serves(make_llm(path, dtype="float32"), oracle)
+    if device == "cpu":  # In 16 bits the kernels round activations.
+        assert_batch_invariant(make_llm(path, dtype="bfloat16", prefix_cache=False))
 
 
 @pytest.mark.parametrize(
@@ -157,6 +162,35 @@ def test_a_grammar_and_a_draft_model(path, tiny_folder, tiny_oracle, make_llm):
     assert json.loads(reply.text) in ({"ok": True}, {"ok": False})
     drafted = make_llm(tiny_folder, speculate=DraftModel(f"{path.parent}:Q4_K_M"), draft_tokens=2)
     assert_serves(drafted, tiny_oracle)
+
+
+def test_an_update_takes_the_floats_under_transformers_names(path, make_llm):
+    oracle = tiny_gguf(path, "llama", lambda name: "F16" if "attn_q" in name else "Q4_K")
+    llm, state = make_llm(path, dtype="float32"), oracle.state_dict()
+    with pytest.raises(InvalidRequestError, match=r"cannot be updated.* in int4"):
+        llm.sync.update_weights(state)
+    # The file has the rows of q in another order, which an update must not be given.
+    names = ("model.layers.1.self_attn.q_proj.weight", "model.norm.weight")
+    llm.sync.update_weights({name: state[name].mul_(1.5) for name in names})
+    assert_serves(llm, oracle)
+
+
+def test_quantize_takes_only_floats(path, make_llm, caplog):
+    tiny_gguf(path, "llama", "BF16")
+    assert make_llm(path, quantize="int4")._runtime.info.quantization == "int4, int8"
+    assert not caplog.records
+    tiny_gguf(path, "llama", "Q8_0")
+    assert make_llm(path, quantize="int4")._runtime.info.quantization == "GGUF (int8)"
+    assert "quantize='int4' has no effect" in caplog.text
+
+
+@pytest.mark.parametrize(("kind", "advice"), [("F16", "quantize='int8'"), ("Q8_0", "a device_map")])
+def test_room_is_judged_before_the_weights_are_fetched(kind, advice, path, monkeypatch):
+    tiny_gguf(path, "llama", kind)
+    monkeypatch.setattr(load, "available_bytes", lambda device: path.stat().st_size * 3 // 4)
+    monkeypatch.delattr("inproc_llm.engine.loader.files.ModelFiles.fetch")
+    with pytest.raises(ModelLoadError, match=f"memory free.* use {advice}"):
+        LLM(path)
 
 
 def test_the_file_is_not_kept(path, make_llm):

@@ -55,6 +55,12 @@ class GgufModel:
             return torch.float32
         return torch.float16 if "F16" in types and "BF16" not in types else torch.bfloat16
 
+    @property
+    def bits(self) -> int | None:
+        """The fewest that a quantised weight has. None if the file has only floats."""
+        types = {info.type for info, _ in self._placed.values()} & BLOCK_TYPES.keys()
+        return min((BLOCK_TYPES[name].format.bits for name in types), default=None)
+
     def tokenizer(self) -> Any:
         return build_tokenizer(self._header)
 
