@@ -127,15 +127,14 @@ def _expand_kernel(
     outputs = y + row[:, None] * (FIRST + SECOND + THIRD) + begin + column
     base = load_wide(outputs, live[:, None] & inside)
     RANKS: tl.constexpr = RANK_TILES * BLOCK_RANKS
+    split = tl.arange(0, _MOST_SPLITS)[:, None, None]
     total = tl.zeros([_BLOCK_ROWS, _BLOCK_OUTPUTS], tl.float32)
     for first in tl.range(0, rank, BLOCK_RANKS, num_stages=1):
         own = first + tl.arange(0, BLOCK_RANKS)
         right = tl.load(b + own[:, None] * width + column, (own < rank)[:, None] & inside, 0.0)
-        parts = sums + (row[:, None] * PARTS + part) * RANKS + own
-        left = tl.zeros([_BLOCK_ROWS, BLOCK_RANKS], tl.float32)
-        for split in tl.static_range(_MOST_SPLITS):
-            is_there = tl.where(live, splits, 0)[:, None] > split
-            left += tl.load(parts + split * rows * (PARTS * RANKS), is_there, 0.0)
+        parts = sums + ((split * rows + row[None, :, None]) * PARTS + part) * RANKS
+        is_there = (split < splits) & live[None, :, None]
+        left = tl.sum(tl.load(parts + own[None, None, :], is_there, 0.0), 0)
         total = dot(left.to(y.dtype.element_ty), right.to(y.dtype.element_ty), total)
     total = base + scale * total
     if gains >= 0:

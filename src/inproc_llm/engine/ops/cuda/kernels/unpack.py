@@ -81,7 +81,7 @@ def load_group(
     GROUP: tl.constexpr = FORMAT.group
     codes = load_items(data, output, first, INPUTS, GROUP)
     if FORMAT.kind == "e4m3":
-        codes = e4m3(codes)
+        codes = e4m3(codes).to(tl.float32)  # Straight to bfloat16 takes a slower instruction.
     if INTERPRETED:  # Its conversion of integers to bfloat16 is silently wrong.
         codes = codes.to(tl.float32)
     GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
