@@ -7,6 +7,7 @@ import gguf
 import pytest
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from inproc_llm import LLMError
 from inproc_llm.engine.loader.tokenizer import given_tokenizer
 from inproc_llm.settings import Settings
 from tests.chat.real_assets import QWEN_LOGITS, qwen_tokenizer
@@ -132,6 +133,12 @@ def test_sentencepiece(mistral, tmp_path, make_llm):
     assert llm._runtime.info.end_token_ids == {2}
     reply = llm.sync.chat("Well?", response_format={"type": "string", "enum": ["天气 🦙", "a  b"]})
     assert json.loads(reply.text) in ("天气 🦙", "a  b")
+    # This is what the converter writes for a model that has only a tokenizer.json.
+    keys["tokenizer.ggml.scores"] = [-1000.0] * len(tokens)
+    tiny_gguf(tmp_path / "m.gguf", config=NARROW | {"vocab_size": len(tokens)}, keys=keys)
+    assert (
+        given_tokenizer(Settings(tokenizer=tmp_path / "m.gguf"))(texts).input_ids == mistral["v3"]
+    )
 
 
 def test_added_tokens_templates_and_the_start_token(tmp_path, make_llm):
@@ -162,3 +169,11 @@ def test_a_padding_token_that_is_ordinary_text_stays_text(tmp_path):
     ours = given_tokenizer(Settings(tokenizer=tmp_path / "m.gguf"))
     assert ours.decode(ours.encode("Hi!"), skip_special_tokens=True) == "Hi!"
     assert_same(ours, original)
+
+
+def test_the_name_of_a_template_is_not_taken_for_one(tmp_path, make_llm, caplog):
+    tiny_gguf(tmp_path / "m.gguf", config=NARROW, keys={"tokenizer.chat_template": "mistral-v7"})
+    llm = make_llm(tmp_path)
+    assert "only names its chat template, 'mistral-v7'" in caplog.text
+    with pytest.raises(LLMError, match="chat_template"):
+        llm.tokenize_chat("Hi")

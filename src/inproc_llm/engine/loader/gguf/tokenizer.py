@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from transformers.tokenization_utils_base import generate_merges
 from ....errors import ModelLoadError, UnsupportedModelError
 from ....utils.collector import collector_paused
 from .header import Header
+
+logger = logging.getLogger(__name__)
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _BYTES = 256
@@ -188,6 +191,10 @@ def _fill_sentencepiece(
     scores = header.get_list("tokenizer.ggml.scores", float)
     pieces = zip(vocabulary, scores, types, strict=False)
     ranked = {token: score for token, score, kind in pieces if kind == _NORMAL}
+    if len({*ranked.values()}) == 1:
+        # Converted from a tokenizer.json, which has no scores. SentencePiece numbers its pieces
+        # in the order of their merges, except that it merges runs of spaces last.
+        ranked = {t: -vocabulary[t] if t.strip("▁") else -len(vocabulary) for t in ranked}
     merges = generate_merges({token: vocabulary[token] for token in ranked}, ranked)
     unknown = special_ids(header)["unk"]
     name = None if unknown is None else _tokens(header)[unknown]
@@ -204,6 +211,9 @@ def _fill_sentencepiece(
 def _chat_template(header: Header) -> str | dict[str, str] | None:
     key = "tokenizer.chat_template"
     default: str | None = header.get(key, str, None)
+    if default and "{" not in default:  # Such as "mistral-v7", which llama.cpp has in its code.
+        logger.warning("%s only names its chat template, %r. %s", header.path, default, _ADVICE)
+        default = None
     others = [name for name in header.metadata if name.startswith(f"{key}.")]
     named = {name.removeprefix(f"{key}."): header.get(name, str) for name in others}
     return named | ({"default": default} if default else {}) if named else default
