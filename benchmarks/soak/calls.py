@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,22 @@ from torch import Tensor
 from inproc_llm import ContextLengthError, InvalidRequestError, LLMError
 
 CONTEXT = 384
+LORA_NAMES = ("first", "second", "third")
+WAYS = {
+    "generate": 5,
+    "chat": 3,
+    "stream": 4,
+    "left_stream": 1,
+    "blocking": 2,
+    "score": 1,
+    "score_batch": 1,
+    "embed": 1,
+    "grpc": 4,
+    "openai": 1,
+    "openai_stream": 1,
+    "openai_left_stream": 1,
+}
+"""The methods of `Caller`, each with its weight."""
 # The longer ones reach a saved state, in their prompt or in their reply.
 _STEMS = (0, 16, 31, 64, 100)
 _SENTENCES = [
@@ -90,16 +106,25 @@ class Call:
     cancel_after: float | None = None
 
 
-def random_call(rng: random.Random, grpc: bool) -> Call:
-    ways = ["generate", "chat", "stream", "left_stream", "blocking", "score", "embed", "grpc"]
-    (way,) = rng.choices(ways, [5, 3, 4, 1, 2, 1, 1, 4 * grpc])
+def random_call(rng: random.Random, ways: Mapping[str, float], lora_share: float) -> Call:
+    """`ways` is `WAYS`, or a part of it."""
+    (way,) = rng.choices(list(ways), list(ways.values()))
+    call = _call_with_the_base(rng, way)
+    if rng.random() < lora_share:
+        call.options["lora"] = rng.choice(LORA_NAMES)
+    if way != "grpc" and call.must_raise is None and rng.random() < 0.1:
+        call.options["truncate_prompt_tokens"] = rng.choice([1, 16, 40])
+    return call
+
+
+def _call_with_the_base(rng: random.Random, way: str) -> Call:
     # A few stems, so that prompts share pages, and tails that repeat, so that lookup drafts.
     stem = random.Random(rng.randrange(4)).choices(range(32, 127), k=rng.choice(_STEMS))
     prompt: Any = stem + rng.choices(range(32, 127), k=rng.randint(1, 6)) * rng.randint(1, 5)
-    if way == "chat":
+    if way == "chat" or way.startswith("openai"):
         prompt = " ".join(rng.choices(_SENTENCES, k=3))
     cancel_after = rng.expovariate(20) if way != "blocking" and rng.random() < 0.1 else None
-    if way in ("score", "embed"):
+    if way in ("score", "score_batch", "embed"):
         return Call(way, prompt, cancel_after=cancel_after)
 
     options: dict[str, Any] = {"max_tokens": rng.choice([1, 2, 5, 12, 20, 40])}
@@ -110,6 +135,9 @@ def random_call(rng: random.Random, grpc: bool) -> Call:
         return Call(
             way, prompt, options | rng.choice([{}, {}, _CONSTRAINTS[2]]), None, cancel_after
         )
+    if way.startswith("openai"):
+        options |= {"seed": rng.getrandbits(32), "temperature": rng.choice([0, 1])}
+        return Call(way, prompt, options | rng.choice([{}, _CONSTRAINTS[2]]), None, cancel_after)
     if way == "generate" and rng.random() < 0.25:
         if rng.random() < 0.2:
             return Call(way, prompt * CONTEXT, must_raise=ContextLengthError)
