@@ -47,11 +47,19 @@ def test_saved_states_windows_and_heads_end_well(family, head, tmp_path):
     assert_all_has_happened(soak(*arguments, "--compare", 0.5))
 
 
+def test_adapters_on_int4_weights_end_well(tmp_path):
+    save_tiny(tmp_path, hidden_size=192, intermediate_size=256)
+    arguments = ["--model", tmp_path, "--quantize", "int4", "--rounds", 3, "--draft-tokens", 3]
+    assert_all_has_happened(soak(*arguments, "--faults", 0.02, "--compare", 0.5))
+
+
 def assert_all_has_happened(counts):
     assert counts["calls with a result"] > 200
     for happened in (
         *("compared with a solo run", "calls that were bad", "calls cancelled", "calls timed out"),
         *("failed allocation", "error in mid-step", "fork", "close during work"),
+        *("adapters loaded", "adapters replaced", "adapters unloaded"),
+        *("compared with a solo run of an adapter", "calls for an unloaded adapter"),
         *("preemptions", "cached_tokens", "accepted_tokens"),
     ):
         assert counts[happened] > 0, happened
