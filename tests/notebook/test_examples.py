@@ -16,6 +16,7 @@ SHOWN = {
     "evaluation": ["{'equal': True, 'steps run': 0}", "<Figure"],
     "speculation": ["{'off': True, 'lookup': True, 'draft model': True}", "drafts accepted"],
     "agent": ["'Rome'", "Stock(item='bolts', count=1742)", "There are 1742 bolts"],
+    "grpo": ["<Figure", "'improved': True"],
     "router": ["'routed': ", "Rome", "stopped"],
 }
 
