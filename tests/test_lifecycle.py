@@ -1,6 +1,7 @@
 """The object belongs to no event loop or thread, and leaves nothing behind."""
 
 import asyncio
+import contextlib
 import copy
 import gc
 import os
@@ -309,6 +310,27 @@ def test_dropping_the_last_reference_frees_it(tiny_folder, no_gc):
     del llm
     assert_freed(memory, thread)
     assert len(kept) == 9
+
+
+@pytest.mark.parametrize(
+    "fails",
+    [
+        lambda llm: llm.chat_batch([3]),
+        lambda llm: llm.chat_batch([Request("Hi", top_p=3)]),
+        lambda llm: llm.chat_batch(["Hi", "a" * 900, "a" * 900], max_tokens=400),
+        lambda llm: llm.score_batch([("a", "b"), ("a", "")]),
+    ],
+)
+def test_an_awaited_batch_that_fails_does_not_keep_the_llm(tiny_folder, no_gc, fails):
+    async def main(llm):
+        with contextlib.suppress(InvalidRequestError):
+            return await fails(llm)
+
+    llm = LLM(tiny_folder)
+    assert asyncio.run(main(llm)) is None
+    alive = weakref.ref(llm)
+    del llm
+    assert alive() is None
 
 
 def test_dropping_it_frees_the_text_layer_without_the_collector(tiny_folder, no_gc):

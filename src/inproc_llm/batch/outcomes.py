@@ -44,19 +44,21 @@ class Outcomes:
         self.results[row] = result
         self._progress.advance(resumed=resumed)
 
-    def fail(self, row: int, error: Exception) -> None:
-        """Keep the error as the row's result, or raise it with the row's number."""
+    def keep_error(self, row: int, error: Exception) -> bool:
+        """Make the error the row's result. If not, it gets the row's number and the caller raises.
+
+        Raised from here, it would be in a cycle with this frame, which would keep the LLM alive.
+        """
         if isinstance(error, EngineClosedError | EngineAsleepError):
-            raise error  # Every other row would fail too.
+            return False  # Every other row would fail too.
         if self._keep_errors:
             self.results[row] = _without_frames(error)
             self._progress.advance(failed=True)
         elif isinstance(error, LLMError | TimeoutError) and len(error.args) == 1:
             error.args = (f"Row {row}: {error}",)
-            raise error
         else:
             error.add_note(f"It was raised by row {row} of the batch.")
-            raise error
+        return self._keep_errors
 
 
 def _without_frames(error: Exception) -> Exception:

@@ -23,16 +23,27 @@ async def run_paced(works: Iterable[Work], room: int) -> None:
     sizes: dict[asyncio.Task[None], int] = {}
     ended: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
 
+    def start(work: Work) -> None:
+        task = asyncio.create_task(work.run())
+        task.add_done_callback(ended.put_nowait)
+        sizes[task] = work.size
+
     async def reap() -> int:
         task = await ended.get()
-        task.result()
-        return sizes.pop(task)
+        try:
+            task.result()
+            return sizes.pop(task)
+        finally:
+            del task
+
+    async def stop() -> None:
+        for task in sizes:
+            task.cancel()
+        await asyncio.gather(*sizes, return_exceptions=True)
 
     try:
         for work in works:
-            task = asyncio.create_task(work.run())
-            task.add_done_callback(ended.put_nowait)
-            sizes[task] = work.size
+            start(work)
             room -= work.size
             await asyncio.sleep(0)  # It starts at once, and other tasks get their turn.
             while room <= 0 or not ended.empty():
@@ -40,10 +51,14 @@ async def run_paced(works: Iterable[Work], room: int) -> None:
         while sizes:
             await reap()
     except (Exception, asyncio.CancelledError):
-        for task in sizes:
-            task.cancel()
-        await asyncio.gather(*sizes, return_exceptions=True)
+        await stop()
         raise
+    finally:
+        # A failed task holds its error, whose traceback holds this frame and `reap`'s. If they kept
+        # the task, the cycle would keep the callers' frames, and so the LLM.
+        sizes.clear()
+        while not ended.empty():
+            ended.get_nowait()
 
 
 async def map_paced(

@@ -74,7 +74,8 @@ class _BatchRun:
                     pinned=self._pinned,
                 )
             except LLMError as error:
-                self._outcomes.fail(row, error)
+                if not self._outcomes.keep_error(row, error):
+                    raise
                 yield Work(_nothing)
             else:
                 if parsed.sampling.seed is None:
@@ -109,7 +110,8 @@ class _BatchRun:
             reply = await processor.result()
             runtime.advice.check_reply(reply)
         except Exception as error:
-            self._outcomes.fail(row, error)
+            if not self._outcomes.keep_error(row, error):
+                raise
             return
         self._outcomes.finish(row, reply)
         # If the weights were updated meanwhile, either version may have answered, so the row is not

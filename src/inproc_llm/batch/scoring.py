@@ -102,7 +102,8 @@ async def score_batch(
         try:
             result = await scorer.run(await asyncio.to_thread(encode, given[row]))
         except Exception as error:
-            outcomes.fail(row, error)
+            if not outcomes.keep_error(row, error):
+                raise
         else:
             outcomes.finish(row, result)
 

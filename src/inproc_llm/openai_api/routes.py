@@ -43,13 +43,10 @@ async def answer(backend: Backend, method: str, path: str, content: bytes) -> An
             param=None,
             status=404,
         )
+    except TimeoutError:
+        raise
     except Exception as error:
-        failure = None if isinstance(error, TimeoutError) else Failure.of(error)
-        # A task's error refers to frames that hold the task, and the cycle would keep the LLM.
-        error.__traceback__ = None
-        if failure is None:
-            raise
-        return failure
+        return Failure.of(error)
 
 
 def _fields(content: bytes) -> Json:
