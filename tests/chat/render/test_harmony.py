@@ -7,7 +7,7 @@ import os
 import pydantic
 import pytest
 
-from inproc_llm.errors import InvalidRequestError
+from inproc_llm.errors import ContextLengthError, InvalidRequestError
 from tests.chat import real_assets
 from tests.chat.outputs import CALLS, FAMILIES
 from tests.chat.render.test_histories import HISTORIES, lost_words
@@ -218,3 +218,20 @@ def test_the_model_is_shown_the_keys_of_parameters_that_are_no_plain_object(chat
     for each in (chat, small_chat("gptoss"), small_chat("gemma4_v10")):
         text = each.rendered(tools=[{"name": "ship", "parameters": parameters}])
         assert "street" in text and "71 | 72" in text
+
+
+def test_a_huge_conversation_is_truncated_to_the_ids_of_its_end(chat):
+    lines = "".join(f"Line {number} says <|end|> café.\n" for number in range(20_000))
+    called = said("assistant", "", tool_calls=[call("dim", {"level": 1}, "c")])
+
+    def conversation(text):
+        result = said("tool", text, tool_call_id="c")
+        return [said("system", text), said("user", text), called, result, said("user", "So?")]
+
+    keep = {"truncate_prompt_tokens": 7000}
+    expected = chat.prompt(conversation(lines[-30_000:])).token_ids[-7000:]
+    assert chat.prompt(conversation(lines), **keep).token_ids == expected
+    with pytest.raises(ContextLengthError, match=r"Shorten it\.$"):
+        chat.prompt(conversation(lines))
+    with pytest.raises(ContextLengthError, match=r"truncate_prompt_tokens .* not for documents"):
+        chat.prompt("Hi", documents=[{"text": lines}], **keep)

@@ -11,10 +11,11 @@ import re
 import tempfile
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...errors import InvalidRequestError, unknown_name
+from ...errors import ContextLengthError, InvalidRequestError, unknown_name
 from ...results import Message
 from ...utils import checks
 from ...utils.once import Once
@@ -62,6 +63,7 @@ class HarmonyRenderer:
     def render(self, request: ChatRequest) -> list[int]:
         import openai_harmony as library
 
+        request = self._kept_part(request)
         self._check_size(request)
         messages = request.messages
         channel, begun = harmony.ANALYSIS, request.open_reasoning
@@ -97,6 +99,21 @@ class HarmonyRenderer:
             ids += encoding.encode(begun, disallowed_special=())
         return ids
 
+    def _kept_part(self, request: ChatRequest) -> ChatRequest:
+        """The request without the text that truncation would remove from a huge conversation.
+
+        Every message stays, since it may decide how later ones are rendered.
+        """
+        if request.kept_tokens is None:
+            return request
+        text = "".join(message["content"] for message in request.messages)
+        cut = len(text) - len(self._encoder.kept_part(text, request.kept_tokens))
+        messages = []
+        for message in request.messages:
+            messages.append({**message, "content": message["content"][cut:]})
+            cut = max(cut - len(message["content"]), 0)
+        return replace(request, messages=messages)
+
     def _check_size(self, request: ChatRequest) -> None:
         """Refuse text that would be slow to tokenize.
 
@@ -105,7 +122,15 @@ class HarmonyRenderer:
         """
         # Old reasoning is removed, so it takes no room.
         shown = [{**message, "reasoning_content": ""} for message in request.messages]
-        self._encoder.check_fits("\n".join(_strings([shown, request.documents])))
+        try:
+            self._encoder.check_fits("\n".join(_strings([shown, request.documents])))
+        except ContextLengthError as error:
+            if request.kept_tokens is None:
+                raise
+            raise ContextLengthError(
+                f"{error} With Harmony, truncate_prompt_tokens lifts this limit only for the "
+                "messages' text, and not for documents or the arguments of calls."
+            ) from None
         if any(map(_LONG_RUN.search, _strings(list(vars(request).values())))):
             raise InvalidRequestError(
                 f"Harmony's limit is {limits.MAX_HARMONY_RUN:,} letters, or spaces and symbols, in "
