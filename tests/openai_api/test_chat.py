@@ -72,9 +72,7 @@ def test_a_call_that_is_cut_off_is_text_in_a_stream_too(actor):
 
 
 def test_parse_gives_a_call_or_the_typed_answer(actor):
-
-    completions = getattr(actor.client.chat.completions, "parse", None)
-    parse = completions or actor.client.beta.chat.completions.parse
+    parse = actor.client.chat.completions.parse
     fields = {"messages": HI, "tools": [openai.pydantic_function_tool(Room)]}
     actor.say(call_text("Room", name="hall", level=1), THOUGHT + '{"name": "den", "level": 2}')
     called, answered = (
@@ -91,8 +89,7 @@ def test_the_clients_own_accumulator_rebuilds_the_completion(actor):
     fields = {"model": "default", "messages": HI, "tools": tools, "n": 3, "logprobs": True}
 
     async def main():
-        client = actor.llm.openai_client()
-        chat = client.chat if hasattr(client.chat.completions, "stream") else client.beta.chat
+        chat = actor.llm.openai_client().chat
         async with chat.completions.stream(**fields) as stream:
             return await stream.get_final_completion(), await chat.completions.parse(**fields)
 

@@ -96,3 +96,11 @@ def test_embeddings_are_those_of_embed(llm, client, given, extra):
     raw = client.embeddings.with_raw_response.create(model="default", **fields)
     assert isinstance(json.loads(raw.content)["data"][0]["embedding"], str)
     assert torch.equal(torch.tensor([row.embedding for row in raw.parse().data]), expected)
+
+
+def test_a_huge_text_that_is_truncated_is_not_tokenized_whole_to_count_it(llm, client, monkeypatch):
+    monkeypatch.setattr(llm.tokenizer, "encode", None)
+    keep = {"truncate_prompt_tokens": 5}
+    found = client.embeddings.create(model="default", input="ab " * 1_000_000, extra_body=keep)
+    assert found.usage.prompt_tokens == 5
+    assert found.data[0].embedding == llm.sync.embed("b ab ")[0].tolist()

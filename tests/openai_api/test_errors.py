@@ -179,4 +179,4 @@ def test_without_adapters_any_name_is_the_model_with_one_warning(llm, client, ca
 def test_the_package_is_an_extra():
     code = "import sys; sys.modules['openai'] = None; import inproc_llm.llm, inproc_llm.openai_api"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.stderr.endswith("pip install 'inproc-llm[openai]'\n")
+    assert done.stderr.endswith("pip install '.[openai]'\n")

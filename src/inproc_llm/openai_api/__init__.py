@@ -7,7 +7,7 @@ from typing import Any
 try:
     import openai
 except ModuleNotFoundError as error:
-    error.add_note("The OpenAI client needs an extra: pip install 'inproc-llm[openai]'")
+    error.add_note("In a clone of inproc-llm, install the extra with: pip install '.[openai]'")
     raise
 
 from ..frontend.runtime import Runtime

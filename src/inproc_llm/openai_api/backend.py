@@ -26,8 +26,6 @@ class Model(Protocol):
     """The part of `LLM` that requests are translated into."""
 
     @property
-    def tokenizer(self) -> Any: ...
-    @property
     def loras(self) -> Collection[str]: ...
     async def chat(self, *args: Any, **options: Any) -> Reply: ...
     async def generate(self, *args: Any, **options: Any) -> Reply: ...
@@ -37,14 +35,12 @@ class Model(Protocol):
 
 
 class Backend:
-    """An `LLM`, with the few facts about it that its calls do not give."""
+    """An `LLM`, with its runtime for the few facts that its calls do not give."""
 
     def __init__(self, llm: Model, runtime: Runtime) -> None:
         self.llm = llm
+        self.runtime = runtime
         self.name = runtime.info.name
-        self.pace = runtime.pace
-        self.token_text = runtime.chat_processor.token_text
-        self.check_may_wait = runtime.engine.check_may_wait
         self._created = int(time.time())
         self._warned: set[str] = set()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ..batch.pacing import map_paced
@@ -37,7 +38,7 @@ async def create_completion(backend: Backend, fields: Json) -> Json | EventStrea
         return await EventStream(streams, _TextWriter(header, delivery, prompts, echo)).start()
 
     # `generate_batch` would hash each prompt's place into the seed.
-    replies = await map_paced(lambda prompt: llm.generate(prompt, **options), prompts, backend.pace)
+    replies = await map_paced(partial(llm.generate, **options), prompts, backend.runtime.pace)
     choices: list[Json] = []
     for prompt, reply in zip(prompts, replies, strict=True):
         start = echo.text(prompt) if echo else ""
@@ -60,8 +61,8 @@ class _Echo:
     """Puts a prompt before its completion."""
 
     def __init__(self, backend: Backend) -> None:
-        self._decode: Callable[..., str] = backend.llm.tokenizer.decode
-        self._token_text = backend.token_text
+        self._decode: Callable[..., str] = backend.runtime.tokenizer.decode
+        self._token_text = backend.runtime.chat_processor.token_text
 
     def text(self, prompt: Any) -> str:
         if isinstance(prompt, str):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import base64
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
+from ..batch.scoring import PromptReader, encode_each, pooled_ids
 from ..utils import checks
 from .backend import Backend
 from .fields import Json, one_or_many, take_required, to_options
@@ -23,9 +25,11 @@ async def create_embeddings(backend: Backend, fields: Json) -> Json:
         raise checks.invalid("encoding_format", "'float' or 'base64'", encoding)
     options = to_options(fields, _OPTIONS)
     model = backend.select(model, options)
-    vectors = await backend.llm.embed(inputs, **options)
-    limit = options.get("truncate_prompt_tokens")
-    tokens = await asyncio.to_thread(_count_tokens, backend.llm.tokenizer, inputs, limit)
+    # `embed` reports no usage, so it is given the ids, which can be counted.
+    reader = PromptReader(backend.runtime, False, options.pop("truncate_prompt_tokens", None))
+    encoded = await asyncio.to_thread(encode_each, "input", inputs, partial(pooled_ids, reader))
+    vectors = await backend.llm.embed(encoded, **options)
+    tokens = sum(map(len, encoded))
     return {
         "object": "list",
         "model": model,
@@ -35,11 +39,6 @@ async def create_embeddings(backend: Backend, fields: Json) -> Json:
         ],
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }
-
-
-def _count_tokens(tokenizer: Any, inputs: list[Any], limit: int | None) -> int:
-    rows = (tokenizer.encode(row, verbose=False) if isinstance(row, str) else row for row in inputs)
-    return sum(len(ids[:limit]) for ids in rows)
 
 
 def _encoded(vector: Tensor, encoding: str) -> str | list[float]:

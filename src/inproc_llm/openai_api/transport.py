@@ -80,7 +80,7 @@ class SyncTransport(http.BaseTransport):
 
     def handle_request(self, request: http.Request) -> http.Response:
         try:
-            self._backend.check_may_wait()
+            self._backend.runtime.engine.check_may_wait()
         except LLMError as error:
             return _whole(Failure.of(error))
         request.read()
