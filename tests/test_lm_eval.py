@@ -279,6 +279,14 @@ def test_an_option_that_cannot_hold_is_refused_before_any_request_runs(llm, opti
     assert llm.stats().prompt_tokens == before
 
 
+def test_a_batch_size_is_said_to_have_no_effect_unless_it_asks_for_nothing(llm, caplog):
+    for size in (None, 1, "1", "auto", "auto:4"):
+        InprocLM(llm, batch_size=size)
+    assert not caplog.messages
+    InprocLM(llm, batch_size="8")
+    assert caplog.messages == ["batch_size has no effect. The setting max_running limits a batch."]
+
+
 def test_what_cannot_be_scored_or_loaded_is_refused(llm, folder):
     with pytest.raises(ContextLengthError, match="9 tokens, and max_length is 8"):
         InprocLM(llm, max_length=8).loglikelihood(requests(("a", "b" * 9)))
