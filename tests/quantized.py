@@ -157,7 +157,16 @@ def bitsandbytes(weight, kind="nf4", double=True, storage=torch.uint8):
     )
     tensors = {f"weight.{name}": value for name, value in state.as_dict(packed=True).items()}
     config = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": kind}
-    return {"weight": codes, **tensors}, functional.dequantize_4bit(codes, state), config
+    return {"weight": codes, **tensors}, read_bitsandbytes(codes, state), config
+
+
+def read_bitsandbytes(codes, state):
+    """As one long row: its AVX-512 reader takes the wrong scale for a block that spans two."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    flat = copy.copy(state)
+    flat.shape = torch.Size([1, state.shape.numel()])
+    return dequantize_4bit(codes, flat).view(state.shape)
 
 
 def compressed(weight, preset, **changes):

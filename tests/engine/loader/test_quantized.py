@@ -24,6 +24,7 @@ from tests.quantized import (
     gptq,
     is_usual,
     quantize_tensors,
+    read_bitsandbytes,
     save_quantized,
 )
 from tests.spec.heads import add_mtp
@@ -199,8 +200,6 @@ def test_experts_that_differ_run_through_transformers(tmp_path, make_llm):
 
 def test_what_transformers_saves_and_holds_with_bitsandbytes(tmp_path, make_llm):
     """As Unsloth does, it leaves one block in floats."""
-    from bitsandbytes.functional import dequantize_4bit
-
     oracle = save_family(tmp_path / "plain", "llama", **SIZES)
     skipped = ["lm_head", "model.layers.0.mlp"]
     stated = BitsAndBytesConfig(
@@ -214,7 +213,8 @@ def test_what_transformers_saves_and_holds_with_bitsandbytes(tmp_path, make_llm)
     )
     for name, parameter in live.named_parameters():
         if hasattr(parameter, "quant_state"):
-            oracle.get_parameter(name).data = dequantize_4bit(parameter.data, parameter.quant_state)
+            read = read_bitsandbytes(parameter.data, parameter.quant_state)
+            oracle.get_parameter(name).data = read
     live.save_pretrained(tmp_path)
     saved = make_llm(tmp_path, tokenizer=byte_tokenizer())
     assert_serves(saved, oracle)
