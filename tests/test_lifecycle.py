@@ -31,7 +31,9 @@ SHORT = {"max_tokens": 8, "logprobs": 0}
 def no_gc():
     """Memory must go with the last reference, and not at some later collection."""
     gc.disable()
+    gc.freeze()  # A test's own `gc.collect` then skips the objects of all earlier tests.
     yield
+    gc.unfreeze()
     gc.enable()
 
 
@@ -445,7 +447,7 @@ next(stream)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
 
 
-def test_a_request_under_a_closed_event_loop_does_not_keep_the_llm(tiny_folder):
+def test_a_request_under_a_closed_event_loop_does_not_keep_the_llm(tiny_folder, no_gc):
     llm, loop = LLM(tiny_folder), asyncio.new_event_loop()
     loop.set_exception_handler(lambda loop, context: None)
     with Turnstile() as turnstile:

@@ -129,8 +129,14 @@ def llm(folder):
     [
         ({}, {}),
         ({"max_length": 50, "prefix_token_id": 7}, {}),
-        ({}, {"apply_chat_template": True, "fewshot_as_multiturn": True}),
-        ({}, {"apply_chat_template": True, "system_instruction": "Be brief."}),
+        (
+            {},
+            {
+                "apply_chat_template": True,
+                "fewshot_as_multiturn": True,
+                "system_instruction": "Go.",
+            },
+        ),
     ],
 )
 def test_results_equal_hflms(llm, folder, arguments, options, caplog):
@@ -253,6 +259,7 @@ def test_the_template_is_the_llms_and_gets_its_variables(make_llm, caplog):
         ({"max_length": CONTEXT + 1}, "max_length"),
         ({"enable_thinking": True}, "needs think_end_token"),
         ({"add_bos_token": True}, "no start token"),
+        ({"prefix_token_id": "<s>"}, "prefix_token_id"),
         ({"peft": "adapter"}, "call its load_lora"),
     ],
 )

@@ -1,14 +1,19 @@
 """Statuses and codes, and which fields are accepted."""
 
+import asyncio
 import json
 import subprocess
 import sys
+from functools import partial
 
 import openai
 import pytest
 from openai.types import Model
-from openai.types.responses import ResponseErrorEvent
+from openai.types.responses import Response, ResponseErrorEvent
 
+from inproc_llm.openai_api.backend import Backend
+from inproc_llm.openai_api.errors import Failure
+from inproc_llm.openai_api.routes import answer
 from tests.openai_api.support import HI, add_options
 from tests.turnstile import Turnstile
 
@@ -69,6 +74,7 @@ def test_fields_that_change_nothing_are_accepted(client, path, fields):
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id", UNSUPPORTED),
         (RESPONSES, {"prompt": {"id": "p"}}, "prompt", UNSUPPORTED),
         (RESPONSES, {"truncation": "auto"}, "truncation", UNSUPPORTED),
+        (RESPONSES, {"include": ["output_text.logprobs"]}, "include", "unsupported_value"),
         (RESPONSES, {"n": 2}, "n", UNSUPPORTED),
         (RESPONSES, {"max_tokens": 4}, "max_tokens", UNSUPPORTED),
         (RESPONSES, {"text": {"verbosity": "low"}}, "text.verbosity", UNSUPPORTED),
@@ -85,18 +91,24 @@ def test_what_we_lack_is_refused_by_name(client, path, fields, param, code):
 
 
 @pytest.mark.parametrize("path", BODIES)
-def test_no_bad_value_is_a_server_error(client, path):
+def test_no_bad_value_is_a_server_error(llm, path):
     names = "model messages prompt input instructions stream stream_options echo best_of n tools "
     names += "tool_choice text reasoning include encoding_format logprobs top_logprobs lora"
     items = [{"type": kind, "content": [7]} for kind in ("reasoning", "function_call", [])]
-    refused = 0
-    for name in names.split():
-        for value in (-1, "", "a", [], [None], [["a"], 1], {"a": []}, *([item] for item in items)):
-            try:
-                post(client, path, **{name: value})
-            except openai.BadRequestError:
-                refused += 1
-    assert refused > 150
+    values = (-1, "", "a", [], ["a"], [None], [["a"], 1], {"a": []}, *([item] for item in items))
+    bodies = [{**BODIES[path], name: value} for name in names.split() for value in values]
+
+    # The client itself would take most of the time.
+    async def main():
+        ask = partial(answer, Backend(llm, llm._runtime), "POST", f"/v1{path}")
+        return [await ask(json.dumps(body).encode()) for body in bodies]
+
+    answers = asyncio.run(main())
+    statuses = [one.status for one in answers if isinstance(one, Failure)]
+    assert set(statuses) == {400} and len(statuses) > 165
+    for one in answers:
+        if path == RESPONSES and not isinstance(one, Failure):
+            Response.model_validate(one)  # It repeats fields of its request.
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -11,11 +11,13 @@ import openai
 import pytest
 
 from inproc_llm import LLM
+from tests import test_lifecycle
 from tests.conftest import assert_idle, wait_until
 from tests.openai_api.support import HI, add_options
 from tests.turnstile import Turnstile
 
 CHAT = {"model": "default", "messages": HI}
+no_gc = test_lifecycle.no_gc
 
 
 @pytest.fixture
@@ -27,13 +29,6 @@ def turnstile(llm, monkeypatch):
     assert_idle(llm)
     assert turnstile.furthest <= 3
     wait_until(lambda: all(thread.name != "inproc-llm-sync" for thread in threading.enumerate()))
-
-
-@pytest.fixture
-def no_gc():
-    gc.disable()
-    yield
-    gc.enable()
 
 
 def test_clients_work_from_several_loops_and_threads(llm, client):
@@ -108,7 +103,7 @@ def test_closing_a_blocking_stream_ends_another_threads_loop(client, turnstile):
         assert not any(chunk.choices[0].finish_reason for chunk in reading.result(60))
 
 
-def test_dropping_a_blocking_stream_aborts(client, turnstile):
+def test_dropping_a_blocking_stream_aborts(client, turnstile, no_gc):
     next(client.chat.completions.create(stream=True, **CHAT))
     gc.collect()
     wait_until(lambda: all(thread.name != "inproc-llm-sync" for thread in threading.enumerate()))

@@ -109,6 +109,9 @@ class InprocLM(TemplateLM):  # type: ignore[misc]
         self.max_length = checks.integer(
             "max_length", context if max_length is None else max_length, 1, context
         )
+        if prefix_token_id is not None:
+            last = self.llm._runtime.engine.vocab_size - 1
+            prefix_token_id = checks.integer("prefix_token_id", prefix_token_id, 0, last)
         self._prefix = prefix_token_id
         if add_bos_token is not None:
             add_bos_token = checks.flag("add_bos_token", add_bos_token)

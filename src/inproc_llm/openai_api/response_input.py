@@ -12,6 +12,8 @@ from .fields import Json, given
 
 def to_messages(instructions: Any, items: Any) -> list[Message]:
     """Reasoning, text and calls that follow each other are one turn of the assistant's."""
+    if not isinstance(instructions, str | None):
+        raise checks.invalid("instructions", "a string", instructions)
     messages: list[Message] = []
     if instructions:
         messages.append({"role": "system", "content": instructions})

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import time
-from typing import Any
+from typing import Any, get_args
+
+from openai.types.responses import ResponseIncludable
 
 from ..options import ChatOptions
 from ..results import Delta
@@ -34,6 +36,7 @@ _REPEATED: Json = {
     **dict.fromkeys(("temperature", "top_p")),
 }
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
+_LOGPROBS = "message.output_text.logprobs"
 
 
 async def create_response(backend: Backend, fields: Json) -> Json | EventStream:
@@ -58,8 +61,7 @@ def _options(fields: Json) -> Json:
     if fields.pop("n", 1) != 1:
         raise unsupported("n", "A response has one output. For several, use chat completions.")
     fields.pop("max_tool_calls", None)  # It limits only OpenAI's built-in tools.
-    # The other things to include belong to built-in tools, or to reasoning that is kept secret.
-    included = checks.items("include", fields.pop("include", ()))
+    wants_logprobs = _includes_logprobs(fields.pop("include", ()))
     reasoning = given("reasoning", fields.pop("reasoning", None))
     text = given("text", fields.pop("text", None))
     renamed = {
@@ -75,12 +77,22 @@ def _options(fields: Json) -> Json:
     for name, value in renamed.items():
         if value is not None and options.setdefault(name, value) != value:
             raise unsupported(name, "The request gives it under the Responses API's name too.")
-    if "message.output_text.logprobs" in included:
+    if wants_logprobs:
         options.setdefault("logprobs", True)
     if "tools" in options:
         tools = enumerate(checks.items("tools", options["tools"]))
         options["tools"] = [_function(f"tools[{place}]", tool) for place, tool in tools]
     return options
+
+
+def _includes_logprobs(include: Any) -> bool:
+    """OpenAI's other things to include belong to built-in tools, or to secret reasoning."""
+    included = checks.items("include", include)
+    for name in included:
+        if name not in get_args(ResponseIncludable):
+            message = f"include has {name!r}, which is unknown. For logprobs, give {_LOGPROBS!r}."
+            raise RefusalError(message, code="unsupported_value", param="include")
+    return _LOGPROBS in included
 
 
 def _function(name: str, value: Any) -> Json:
