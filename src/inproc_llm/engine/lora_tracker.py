@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import math
+import time
 from collections import Counter
 from collections.abc import Iterable
 
@@ -15,6 +17,9 @@ from .scheduler.scheduler import Scheduler
 from .types import Adapter
 
 logger = logging.getLogger(__name__)
+
+# How long the preparation of an adapter may hold up the next step.
+_TURN_SECONDS = 0.05
 
 
 class LoraTracker:
@@ -39,6 +44,7 @@ class LoraTracker:
             self.reserve(adapter)
         except LLMError as error:
             raise ModelLoadError(str(error)) from None
+        self._runner.loras.prepare(adapter, math.inf)
         self._runner.host_io.wait()
 
     def set_loaded(self, adapters: Iterable[Adapter]) -> None:
@@ -72,6 +78,11 @@ class LoraTracker:
             self._resize(held, had)
             raise LLMError(f"The adapter {adapter.name!r} cannot be put on the device. {problem}")
 
+    def prepare(self, adapter: Adapter) -> bool:
+        """Between steps, take a short turn at an adapter's DoRA gains. False if it needs more."""
+        deadline = time.monotonic() + _TURN_SECONDS
+        return self._is_asleep or self._runner.loras.prepare(adapter, deadline)
+
     def sleep(self) -> None:
         """The runner has freed the slots, and nothing may be put on the device."""
         self._is_asleep = True
@@ -91,7 +102,6 @@ class LoraTracker:
             del self._requests[digest]
             self._scheduler.cache.pool.forget_root(prefix_root(self._live.pop(digest)).salt)
             self._scheduler.adapters.forget(digest)
-            self._runner.loras.forget(digest)
         if not self._live and self._scheduler.adapters.count:
             self._resize([], 0)
             self._most_slots = self._max_loras

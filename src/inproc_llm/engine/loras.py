@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -22,6 +22,7 @@ from .models.placement import without_callers_modes
 from .types import Adapter
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class Loras:
@@ -31,7 +32,7 @@ class Loras:
         self,
         loaded: LoadedModel,
         token: Any,
-        call: Callable[[Callable[[EngineCore], None]], Future[None]],
+        call: Callable[[Callable[[EngineCore], Any]], Future[Any]],
         check_may_wait: Callable[[], None],
     ) -> None:
         """`call` runs a function on the engine thread, between steps."""
@@ -71,6 +72,7 @@ class Loras:
         if not isinstance(name, str) or not name:
             raise checks.invalid("An adapter's name", "a string that is not empty", name)
         self.check_has_base("load another adapter")
+        abandoned = abandoned or threading.Event()
         with without_callers_modes():
             peft = read_adapter(source, self._token)
             if peft.changed_base != self._own_init:
@@ -84,19 +86,21 @@ class Loras:
         # A replacement of the same shapes needs no more room, and so waits for no step.
         if (old := self._loaded.get(name)) is None or _needs(old) != _needs(adapter):
             self._layout.warn_of_unused(peft)
-            self._check_may_wait()
-            if error := self._call(lambda core: core.loras.reserve(adapter)).exception():
-                raise error.with_traceback(None)  # Its frames would hold the weights.
+            self._wait_for(lambda core: core.loras.reserve(adapter))
+        # DoRA's gains take a pass over the base's weights, which goes in turns between the steps.
+        is_ready = not any(packed.dora for packed in adapter.packed)
+        while not (is_ready or abandoned.is_set()):
+            is_ready = self._wait_for(lambda core: core.loras.prepare(adapter))
         with self._lock:
             # The engine is told either way, so that it frees slots that were made for nothing.
-            added = {} if abandoned and abandoned.is_set() else {name: adapter}
+            added = {} if abandoned.is_set() else {name: adapter}
             self._set(self._loaded | added)
 
     def unload(self, name: str) -> None:
         self.check_has_base("unload its adapter", exactly=True)
         with self._lock:
-            gone = self._find(name)
-            self._set({key: one for key, one in self._loaded.items() if one is not gone})
+            self._find(name)
+            self._set({key: one for key, one in self._loaded.items() if key != name})
             if name == self._default:
                 self._default = None
 
@@ -121,6 +125,13 @@ class Loras:
     def close(self) -> None:
         """The names stay, so that a request is refused for the close and not for its adapter."""
         self._loaded = {name: replace(one, packed=()) for name, one in self._loaded.items()}
+
+    def _wait_for(self, function: Callable[[EngineCore], T]) -> T:
+        self._check_may_wait()
+        future: Future[T] = self._call(function)
+        if error := future.exception():
+            raise error.with_traceback(None)  # Its frames would hold the weights.
+        return future.result()
 
     def _set(self, loaded: dict[str, Adapter]) -> None:
         self._call(lambda core: core.loras.set_loaded(loaded.values()))

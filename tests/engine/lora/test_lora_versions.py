@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from inproc_llm import LLM, EngineClosedError, InvalidRequestError, LLMError
+from inproc_llm.engine import lora_tracker
 from inproc_llm.engine.loader.adapters import read_adapter
+from inproc_llm.engine.lora.dora import DoraGains
 from inproc_llm.engine.lora.layout import LoraLayout
 from inproc_llm.engine.runner import lora_store
 from inproc_llm.engine.types import EngineRequest
@@ -219,6 +221,13 @@ def test_dropping_the_llm_frees_the_weights_and_the_live_model(tiny_oracle):
         gc.enable()
 
 
+def on_base(base, adapted, **config):
+    moved = random_adapter(base, **config)
+    lora = {key: x for key, x in adapted.state_dict().items() if "lora_" in key}
+    moved.load_state_dict(lora, strict=False)
+    return moved
+
+
 @pytest.mark.any_device
 @pytest.mark.parametrize("asleep", [False, True])
 def test_dora_follows_new_base_weights(tiny_llm, oracles, asleep):
@@ -232,10 +241,29 @@ def test_dora_follows_new_base_weights(tiny_llm, oracles, asleep):
     llm.sync.update_weights(new_base.state_dict())
     llm.sync.wake()
     for name, old in zip(llm.loras, oracles[2:], strict=False):
-        adapted = random_adapter(new_base, **{"r": 9} if name == "b" else {"use_dora": True})
-        lora = {key: x for key, x in old.state_dict().items() if "lora_" in key}
-        adapted.load_state_dict(lora, strict=False)
+        adapted = on_base(new_base, old, **{"r": 9} if name == "b" else {"use_dora": True})
         assert_greedy_matches(adapted, llm.sync.generate(PROMPT, lora=name, **GREEDY))
+
+
+def test_doras_gains_are_made_in_turns_while_it_loads(tiny_llm, oracles, monkeypatch):
+    """After the first turn the base changes, so what that turn made must not be used."""
+    llm, new_base, turns = tiny_llm, random_model(seed=1), []
+    loras = llm._runtime.engine.loras
+    wait_for = loras._wait_for
+
+    def take_turn(function):
+        turns.append(wait_for(function))
+        if turns.count(False) == 1:
+            llm.sync.update_weights(new_base.state_dict())
+        return turns[-1]
+
+    monkeypatch.setattr(lora_tracker, "_TURN_SECONDS", 0)
+    monkeypatch.setattr(loras, "_wait_for", take_turn)
+    llm.sync.load_lora("a", oracles[2])
+    assert turns.count(False) == len(loras.resolve("a").packed[0].dora)
+    monkeypatch.delattr(DoraGains, "_fill")  # Nothing is left for a step to compute.
+    reply = llm.sync.generate(PROMPT, lora="a", **GREEDY)
+    assert_greedy_matches(on_base(new_base, oracles[2], use_dora=True), reply)
 
 
 def test_an_adapter_in_a_late_slot_survives_the_others_and_a_sleep(tiny_llm, oracles):

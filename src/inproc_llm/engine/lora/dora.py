@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Sequence
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -12,35 +15,44 @@ from ..models.linear import Linear, Product
 from ..models.placement import using
 from ..ops.quantization import block_outputs
 from ..ops.types import MAX_LORA_PARTS, LoraEntry
-from ..types import PackedLora
+from ..types import Adapter, PackedLora
 
 
 class DoraGains:
     """Turns magnitudes into gains, which depend on the base's weights. It runs the device's ops."""
 
-    def __init__(self, layers: Sequence[Linear]) -> None:
-        self._layers = layers
+    def __init__(self, layers: Sequence[Linear], device: int) -> None:
+        """`device` is the index of these layers' share of an adapter."""
+        self._layers, self._device = layers, device
         self._squared_norms: dict[int, Tensor] = {}
-        self._known: dict[str, Tensor] = {}
+        # Each adapter's vectors, and the entries of them that still hold magnitudes.
+        self._known: WeakKeyDictionary[Adapter, tuple[Tensor, list[int]]] = WeakKeyDictionary()
 
-    def vectors(self, digest: str, packed: PackedLora) -> Tensor:
+    def prepare(self, adapter: Adapter, deadline: float = math.inf) -> bool:
+        """Go on with an adapter's gains until the deadline, and say whether they are done."""
+        if not (packed := adapter.packed[self._device]).dora:
+            return True
+        if adapter not in self._known:
+            self._known[adapter] = packed.vectors.clone(), list(packed.dora)
+        vectors, pending = self._known[adapter]
+        with using(self._layers[0].ops.device):
+            while pending:
+                self._fill(vectors, packed, pending[-1])
+                pending.pop()
+                if time.monotonic() >= deadline:
+                    break
+        return not pending
+
+    def vectors(self, adapter: Adapter) -> Tensor:
         """The adapter's vectors, as a slot takes them."""
-        if not packed.dora:
-            return packed.vectors
-        if digest not in self._known:
-            vectors = packed.vectors.clone()
-            with using(self._layers[0].ops.device):
-                for index in packed.dora:
-                    self._fill(vectors, packed, index)
-            self._known[digest] = vectors
-        return self._known[digest]
-
-    def forget(self, digest: str) -> None:
-        self._known.pop(digest, None)
+        self.prepare(adapter)
+        packed = adapter.packed[self._device]
+        return self._known[adapter][0] if packed.dora else packed.vectors
 
     def clear(self) -> None:
         """The base's weights have changed."""
-        self._squared_norms, self._known = {}, {}
+        self._squared_norms.clear()
+        self._known.clear()
 
     def _fill(self, vectors: Tensor, packed: PackedLora, index: int) -> None:
         layer, part = divmod(index, MAX_LORA_PARTS)
@@ -55,10 +67,11 @@ class DoraGains:
             self._squared_norms[layer] = torch.cat(norms)
         # The squared norm of a row of W + BA, multiplied out, so that BA is never made.
         added = (b * (2 * _product(linear, a)[:, own] + a @ a.T @ b)).sum(0)
+        bias = torch.cat([_bias(product) for product in linear.products])[own]
         gains, shifts = vectors[entry.vectors :][: 2 * width].view(2, -1)
         gains /= (self._squared_norms[layer][own] + added).sqrt()
         # The layer's outputs have its bias in them already, which the gain must not scale.
-        shifts += (1 - gains) * torch.cat([_bias(product) for product in linear.products])[own]
+        shifts += (1 - gains) * bias
 
 
 def _product(linear: Linear, x: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ class LoraStore:
     def __init__(self, layers: Sequence[Sequence[Linear]], host_io: HostIO, max_rows: int) -> None:
         """`layers` are each device's, from `adaptable_layers`."""
         self._layers, self._host_io, self._max_rows = layers, host_io, max_rows
-        self._dora = [DoraGains(own) for own in layers]
+        self._dora = [DoraGains(own, device) for device, own in enumerate(layers)]
         self._regions: Regions | None = None
         self._needs: list[LoraNeeds] = []
         self._slots: list[LoraSlots] = []
@@ -61,9 +61,9 @@ class LoraStore:
         """No step that reads the slots may be running."""
         self._needs, self._slots, self._digests = [], [], []
 
-    def forget(self, digest: str) -> None:
-        for dora in self._dora:
-            dora.forget(digest)
+    def prepare(self, adapter: Adapter, deadline: float) -> bool:
+        """Until the deadline, do what `fill` would have to compute. False if some is left."""
+        return all(dora.prepare(adapter, deadline) for dora in self._dora)
 
     def follow_weights(self) -> None:
         """The base's weights are being replaced, on which DoRA's gains depend."""
@@ -104,7 +104,7 @@ class LoraStore:
         self._host_io.wait()  # The step in flight may still read the slot.
         self._digests[slot] = None
         for slots, packed, dora in zip(self._slots, adapter.packed, self._dora, strict=True):
-            vectors = dora.vectors(adapter.digest, packed)
+            vectors = dora.vectors(adapter)
             slots.weights[slot, : len(packed.weights)].copy_(packed.weights)
             slots.vectors[slot, : len(vectors)].copy_(vectors)
             slots.table[slot].copy_(packed.table)
