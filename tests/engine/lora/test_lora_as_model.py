@@ -287,6 +287,18 @@ def test_a_bad_adapter_is_refused_by_name_and_replaces_nothing(tiny_llm, tiny_or
     assert_greedy_matches(adapted, tiny_llm.sync.generate(PROMPT, lora="a", **GREEDY))
 
 
+def test_names_that_were_saved_through_torchs_wrappers(tiny_llm, tiny_oracle, tmp_path):
+    adapted = save_adapter(tmp_path, tiny_oracle)
+    path = tmp_path / "adapter_model.safetensors"
+    wrapped = {
+        "_orig_mod." + name.replace(".mlp.", "._checkpoint_wrapped_module.mlp."): tensor.clone()
+        for name, tensor in load_file(path).items()
+    }
+    save_file(wrapped, path)
+    tiny_llm.sync.load_lora("a", tmp_path)
+    assert_greedy_matches(adapted, tiny_llm.sync.generate(PROMPT, lora="a", **GREEDY))
+
+
 def test_files_as_other_tools_save_them(tiny_llm, tiny_oracle, tmp_path):
     adapted = random_adapter(tiny_oracle)
     adapted.save_pretrained(tmp_path, safe_serialization=False)

@@ -14,7 +14,6 @@ from ..lora.peft import PeftAdapter, check_config, parse_adapter
 from .files import ModelFiles
 
 CONFIG_FILE = "adapter_config.json"
-_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 def read_adapter(source: Any, token: Any) -> PeftAdapter:
@@ -94,7 +93,7 @@ class _LiveAdapter:
             self._add_lora(module, prefix)
         for key, child in children.items():
             if child is not None and not key.startswith(("lora_", "modules_to_save")):
-                self.visit(child, prefix if key in _WRAPPERS else f"{prefix}{key}.", is_adapted)
+                self.visit(child, f"{prefix}{key}.", is_adapted)
 
     def _add_lora(self, module: Any, prefix: str) -> None:
         self.scales[prefix[:-1]] = float(module.scaling[self._name])

@@ -34,7 +34,11 @@ _NEUTRAL_KEYS = frozenset(
 )  # fmt: skip
 # The initialisations that leave the base's weights as they were.
 _PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal")
-_PREFIX = re.compile(r"^base_model\.model\.")
+# What PEFT and DDP put before a path, and what torch.compile, FSDP and checkpointing put anywhere.
+_WRAPPERS = re.compile(
+    r"^(module\.|_orig_mod\.)*base_model\.model\."
+    r"|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
 _LORA_TENSOR = re.compile(
     r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_A|embedding_B|magnitude_vector)(\.weight)?"
 )
@@ -128,7 +132,7 @@ def parse_adapter(
     by_module: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
     token_rows, whole = {}, {}
     for key, tensor in tensors.items():
-        name = _PREFIX.sub("", key)
+        name = _WRAPPERS.sub("", key)
         if tensor.is_meta or not tensor.is_floating_point():
             held = "is offloaded" if tensor.is_meta else f"holds {tensor.dtype}"
             raise ModelLoadError(f"{name} of {source} {held}, so it cannot be copied.")
@@ -142,7 +146,7 @@ def parse_adapter(
         raise ModelLoadError(f"{source} holds no tensors. Was it saved from a sharded model?")
     is_dora = bool(config.get("use_dora"))
     modules = {path: _module(source, path, own, is_dora) for path, own in by_module.items()}
-    own_scales = {_PREFIX.sub("", path): scale for path, scale in (scales or {}).items()}
+    own_scales = {_WRAPPERS.sub("", path): scale for path, scale in (scales or {}).items()}
     return PeftAdapter(source, config, modules, token_rows, whole, own_scales)
 
 
