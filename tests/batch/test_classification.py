@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from inproc_llm import InvalidRequestError
+from inproc_llm import DraftModel, InvalidRequestError
 from inproc_llm.batch import classification
 from tests.adapters import random_adapter
 from tests.tiny import random_prompt
@@ -72,6 +72,12 @@ def test_an_update_that_is_under_way_lends_no_head_to_the_old_decoder(judge, ora
 
     monkeypatch.setattr(classification, "embed_ids", then_an_update_begins)
     assert_close(judge.sync.classify(rows), logits_of(oracle, rows))
+
+
+def test_a_classifier_takes_no_drafts(make_llm, oracle, tokenizer, tiny_folder):
+    for settings in ({"speculate": DraftModel(tiny_folder)}, {"draft_tokens": 2}):
+        with pytest.raises(InvalidRequestError, match="no language-model head, so it takes no"):
+            make_llm(oracle, tokenizer=tokenizer, **settings)
 
 
 def test_each_kind_of_model_refuses_the_others_calls(judge, tiny_llm):

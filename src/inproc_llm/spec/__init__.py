@@ -10,7 +10,7 @@ from ..engine.loader.heads import load_head, load_mtp
 from ..engine.loader.load import LoadedModel
 from ..engine.models.heads.config import head_variant
 from ..engine.runner.speculator import Speculator
-from ..errors import ModelLoadError, UnsupportedModelError
+from ..errors import InvalidRequestError, ModelLoadError, UnsupportedModelError
 from ..settings import DraftModel, Settings
 from .base import DraftSource
 from .custom import CustomProposer
@@ -27,6 +27,13 @@ logger = logging.getLogger(__name__)
 def make_drafter(target: LoadedModel, settings: Settings) -> Drafter | None:
     speculate, length = settings.speculate, settings.draft_tokens
     if speculate is None or length == 0:
+        return None
+    if not target.info.generates:
+        if speculate != "auto" or length is not None:
+            raise InvalidRequestError(
+                f"{target.info.name} has no language-model head, so it takes no drafts. Leave "
+                "speculate and draft_tokens unset."
+            )
         return None
     longest = allow_drafts(target, settings)
     sources: list[DraftSource] = [JumpForwardProposer()]
