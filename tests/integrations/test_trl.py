@@ -123,10 +123,11 @@ def test_a_lora_on_smollm2_earns_a_rising_reward(make_trainer):
         ("llama", {"target_modules": "all-linear"}, 1),
         ("llama", {"use_dora": True, "rank_pattern": {"v_proj": 2}}, 1),
         ("llama", {"modules_to_save": ["norm"]}, 3),
+        ("llama", {"trainable_token_indices": list(range(200))}, 3),
         ("llama", {"init_lora_weights": "pissa"}, 3),
         ("qwen3_moe", {"target_parameters": ["mlp.experts.down_proj"]}, 3),
     ],
-    ids=["whole", "lora", "dora", "saved modules", "pissa", "experts"],
+    ids=["whole", "lora", "dora", "saved modules", "tokens", "pissa", "experts"],
 )
 def test_rollouts_follow_the_policy(
     make_trainer, make_llm, tmp_path, family, lora, expected_updates
@@ -231,7 +232,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(make_trainer, make_llm, tiny
         rollouts(seeing, make_trainer(random_model(), rollouts, tokenizer=tokenizer))
     tied = save_tiny(tmp_path, tie_word_embeddings=True)
     on_tied = rollout_func(make_llm(tmp_path))
-    with pytest.raises(UnsupportedModelError, match="embed_tokens"):
+    with pytest.raises(UnsupportedModelError, match="embedding that is tied to the head"):
         make_trainer(tied, on_tied, {"target_modules": ["embed_tokens"]}).train()
     with pytest.raises(InvalidRequestError, match="an LLM"):
         rollout_func(tied)

@@ -109,8 +109,9 @@ class _Policy:
         try:
             self._llm.sync.load_lora(self._lora_name, model)
         except UnsupportedModelError:  # It changes experts, an embedding or the base itself.
-            if is_quantized or not _can_merge(model):
+            if is_quantized or model.active_peft_config.peft_type != "LORA":
                 raise
+            _check_untied(model)
             self._update(model, dict(model.named_parameters()), merge=True)
             return False
         if not is_quantized:
@@ -139,15 +140,21 @@ def _version(parameters: Mapping[str, Any]) -> list[object]:
 
 
 def _without_lora(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: tensor for name, tensor in tensors.items() if not is_lora_tensor(name)}
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if not is_lora_tensor(name) and ".trainable_tokens_" not in name
+    }
 
 
-def _can_merge(model: Any) -> bool:
-    """A merge into a tied embedding would change the head too, which the adapter does not."""
-    embedding = model.get_input_embeddings()
-    is_tied = embedding.weight is model.get_output_embeddings().weight
-    is_lora = model.active_peft_config.peft_type == "LORA"
-    return is_lora and not (is_tied and hasattr(embedding, "lora_embedding_A"))
+def _check_untied(model: Any) -> None:
+    """The trainer itself refuses an adapter on the head."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if hasattr(embedding, "lora_embedding_A") and embedding.weight is head.weight:
+        raise UnsupportedModelError(
+            "The adapter is on an embedding that is tied to the head, so merging it for the "
+            "rollouts would change both. Leave the embedding out of target_modules."
+        ) from None
 
 
 def _check_trainer(trainer: Any) -> None:
