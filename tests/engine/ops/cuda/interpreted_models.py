@@ -23,6 +23,8 @@ from tests.tiny import assert_greedy_matches, oracle_logprobs, random_prompt
 from tests.transformers_families import CHECKPOINTS
 
 NARROW = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+# A step has a program for each sample that could run, and the default 256 would take seconds.
+EAGER = {"graphs": None, "max_running": 4}
 
 
 class PromptGpu(PretendGpu):
@@ -55,7 +57,7 @@ def test_the_public_calls_match_transformers_and_the_reference(tmp_path, caplog)
     options = {"max_tokens": 3, "temperature": 0.9, "top_p": 0.9, "seed": 1, "presence_penalty": 1}
     with LLM(tmp_path, backend="reference") as llm:
         expected = llm.sync.generate([1, 2], **options).token_ids
-    with LLM(tmp_path, graphs=None) as llm:
+    with LLM(tmp_path, **EAGER) as llm:
         assert llm.stats().backend == "cuda"
         assert_greedy_matches(oracle, llm.sync.generate("x" * 18, max_tokens=3, logprobs=0))
         assert llm.sync.generate([1, 2], **options).token_ids == expected
@@ -65,7 +67,7 @@ def test_the_public_calls_match_transformers_and_the_reference(tmp_path, caplog)
 def test_a_wrong_kernel_costs_one_warning_and_no_token(tmp_path, monkeypatch, caplog):
     oracle = save_family(tmp_path, "llama", **NARROW)
     monkeypatch.setattr(kernels, "attention", lambda queries, *_: queries)
-    with LLM(tmp_path, graphs=None) as llm:
+    with LLM(tmp_path, **EAGER) as llm:
         [warning] = caplog.messages
         assert "kernel for attention failed its check" in warning
         assert llm.stats().backend == "reference"
@@ -167,7 +169,7 @@ def test_quantised_checkpoints_match_their_own_readers(tmp_path, scheme):
         oracle = tiny_gguf(path, types=scheme, config={"num_hidden_layers": 1})
     else:
         path, oracle = tmp_path, save_quantized(tmp_path, scheme, **ONE_LAYER)
-    with LLM(path, graphs=None, dtype="float32", speculate=None) as llm:
+    with LLM(path, dtype="float32", speculate=None, **EAGER) as llm:
         assert_greedy_matches(oracle, llm.sync.generate([1, 2, 3], **SHORT))
         assert llm.stats().backend == "cuda"
 
@@ -183,7 +185,7 @@ def test_a_batch_of_adapters_and_their_quantised_base_matches_peft(tmp_path, cap
             await llm.load_lora(name, tmp_path / name)
         return await asyncio.gather(*(llm.generate([1, 2], lora=x, **SHORT) for x in oracles))
 
-    with LLM(tmp_path, graphs=None, speculate=None) as llm:
+    with LLM(tmp_path, speculate=None, **EAGER) as llm:
         for oracle, reply in zip(oracles.values(), asyncio.run(run(llm)), strict=True):
             assert_greedy_matches(oracle, reply)
         assert llm.stats().backend == "cuda"
