@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from inproc_llm.engine.ops.cuda.lora_trials import random_slots
+from inproc_llm.engine.ops.cuda.random_adapters import random_slots
 from inproc_llm.engine.ops.formats import E2M1, QuantFormat
 from inproc_llm.engine.ops.quantization import EXPONENT_BIAS, QuantizedRows
 from inproc_llm.engine.ops.types import Experts, LinearWeight

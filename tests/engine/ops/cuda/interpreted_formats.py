@@ -10,7 +10,7 @@ from benchmarks.gpu.format_shapes import FORMATS, random_matrix
 from inproc_llm.engine.ops import quantization
 from inproc_llm.engine.ops.cuda import kernels
 from inproc_llm.engine.ops.cuda.kernels import lora, quant_matmul
-from inproc_llm.engine.ops.cuda.lora_trials import random_slots
+from inproc_llm.engine.ops.cuda.random_adapters import random_slots
 from inproc_llm.engine.ops.formats import MXFP4, QuantFormat
 from inproc_llm.engine.ops.types import Experts
 from tests.engine.ops.cuda.interpreter import BF16, CPU, F16, F32, assert_agrees, normal
