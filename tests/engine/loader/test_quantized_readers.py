@@ -11,6 +11,7 @@ from inproc_llm import LLM, ModelLoadError, UnsupportedModelError
 from inproc_llm.engine.loader.fingerprint import Digesting
 from inproc_llm.engine.loader.quantized import read_scheme
 from inproc_llm.engine.ops import quantization
+from inproc_llm.engine.ops.formats import INT8, QuantFormat
 from tests.engine.loader.test_load import edit
 from tests.families import rewrite
 from tests.quantized import SCHEMES, compressed, fp8, gptq, save_quantized
@@ -92,6 +93,23 @@ def test_groups_and_blocks_of_other_sizes():
         assert read_layer(tensors, config).dequantize().equal(expected)
     with pytest.raises(ModelLoadError, match=r"weight_scale_inv has the shape \(3, 2\), which"):
         read_layer(tensors, config | {"weight_block_size": [128, 128]})
+
+
+@pytest.mark.parametrize("scheme", ["fp8-blocks", "ct-fp8-dynamic", "w8a8", "gptq-8"])
+def test_eight_bits_with_published_scales_run_as_those_with_float32_ones(scheme):
+    """Qwen's and llm-compressor's scales are in bfloat16. The GPU's loop for them takes float32."""
+    tensors, _, config = SCHEMES[scheme](WEIGHT)
+    [name] = [name for name in tensors if "scale" in name]
+    narrow = read_layer(tensors | {name: tensors[name].bfloat16()}, config)
+    wide = read_layer(tensors | {name: tensors[name].bfloat16().float()}, config)
+    assert narrow.format in (INT8, QuantFormat("e4m3", 8, 128))
+    assert narrow.dequantize().equal(wide.dequantize())
+
+
+def test_compressed_tensors_that_were_saved_uncompressed():
+    tensors, _, config = compressed(WEIGHT, "W4A16", group_size=32)
+    with pytest.raises(UnsupportedModelError, match="save_compressed=False"):
+        read_layer({"weight": WEIGHT, "weight_scale": tensors["weight_scale"]}, config)
 
 
 def integers(**weights):

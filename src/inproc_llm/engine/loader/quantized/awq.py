@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...models.stored import StoredMatrix
-from ...ops.formats import QuantFormat, Scales
+from ...ops.formats import Scales
 from ...ops.quantization import QuantizedRows
 from .groups import ScaleGrid, group_within
 from .scheme import FLOATS, Layer, Scheme
@@ -49,7 +49,7 @@ class Awq(Scheme):
         scales = layer.take("scales", FLOATS, None, shape[0])
         layer.take("qzeros", WORDS, len(scales), width)
         grid = ScaleGrid.find(layer, "scales", (shape[0], len(scales)), shape, self._tiles)
-        format = QuantFormat("int", _BITS, grid.group, scales.dtype, "zero_point")
+        format = grid.format("int", _BITS, scales.dtype, has_zero_points=True)
 
         def read(part: slice) -> QuantizedRows:
             words, within = covering_words(part, _BITS)

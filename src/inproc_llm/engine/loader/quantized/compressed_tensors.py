@@ -54,6 +54,8 @@ class CompressedTensors(Scheme):
         if "_packed" in layer:
             is_fp4 = layer["_packed"].dtype == torch.uint8
             return _read_fp4(layer) if is_fp4 else self._read_integers(layer, *_packed_sizes(layer))
+        if "" in layer and layer[""].dtype in FLOATS:
+            raise self._unsupported("but saved with `save_compressed=False`")
         codes = layer.take("", (torch.int8, torch.float8_e4m3fn), None, None)
         if codes.dtype == torch.int8:
             return self._read_integers(layer, (len(codes), codes.shape[1]), 8)
@@ -67,9 +69,7 @@ class CompressedTensors(Scheme):
         grid = ScaleGrid.find(layer, "_scale", tuple(scales.shape), shape, self._tiles)
         order = grid.act_order(layer, "_g_idx")
         is_asymmetric = self._has_zero_points(layer, grid, bits)
-        format = QuantFormat(
-            "int", bits, grid.group, scales.dtype, "zero_point" if is_asymmetric else None
-        )
+        format = grid.format("int", bits, scales.dtype, is_asymmetric)
 
         def read(part: slice) -> QuantizedRows:
             if "_packed" in layer:
@@ -77,7 +77,7 @@ class CompressedTensors(Scheme):
             else:
                 codes = layer[""][part] if order is None else layer[""][part].index_select(1, order)
             points = _zero_points(layer["_zero_point"], grid, bits, part) if is_asymmetric else None
-            own = Scales(grid.spread(layer["_scale"], part), points)
+            own = Scales(grid.spread(layer["_scale"], part).to(format.scale_dtype), points)
             return QuantizedRows(format, inputs, codes, own)
 
         return StoredMatrix(format, shape, read, order)

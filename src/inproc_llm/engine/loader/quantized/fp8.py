@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...models.stored import StoredMatrix
-from ...ops.formats import QuantFormat, Scales
+from ...ops.formats import Scales
 from ...ops.quantization import QuantizedRows
 from .groups import ScaleGrid, Tile, group_within
 from .scheme import FLOATS, Layer, Scheme
@@ -38,9 +38,7 @@ def read_fp8(layer: Layer, scale_part: str, tiles: Collection[Tile]) -> StoredMa
     outputs, inputs = layer.take("", (torch.float8_e4m3fn,), None, None).shape
     scales = layer.take(scale_part, (*FLOATS, torch.float8_e8m0fnu))
     grid = ScaleGrid.find(layer, scale_part, tuple(scales.shape), (outputs, inputs), tiles)
-    format = QuantFormat(
-        "e4m3", 8, grid.group, scales.dtype if scales.dtype in FLOATS else torch.float32
-    )
+    format = grid.format("e4m3", 8, scales.dtype)
 
     def read(part: slice) -> QuantizedRows:
         own = grid.spread(layer[scale_part].to(format.scale_dtype), part)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...models.stored import StoredMatrix
-from ...ops.formats import QuantFormat, Scales
+from ...ops.formats import Scales
 from ...ops.quantization import QuantizedRows
 from .groups import ScaleGrid, group_within
 from .scheme import FLOATS, Layer, Scheme
@@ -56,13 +56,11 @@ class Gptq(Scheme):
         grid = ScaleGrid.find(layer, "scales", (outputs, groups), (outputs, inputs), self._tiles)
         order = grid.act_order(layer, "g_idx")
         is_symmetric = self._zero_points(zeros, bits).eq(2 ** (bits - 1)).all()
-        format = QuantFormat(
-            "int", bits, grid.group, scales.dtype, None if is_symmetric else "zero_point"
-        )
+        format = grid.format("int", bits, scales.dtype, has_zero_points=not is_symmetric)
 
         def read(part: slice) -> QuantizedRows:
             codes = as_codes(layer["qweight"][:, part].T, bits, inputs, order)
-            own = Scales(grid.spread(layer["scales"].T, part))
+            own = Scales(grid.spread(layer["scales"].T, part).to(format.scale_dtype))
             if format.offset:
                 words, within = covering_words(part, bits)
                 points = self._zero_points(layer["qzeros"][:, words], bits)[:, within]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from ...ops.formats import GROUP_SIZES
-from .scheme import Layer
+from ...ops.formats import GROUP_SIZES, INT8, QuantFormat
+from .scheme import FLOATS, Layer
 
 Tile = tuple[int, int]
 """The outputs and the inputs that share a scale."""
@@ -53,6 +54,20 @@ class ScaleGrid:
                 part, f"has the shape {found}, which its config's groups do not give for {shape}"
             )
         return cls(shape, fitting[0], group)
+
+    def format(
+        self,
+        kind: Literal["int", "e4m3"],
+        bits: int,
+        scale_dtype: torch.dtype,
+        has_zero_points: bool = False,
+    ) -> QuantFormat:
+        """The format that holds such codes and scales."""
+        # On a GPU, these have a loop of their own, which takes its scales in float32. Most
+        # published ones are in 16 bits, and widening them costs an eighth of a bit a weight.
+        is_like_int8 = (bits, self.group, has_zero_points) == (INT8.bits, INT8.group, False)
+        dtype = scale_dtype if scale_dtype in FLOATS and not is_like_int8 else torch.float32
+        return QuantFormat(kind, bits, self.group, dtype, "zero_point" if has_zero_points else None)
 
     def spread(self, values: Tensor, outputs: slice) -> Tensor:
         """From a value for each tile, to one for each of these outputs and each of their groups."""
