@@ -162,9 +162,9 @@ def test_added_tokens_templates_and_the_start_token(tmp_path, make_llm):
     assert (saved.encode("a"), saved.eos_token_id, saved.pad_token) == ([256, 97], 258, None)
 
 
-def test_a_padding_token_that_is_ordinary_text_stays_text(tmp_path):
+def test_a_named_token_that_is_ordinary_text_stays_text(tmp_path):
     original = byte_tokenizer()
-    keys = {f"tokenizer.ggml.{name}_token_id": ord("!") for name in ("padding", "unknown")}
+    keys = {f"tokenizer.ggml.{name}_token_id": ord("!") for name in ("padding", "unknown", "bos")}
     tiny_gguf(tmp_path / "m.gguf", config=NARROW, keys=keys)
     ours = given_tokenizer(Settings(tokenizer=tmp_path / "m.gguf"))
     assert ours.decode(ours.encode("Hi!"), skip_special_tokens=True) == "Hi!"

@@ -84,8 +84,11 @@ def special_ids(header: Header) -> dict[str, int | None]:
     is_sentencepiece = header.metadata.get("tokenizer.ggml.model") == "llama"
     usual = {"unk": 0, "bos": 1, "eos": 2} if is_sentencepiece else {}
     ids = {name: _token_id(header, key, usual.get(name)) for name, key in _SPECIAL_KEYS.items()}
-    # The converter copies a config's `pad_token_id: 0`, which is "!" to Llama 3 and Qwen.
-    return ids | {name: None for name in ("unk", "pad") if _is_text(header, ids[name])}
+    # The converter copies a config's `pad_token_id: 0` and `bos_token_id: 1`, which to Llama 3
+    # and Qwen are "!" and a quotation mark.
+    adds_bos = header.metadata.get("tokenizer.ggml.add_bos_token")
+    unused = ("unk", "pad") if adds_bos else ("unk", "pad", "bos")
+    return ids | {name: None for name in unused if _is_text(header, ids[name])}
 
 
 def end_token_ids(header: Header) -> list[int]:
