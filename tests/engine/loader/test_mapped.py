@@ -1,11 +1,13 @@
 """Tensors that are mapped one at a time are those that safetensors reads."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from inproc_llm.engine.loader.files import ModelFiles
 from inproc_llm.engine.loader.mapped import locate_tensors
 
 
@@ -27,3 +29,12 @@ def test_every_kind_of_tensor(padding, tmp_path):
         found = located[name].map()
         assert found.dtype == tensor.dtype
         assert found.double().equal(tensor.double())
+
+
+def test_an_adapters_many_tensors_share_a_mapping(tmp_path):
+    """A mixture's adapter can have more tensors than a process may have mappings."""
+    path = tmp_path / "adapter_model.safetensors"
+    save_file({str(number): torch.full((4,), number) for number in range(50)}, path)
+    tensors = dict(ModelFiles(tmp_path, None, None).adapter_tensors())
+    assert Path("/proc/self/maps").read_text().count(str(path)) <= 1
+    assert tensors["49"].tolist() == [49] * 4

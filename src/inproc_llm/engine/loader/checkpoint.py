@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
 from ...errors import ModelLoadError
@@ -44,6 +45,14 @@ def read_pickled(path: Path) -> Mapping[str, Tensor]:
     ):
         raise ModelLoadError(f"{path} does not hold a state dict: tensors by their names.")
     return tensors
+
+
+def read_whole(path: Path) -> Mapping[str, Tensor]:
+    """For a caller that keeps all tensors. `Checkpoint` would map the file once for each."""
+    try:
+        return load_file(path)
+    except (SafetensorError, OSError) as error:
+        raise unreadable(path, error) from error
 
 
 class Checkpoint(Mapping[str, Tensor]):

@@ -16,7 +16,7 @@ from typing import IO, Any
 from torch import Tensor
 
 from ...errors import ModelLoadError
-from .checkpoint import Checkpoint, head_of, read_pickled
+from .checkpoint import Checkpoint, head_of, read_pickled, read_whole
 from .gguf_choice import choose, holds_only_gguf, parts_of, split_choice
 from .hub import HubModel, cached_folder, is_small_file
 
@@ -190,7 +190,7 @@ class ModelFiles:
             raise ModelLoadError(f"{self.name} has no {_ADAPTER_FILES[0]}.{note}")
         self.fetch([name])
         path = self.folder / name
-        return read_pickled(path) if path.suffix == ".bin" else Checkpoint([path])
+        return read_pickled(path) if path.suffix == ".bin" else read_whole(path)
 
     def _shards(self) -> list[str]:
         if not self._has(_INDEX_FILE):
