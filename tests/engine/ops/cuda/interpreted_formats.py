@@ -12,6 +12,7 @@ from inproc_llm.engine.ops.cuda import kernels
 from inproc_llm.engine.ops.cuda.kernels import lora, quant_matmul
 from inproc_llm.engine.ops.cuda.random_adapters import random_slots
 from inproc_llm.engine.ops.formats import MXFP4, QuantFormat
+from inproc_llm.engine.ops.rounding import INT4
 from inproc_llm.engine.ops.types import Experts
 from tests.engine.ops.cuda.interpreter import BF16, CPU, F16, F32, assert_agrees, normal
 
@@ -22,6 +23,8 @@ EVERY_FORMAT = {
     "W4A16": QuantFormat("int", 4, 64, BF16),
     "GPTQ-8": QuantFormat("int", 8, 32, F32, "zero_point"),
     "FP8 in small blocks": QuantFormat("e4m3", 8, 32),
+    "int4": INT4,
+    "Q4_1": QuantFormat("int", 4, 32, F16, "minimum"),
     "Q5_0": QuantFormat("int", 5, 32, F16),
     "Q5_K": QuantFormat("int", 5, 32, torch.int8, "minimum", F16),
     "MXFP4": MXFP4,

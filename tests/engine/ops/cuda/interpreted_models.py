@@ -7,6 +7,7 @@ import torch
 
 from inproc_llm import LLM, DraftModel
 from inproc_llm.engine.loader import load
+from inproc_llm.engine.models.weights import Weights
 from inproc_llm.engine.ops.cuda import checked, kernels, lora_trials, packed_trials, self_test
 from inproc_llm.engine.ops.cuda.kernels import paged_attention, quant_matmul
 from inproc_llm.engine.ops.cuda.ops import CudaOps
@@ -14,10 +15,11 @@ from inproc_llm.engine.ops.host_io import AsyncHostIO
 from inproc_llm.engine.runner import model_runner, sampler
 from inproc_llm.settings import Settings
 from tests.adapters import save_adapter
+from tests.engine.loader.test_quantized_readers import read_layer
 from tests.families import round_to_int8, save_family, save_mxfp4
 from tests.gguf_files import tiny_gguf
 from tests.pretend_gpu import PretendGpu, Rig, put_on_gpu, tokens_of
-from tests.quantized import save_quantized
+from tests.quantized import SCHEMES, save_quantized
 from tests.spec.heads import add_mtp, save_dflash
 from tests.tiny import assert_greedy_matches, oracle_logprobs, random_prompt
 from tests.transformers_families import CHECKPOINTS
@@ -172,6 +174,19 @@ def test_quantised_checkpoints_match_their_own_readers(tmp_path, scheme):
     with LLM(path, dtype="float32", speculate=None, **EAGER) as llm:
         assert_greedy_matches(oracle, llm.sync.generate([1, 2, 3], **SHORT))
         assert llm.stats().backend == "cuda"
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_layer_of_each_scheme_matches_its_own_reader(scheme, monkeypatch):
+    """In 16 bits, and so in the tiling that a card would use."""
+    monkeypatch.setattr(checked, "trials", lambda name, arguments: ())
+    generator = torch.Generator().manual_seed(0)
+    weight, x = (torch.randn(rows, 256, generator=generator) / 4 for rows in (32, 2))
+    tensors, expected, config = SCHEMES[scheme](weight)
+    weights = Weights(None, {"layer.weight": read_layer(tensors, config)})
+    layer = weights.linear(CudaOps(torch.device("cpu"), torch.float16), {"layer": 32}, 256)
+    weights.fill({}, "tiny")
+    torch.testing.assert_close(layer(x.half()).float(), x @ expected.T, atol=5e-3, rtol=0)
 
 
 def test_a_batch_of_adapters_and_their_quantised_base_matches_peft(tmp_path, caplog):
