@@ -100,7 +100,7 @@ def test_a_draft_model_that_cannot_be_used_is_a_clear_error(make_llm, tmp_path):
     with pytest.raises(ModelLoadError, match="does not exist"):
         make_llm(speculate=DraftModel(tmp_path / "missing"))
     with pytest.raises(InvalidRequestError, match="quantize"):
-        DraftModel(SMOL, quantize="int4")
+        DraftModel(SMOL, quantize="int2")
 
 
 def test_the_draft_models_cache_counts_against_the_memory(make_llm, tiny_folder, monkeypatch):

@@ -228,8 +228,6 @@ def test_int8_takes_little_over_half_the_memory():
         ("gemma2", {}, "'gemma2'"),
         ("llama", {"hidden_act": "gelu"}, "'gelu'"),
         ("qwen3_moe", {"num_experts_per_tok": 6}, "6 of 5 experts"),
-        ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, "'fp8'"),
-        ("qwen3_moe", {"quantization_config": {"quant_method": "mxfp4"}}, "'mxfp4'"),
         ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "72 and 100"),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "'linear_attention'"),
     ],
