@@ -1,7 +1,13 @@
 /* Vectors of LANES floats, and the maths that the kernels need on them. */
 
+/* The sanitizers check the same accesses without a copy of every tile, which takes minutes to build. */
+#ifdef __SANITIZE_ADDRESS__
+#define INLINE static inline
+#define UNROLLED
+#else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
