@@ -3,6 +3,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 DEVICE ?= cuda
 BIN := .venv/bin
 NATIVE := $(wildcard src/inproc_llm/engine/ops/cpu/native/*)
+# Tiny models gain nothing from a second thread, so the tests run in two processes of one thread each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 
 .PHONY: demo test test-slow test-gpu lint format sanitize bench dist
@@ -11,10 +13,10 @@ demo: .venv/.built
 	$(BIN)/python examples/chat.py $(MODEL)
 
 test: .venv/.built
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: .venv/.built
-	$(BIN)/pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 # With the Python that has your CUDA build of torch. It installs and builds nothing.
 test-gpu:

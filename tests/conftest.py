@@ -1,4 +1,5 @@
 import os
+import signal
 import time
 
 import pytest
@@ -107,6 +108,14 @@ def same_text_everywhere(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     if "avx2" in instruction_sets():
         monkeypatch.setenv("INPROC_LLM_CPU_ISA", "avx2")
+
+
+@pytest.fixture
+def interruptible():
+    """A process that was started in the background ignores SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

@@ -167,23 +167,18 @@ def test_leaving_aborts_every_sample_within_a_step(leave, make_llm, tiny_oracle,
     ],
     ids=["sync", "stream", "batch", "asyncio.run"],
 )
-def test_ctrl_c_aborts(call, make_llm):
+def test_ctrl_c_aborts(call, make_llm, interruptible):
     llm = make_llm(speculate=None)
     main_thread = threading.get_ident()
-    # A process that was started in the background ignores SIGINT.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with Turnstile(at=2) as turnstile, pytest.raises(KeyboardInterrupt):
+    with Turnstile(at=2) as turnstile, pytest.raises(KeyboardInterrupt):
 
-            def interrupt():
-                turnstile.wait()
-                wait_until(lambda: is_waiting(main_thread))
-                signal.pthread_kill(main_thread, signal.SIGINT)
+        def interrupt():
+            turnstile.wait()
+            wait_until(lambda: is_waiting(main_thread))
+            signal.pthread_kill(main_thread, signal.SIGINT)
 
-            threading.Thread(target=interrupt).start()
-            call(llm, turnstile.options)
-    finally:
-        signal.signal(signal.SIGINT, before)
+        threading.Thread(target=interrupt).start()
+        call(llm, turnstile.options)
     assert_idle(llm)
     assert turnstile.furthest == 2
     assert llm.sync.chat("Hi", max_tokens=2).token_ids

@@ -109,7 +109,7 @@ def test_dropping_a_blocking_stream_aborts(client, turnstile, no_gc):
     wait_until(lambda: all(thread.name != "inproc-llm-sync" for thread in threading.enumerate()))
 
 
-def test_an_interrupt_aborts_a_blocking_call(client, turnstile):
+def test_an_interrupt_aborts_a_blocking_call(client, turnstile, interruptible):
     def interrupt():
         turnstile.wait()
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
