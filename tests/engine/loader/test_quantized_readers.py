@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import CompressedTensorsConfig
 
 from inproc_llm import LLM, ModelLoadError, UnsupportedModelError
 from inproc_llm.engine.loader.fingerprint import Digesting
@@ -14,7 +15,7 @@ from inproc_llm.engine.ops import quantization
 from inproc_llm.engine.ops.formats import INT8, QuantFormat
 from tests.engine.loader.test_load import edit
 from tests.families import rewrite
-from tests.quantized import SCHEMES, compressed, fp8, gptq, save_quantized
+from tests.quantized import SCHEMES, awq, compressed, fp8, gptq, save_quantized
 
 WEIGHT = torch.randn(160, 288, generator=torch.Generator().manual_seed(0))
 
@@ -95,6 +96,33 @@ def test_groups_and_blocks_of_other_sizes():
         read_layer(tensors, config | {"weight_block_size": [128, 128]})
 
 
+@pytest.mark.parametrize("maker", [awq, gptq])
+def test_a_layer_whose_groups_the_config_does_not_state(maker):
+    """As AutoRound saves a layer that its `layer_config` gives a group size of its own."""
+    tensors, expected, config = maker(WEIGHT, group=32)
+    assert read_layer(tensors, config | {"group_size": 128}).dequantize().equal(expected)
+
+
+def test_unstated_gptq_groups_are_not_guessed():
+    """Two groups of 160 inputs could be 80 and 80, or 128 and 32."""
+    tensors, _, config = gptq(WEIGHT[:, :160], group=80)
+    config["group_size"], tensors["g_idx"] = 32, torch.arange(160) // 128
+    with pytest.raises(ModelLoadError, match="g_idx does not put 80 inputs in each group"):
+        read_layer(tensors, config)
+    del tensors["g_idx"]
+    with pytest.raises(ModelLoadError, match="which its config's groups do not give"):
+        read_layer(tensors, config)
+
+
+def test_older_spellings_that_transformers_reads_as_compressed_tensors():
+    tensors, expected, config = compressed(WEIGHT, "FP8_BLOCK")
+    config["config_groups"]["all"]["weights"]["block_structure"] = "128x128"
+    for stated in (config, {"quantization_config": config, "sparsity_config": None}):
+        theirs = CompressedTensorsConfig.from_dict(stated).quantization_config
+        assert theirs.config_groups["all"].weights.block_structure == [128, 128]
+        assert read_layer(tensors, stated).dequantize().equal(expected)
+
+
 @pytest.mark.parametrize("scheme", ["fp8-blocks", "ct-fp8-dynamic", "w8a8", "gptq-8"])
 def test_eight_bits_with_published_scales_run_as_those_with_float32_ones(scheme):
     """Qwen's and llm-compressor's scales are in bfloat16. The GPU's loop for them takes float32."""
@@ -139,6 +167,10 @@ def integers(**weights):
         ({"quant_method": "awq", "meta": {"rotation": "random"}}, "'rotation' in its config"),
         ({"quant_method": "gptq", "adapter": {"name": "lora"}}, "'adapter' in its config"),
         (integers() | {"sparsity_config": {"format": "sparse-bitmask"}}, "and a sparsity_config"),
+        (
+            {"quantization_config": integers(), "sparsity_config": {"format": "sparse-bitmask"}},
+            "and a sparsity_config",
+        ),
     ],
 )
 def test_a_variant_is_refused_from_the_config_alone(stated, words, tmp_path):

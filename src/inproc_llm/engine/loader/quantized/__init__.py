@@ -44,6 +44,9 @@ def read_scheme(config: Mapping[str, Any], name: str) -> Scheme | None:
         return None
     if not isinstance(fields, Mapping):
         raise ModelLoadError(f"The quantization_config of {name} is {fields!r}, not an object.")
+    # transformers has saved compressed-tensors' own fields one level down, and still reads that.
+    if isinstance(inner := fields.get("quantization_config"), Mapping):
+        fields = {**fields, **inner}
     method = _method(fields)
     if method == "mxfp4" and config.get("model_type") == "gpt_oss":
         return None

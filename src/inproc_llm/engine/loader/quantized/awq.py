@@ -48,7 +48,9 @@ class Awq(Scheme):
         shape = (width * _IN_WORD, inputs)
         scales = layer.take("scales", FLOATS, None, shape[0])
         layer.take("qzeros", WORDS, len(scales), width)
-        grid = ScaleGrid.find(layer, "scales", (shape[0], len(scales)), shape, self._tiles)
+        # AutoRound does not state the layers with groups of their own. AWQ has no shorter group.
+        found = (shape[0], len(scales))
+        grid = ScaleGrid.find(layer, "scales", found, shape, self._tiles, or_even=True)
         format = grid.format("int", _BITS, scales.dtype, has_zero_points=True)
 
         def read(part: slice) -> QuantizedRows:

@@ -95,6 +95,8 @@ class CompressedTensors(Scheme):
 
 def _stated_tile(settings: Mapping[str, Any]) -> Tile | None:
     if block := settings.get("block_structure"):
+        if isinstance(block, str) and (older := re.fullmatch(r"(\d+)x(\d+)", block)):
+            return int(older[1]), int(older[2])
         return block[0], block[-1]
     size = settings.get("group_size")
     return None if size in (None, -1) else (1, size)

@@ -53,7 +53,9 @@ class Gptq(Scheme):
         if bits not in _ONE_IN_EACH_FIELD or bits * outputs != zeros.shape[1] * WORD_BITS:
             raise layer.fault("qzeros", f"does not have 4 or 8 bits for each of {outputs} outputs")
         inputs = len(layer.take("qweight", WORDS, None, outputs)) * WORD_BITS // bits
-        grid = ScaleGrid.find(layer, "scales", (outputs, groups), (outputs, inputs), self._tiles)
+        # Older versions of AutoRound wrote no `dynamic`. A `g_idx` is checked against the groups.
+        found, shape = (outputs, groups), (outputs, inputs)
+        grid = ScaleGrid.find(layer, "scales", found, shape, self._tiles, or_even="g_idx" in layer)
         order = grid.act_order(layer, "g_idx")
         is_symmetric = self._zero_points(zeros, bits).eq(2 ** (bits - 1)).all()
         format = grid.format("int", bits, scales.dtype, has_zero_points=not is_symmetric)

@@ -38,8 +38,12 @@ class ScaleGrid:
         found: tuple[int, ...],
         shape: tuple[int, int],
         stated: Collection[Tile],
+        or_even: bool = False,
     ) -> ScaleGrid:
-        """The grid of scales with the shape `found`: one in all, one an output, or as `stated`."""
+        """The grid of scales with the shape `found`: one in all, one an output, or as `stated`.
+
+        With `or_even`, a layer that fits none of those has groups that divide its inputs evenly.
+        """
         outputs, inputs = shape
         counts = (*found, 1, 1)[: max(len(found), 2)]
         fitting = [
@@ -47,6 +51,8 @@ class ScaleGrid:
             for rows, columns in [shape, (1, inputs), *stated]
             if counts == (-(-outputs // rows), -(-inputs // columns))
         ]
+        if or_even and not fitting and inputs % counts[1] == 0:
+            fitting = [(1, inputs // counts[1])]
         if fitting and counts[1] == 1:
             return cls(shape, (fitting[0][0], inputs), max(GROUP_SIZES))
         if len(set(fitting)) != 1 or (group := group_within(fitting[0][1])) is None:
