@@ -12,7 +12,7 @@ from inproc_llm.engine.ops.cuda import checked, kernels, lora_trials, packed_tri
 from inproc_llm.engine.ops.cuda.kernels import paged_attention, quant_matmul
 from inproc_llm.engine.ops.cuda.ops import CudaOps
 from inproc_llm.engine.ops.host_io import AsyncHostIO
-from inproc_llm.engine.runner import model_runner, sampler
+from inproc_llm.engine.runner import model_runner
 from inproc_llm.settings import Settings
 from tests.adapters import save_adapter
 from tests.engine.loader.test_quantized_readers import read_layer
@@ -149,23 +149,34 @@ def test_a_hybrid_with_a_head_accepts_and_rejects_drafts(tmp_path, caplog, head)
 
 
 @pytest.fixture
-def untried(monkeypatch):
-    """Here the trials, the warm-up and float32's small tiles would take longer than the model."""
-    monkeypatch.setattr(sampler, "all_variants", tuple)
-    monkeypatch.setattr(checked, "trials", lambda name, arguments: ())
-    wide = quant_matmul.Tiling("decoded", 16, 256, 256, 1, 1)
+def weight_kernels(monkeypatch):
+    """Interprets only the kernels that see a format, and collects their names.
+
+    The others have their tests above. Here they, the trials, the warm-up and float32's small tiles
+    would take several times as long as the products.
+    """
+
+    def is_interpreted(ops, name, *_):
+        if name in ("linear", "gated_linear", "read_rows", "gather_columns"):
+            ran.add(name)
+        return name in ran
+
+    ran = set()
+    monkeypatch.setattr(checked.CheckedOps, "_try", is_interpreted)
+    monkeypatch.setattr(model_runner.ModelRunner, "_warm_up", lambda runner: None)
+    wide = quant_matmul.Tiling("decoded", 16, 512, 256, 1, 1)
     monkeypatch.setattr(quant_matmul, "choose_tiling", lambda *_: wide)
+    return ran
 
 
 ONE_LAYER = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
 SHORT = {"max_tokens": 2, "logprobs": 0, "temperature": 0}
 
 
-@pytest.mark.usefixtures("untried")
 @pytest.mark.parametrize(
     "scheme", ["awq", "gptq-act-order", "fp8-blocks", "nf4", "w8a8", "nvfp4", "Q4_K_M", "Q5_1"]
 )
-def test_quantised_checkpoints_match_their_own_readers(tmp_path, scheme):
+def test_quantised_checkpoints_match_their_own_readers(tmp_path, scheme, weight_kernels):
     if scheme.startswith("Q"):
         path = tmp_path / "model.gguf"
         oracle = tiny_gguf(path, types=scheme, config={"num_hidden_layers": 1})
@@ -174,6 +185,9 @@ def test_quantised_checkpoints_match_their_own_readers(tmp_path, scheme):
     with LLM(path, dtype="float32", speculate=None, **EAGER) as llm:
         assert_greedy_matches(oracle, llm.sync.generate([1, 2, 3], **SHORT))
         assert llm.stats().backend == "cuda"
+    assert "linear" in weight_kernels
+    assert ("read_rows" in weight_kernels) == scheme.startswith("Q")
+    assert ("gather_columns" in weight_kernels) == scheme.endswith("act-order")
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
