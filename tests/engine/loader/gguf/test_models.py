@@ -10,7 +10,9 @@ from transformers import AutoModelForCausalLM
 
 from inproc_llm import LLM, DraftModel, InvalidRequestError, ModelLoadError
 from inproc_llm.engine.loader import load
+from tests.adapters import random_adapter
 from tests.engine.loader.test_load import assert_serves
+from tests.engine.lora.test_lora_kinds import check_mixed, load_all, run_mixed
 from tests.gguf_files import FAMILIES, TYPES, tiny_gguf
 from tests.tiny import END, oracle_logprobs, random_prompt
 
@@ -175,9 +177,24 @@ def test_an_update_takes_the_floats_under_transformers_names(path, make_llm):
     assert_serves(llm, oracle)
 
 
+def test_adapters_of_q_and_k_take_transformers_order_and_ignore_other_rows(path, make_llm):
+    oracle = tiny_gguf(path, "llama", "Q4_K_M")
+    targets = {"target_modules": ["q_proj", "k_proj"]}
+    kinds = {"plain": targets, "dora": targets | {"use_dora": True}}
+    check_mixed(make_llm(path, dtype="float32"), oracle, kinds, prompts=[random_prompt(30)])
+    # In 16 bits the kernels round activations.
+    llm = make_llm(path, dtype="bfloat16", prefix_cache=False)
+    load_all(llm, {name: random_adapter(oracle, **kind) for name, kind in kinds.items()})
+    for name, reply in run_mixed(llm, [False, *kinds], **GREEDY):
+        alone = llm.sync.generate(reply.prompt_token_ids, lora=name, **GREEDY)
+        assert [one.logprob for one in alone.logprobs] == [one.logprob for one in reply.logprobs]
+
+
 def test_quantize_takes_only_floats(path, make_llm, caplog):
     tiny_gguf(path, "llama", "BF16")
-    assert make_llm(path, quantize="int4")._runtime.info.quantization == "int4, int8"
+    llm = make_llm(path, quantize="int4", prefix_cache=False)
+    assert llm._runtime.info.quantization == "int4, int8"
+    assert_batch_invariant(llm)
     assert not caplog.records
     tiny_gguf(path, "llama", "Q8_0")
     assert make_llm(path, quantize="int4")._runtime.info.quantization == "GGUF (int8)"

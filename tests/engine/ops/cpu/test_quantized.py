@@ -9,12 +9,14 @@ from inproc_llm.engine.ops import Ops
 from inproc_llm.engine.ops.cpu import CpuOps, instruction_sets
 from inproc_llm.engine.ops.formats import E2M1, INT8, MXFP4, QuantFormat, Scales
 from inproc_llm.engine.ops.quantization import QuantizedRows, pack_codes, row_layout
+from inproc_llm.engine.ops.rounding import INT4
 from inproc_llm.engine.ops.types import Experts
 
 HALF, BFLOAT, E4M3 = torch.float16, torch.bfloat16, torch.float8_e4m3fn
 UNEVEN = tuple(torch.linspace(-1, 0.9, 16).tan().tolist())
 FORMATS = {
     "int8": INT8,
+    "int4": INT4,
     "mxfp4": MXFP4,
     "awq": QuantFormat("int", 4, 128, HALF, "zero_point"),
     "w4a16": QuantFormat("int", 4, 64, BFLOAT),
