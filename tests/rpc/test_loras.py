@@ -196,6 +196,18 @@ def test_a_workers_own_adapter_is_the_unnamed_one_in_its_events(connect, make_ll
     NamedMirror(connect(llm)).read_until_named(unnamed=PROMPT)
 
 
+def test_events_report_cached_pages_once_a_request_can_hit_them(connect, make_llm, shelf, oracles):
+    llm, longer = make_llm(shelf / "one"), PROMPT + random_prompt(16, seed=1)
+    llm.sync.generate(PROMPT, max_tokens=1, lora=False)
+    llm.sync.generate(PROMPT[:17], max_tokens=1)
+    worker = connect(llm)
+    mirror = NamedMirror(worker)
+    mirror.read_until_named(unnamed=PROMPT[:16])
+    llm.sync.unload_lora("default")
+    assert worker.complete(longer, max_new_tokens=1).cached_tokens
+    mirror.read_until_named(unnamed=longer)
+
+
 def test_a_pair_transfers_each_adapters_own_cache(pair, shelf, oracles):
     prefill, decode = pair()
     for worker in (prefill, decode):

@@ -72,27 +72,33 @@ class _Reachable:
 
     def __init__(self) -> None:
         self._namespaces: Mapping[bytes, str] = {}
-        self._salts: dict[bytes, bytes] = {}
+        self._stored: dict[bytes, _Change] = {}  # Also the pages that no request can hit now.
 
     def select(
         self, changes: Iterable[_Change], namespaces: Mapping[bytes, str]
     ) -> Iterator[_Change]:
-        salts = self._salts
+        stored = self._stored
         if ended := dict(self._namespaces.items() - namespaces.items()):
-            for page_hash in reversed([page for page in salts if salts[page] in ended]):
-                del salts[page_hash]
-                yield _Change("removed", page_hash)
+            for page in reversed(stored.values()):
+                if page.salt in ended:
+                    yield _Change("removed", page.page_hash)
+        # A version that comes back, or gets another name, still has its pages.
+        if begun := dict(namespaces.items() - self._namespaces.items()):
+            for page in stored.values():
+                if page.salt in begun:
+                    yield page._replace(lora_name=begun[page.salt])
         self._namespaces = namespaces
         for change in changes:
             if change.kind == "cleared":
-                salts.clear()
+                stored.clear()
                 yield change
             elif change.kind == "removed":
-                if salts.pop(change.page_hash, None) is not None:
+                if (gone := stored.pop(change.page_hash, None)) and gone.salt in namespaces:
                     yield change
-            elif change.salt in namespaces:
-                salts[change.page_hash] = change.salt
-                yield change._replace(lora_name=namespaces[change.salt])
+            else:
+                stored[change.page_hash] = change
+                if change.salt in namespaces:
+                    yield change._replace(lora_name=namespaces[change.salt])
 
 
 class _ByTokens:
