@@ -18,6 +18,7 @@ from .core import EngineCore
 from .loader.adapters import CONFIG_FILE, read_adapter
 from .loader.load import LoadedModel
 from .lora.layout import LoraLayout
+from .lora.peft import PeftAdapter
 from .models.placement import without_callers_modes
 from .types import Adapter
 
@@ -42,6 +43,7 @@ class Loras:
         self._default = own.adapter.name if own else None
         self._merged = own.merged if own else None
         self._own_init = own.changed_base if own else None
+        self._own_shapes = own.shapes if own else None
         self._loaded = {own.adapter.name: own.adapter} if own else {}  # Replaced, never changed.
         self._lock = threading.Lock()
         if own is None and (folder := loaded.info.folder) and (folder / CONFIG_FILE).exists():
@@ -75,26 +77,28 @@ class Loras:
         abandoned = abandoned or threading.Event()
         with without_callers_modes():
             peft = read_adapter(source, self._token)
-            if peft.changed_base != self._own_init:
-                raise UnsupportedModelError(
-                    _other_base(peft.source, peft.changed_base, self._own_init)
-                )
+            self._check_same_base(peft)
             self._layout.check_takes_all(peft)
             adapter = self._layout.pack(name, peft)
         if not any(packed.needs.layers for packed in adapter.packed):
             raise UnsupportedModelError(f"{peft.source} changes nothing in the language model.")
-        # A replacement of the same shapes needs no more room, and so waits for no step.
-        if (old := self._loaded.get(name)) is None or _needs(old) != _needs(adapter):
-            self._layout.warn_of_unused(peft)
-            self._wait_for(lambda core: core.loras.reserve(adapter))
-        # DoRA's gains take a pass over the base's weights, which goes in turns between the steps.
-        is_ready = not any(packed.dora for packed in adapter.packed)
-        while not (is_ready or abandoned.is_set()):
-            is_ready = self._wait_for(lambda core: core.loras.prepare(adapter))
-        with self._lock:
-            # The engine is told either way, so that it frees slots that were made for nothing.
-            added = {} if abandoned.is_set() else {name: adapter}
-            self._set(self._loaded | added)
+        try:
+            # A replacement of the same shapes needs no more room, and so waits for no step.
+            if (old := self._loaded.get(name)) is None or _needs(old) != _needs(adapter):
+                self._layout.warn_of_unused(peft)
+                self._wait_for(lambda core: core.loras.reserve(adapter))
+            # DoRA's gains take a pass over the base's weights, which goes in turns between steps.
+            is_ready = not any(packed.dora for packed in adapter.packed)
+            while not (is_ready or abandoned.is_set()):
+                is_ready = self._wait_for(lambda core: core.loras.prepare(adapter))
+        except BaseException:  # An interrupt too.
+            abandoned.set()
+            raise
+        finally:
+            with self._lock:
+                # The engine is told either way, so that it frees slots that were made for nothing.
+                added = {} if abandoned.is_set() else {name: adapter}
+                self._set(self._loaded | added)
 
     def unload(self, name: str) -> None:
         self.check_has_base("unload its adapter", exactly=True)
@@ -126,6 +130,21 @@ class Loras:
         """The names stay, so that a request is refused for the close and not for its adapter."""
         self._loaded = {name: replace(one, packed=()) for name, one in self._loaded.items()}
 
+    def _check_same_base(self, peft: PeftAdapter) -> None:
+        theirs, ours = peft.changed_base, self._own_init
+        if theirs == ours and (theirs is None or peft.shapes == self._own_shapes):
+            return
+        if theirs is None:
+            raise UnsupportedModelError(
+                f"{peft.source} is for the plain base, but this LLM's was changed by {ours}."
+            )
+        other = ", which was changed for other layers, ranks or scales" if theirs == ours else ""
+        raise UnsupportedModelError(
+            f"{peft.source} has {theirs}, which changed its base's weights, so it is wrong on this "
+            f"one{other}. Save it with `path_initial_model_for_weight_conversion=`, or pass the "
+            "live model to LLM."
+        )
+
     def _wait_for(self, function: Callable[[EngineCore], T]) -> T:
         self._check_may_wait()
         future: Future[T] = self._call(function)
@@ -149,12 +168,3 @@ class Loras:
 
 def _needs(adapter: Adapter) -> list[object]:
     return [packed.needs for packed in adapter.packed]
-
-
-def _other_base(source: str, theirs: str | None, ours: str | None) -> str:
-    if theirs is None:
-        return f"{source} is for the plain base, but this LLM's was changed by {ours}."
-    return (
-        f"{source} has {theirs}, which changed its base's weights, so it is wrong on this one. "
-        "Save it with `path_initial_model_for_weight_conversion=`, or pass the live model to LLM."
-    )

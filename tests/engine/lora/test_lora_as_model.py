@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from peft import IA3Config, PeftModel, get_peft_model
+from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
@@ -20,6 +20,7 @@ from inproc_llm import (
 )
 from tests.adapters import random_adapter, save_adapter, train
 from tests.engine.loader.test_hub import NAME, hub  # noqa: F401
+from tests.engine.loader.test_kinds import save as save_kind
 from tests.engine.lora.test_lora_kinds import GREEDY
 from tests.families import save_family, save_multimodal, save_mxfp4
 from tests.quantized import save_quantized
@@ -151,8 +152,10 @@ def test_a_base_that_cannot_be_copied_is_read_from_its_name(make_llm, tmp_path, 
     assert_greedy_matches(adapted, llm.sync.generate(PROMPT, **GREEDY))
 
 
-def test_an_adapter_beside_a_whole_model_is_reported(make_llm, tmp_path, caplog):
+@pytest.mark.parametrize("weights", ["model", "model-00001-of-00001", "gptq_model-4bit-128g"])
+def test_an_adapter_beside_a_whole_model_is_reported(make_llm, tmp_path, caplog, weights):
     model = save_family(tmp_path, "qwen3")
+    (tmp_path / "model.safetensors").rename(tmp_path / f"{weights}.safetensors")
     adapted = save_adapter(tmp_path, model)
     llm = make_llm(tmp_path)
     assert "only the model is loaded" in caplog.text
@@ -190,6 +193,23 @@ def test_a_reward_models_adapter_on_a_language_model(make_llm, base, tmp_path):
         torch.testing.assert_close(llm.sync.classify([PROMPT]), expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("model_type", ["qwen3", "gpt2"])
+def test_a_bare_decoders_adapter_and_weights(make_llm, tmp_path, model_type):
+    def assert_embeds(llm, oracle, **options):
+        expected = oracle(torch.tensor([PROMPT])).last_hidden_state[:, -1].detach()
+        found = llm.sync.embed([PROMPT], normalize=False, **options)
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+
+    model = save_kind(tmp_path / "base", "AutoModel", model_type)
+    adapted = save_adapter(tmp_path / "a", model, base=tmp_path / "base")
+    llm, other = make_llm(tmp_path / "a"), random_adapter(model, seed=1)
+    assert_embeds(llm, adapted)
+    llm.sync.load_lora("other", other)
+    assert_embeds(llm, other, lora="other")
+    llm.sync.update_weights(train(model).state_dict())
+    assert_embeds(llm, model, lora=False)
+
+
 def test_an_initialisation_that_changes_the_base(
     make_llm, tiny_llm, tiny_folder, tiny_oracle, tmp_path
 ):
@@ -204,6 +224,11 @@ def test_an_initialisation_that_changes_the_base(
         llm.sync.generate(PROMPT, lora=False)
     with pytest.raises(UnsupportedModelError, match="plain base"):
         llm.sync.load_lora("plain", random_adapter(tiny_oracle))
+    llm.sync.load_lora("saved", tmp_path)
+    for config in ({"r": 9}, {"target_modules": ["q_proj"]}):
+        other = random_adapter(tiny_oracle, init_lora_weights="pissa", **config)
+        with pytest.raises(UnsupportedModelError, match="other layers, ranks or scales"):
+            llm.sync.load_lora("other", other)
 
 
 def test_an_adapter_or_a_classifier_cannot_draft(tiny_folder, tiny_oracle, tmp_path):
@@ -214,6 +239,26 @@ def test_an_adapter_or_a_classifier_cannot_draft(tiny_folder, tiny_oracle, tmp_p
     byte_tokenizer().save_pretrained(tmp_path / "b")
     with pytest.raises(InvalidRequestError, match="no language-model head"):
         LLM(tiny_folder, speculate=DraftModel(tmp_path / "b"))
+
+
+def test_the_model_that_peft_has_wrapped_brings_its_adapter(make_llm, tiny_llm, tiny_oracle):
+    adapted = random_adapter(tiny_oracle)
+    inner = adapted.get_base_model()  # The object that `get_peft_model` was given.
+    adapted.add_adapter("idle", LoraConfig(modules_to_save=["embed_tokens"]))
+    tiny_llm.sync.load_lora("a", inner)
+    assert_greedy_matches(adapted, tiny_llm.sync.generate(PROMPT, lora="a", **GREEDY))
+    llm = make_llm(inner, tokenizer=byte_tokenizer())
+    assert_greedy_matches(adapted, llm.sync.generate(PROMPT, **GREEDY))
+    assert_greedy_matches(tiny_oracle, llm.sync.generate(PROMPT, lora=False, **GREEDY))
+
+
+def test_a_config_that_is_left_after_unloading_is_no_adapter(make_llm, tiny_oracle):
+    adapted = random_adapter(tiny_oracle)
+    config, merged = adapted.peft_config, adapted.merge_and_unload()
+    merged.peft_config = config  # As older PEFT leaves it.
+    llm = make_llm(merged, tokenizer=byte_tokenizer())
+    assert llm.loras == []
+    assert_greedy_matches(merged, llm.sync.generate(PROMPT, **GREEDY))
 
 
 def test_a_merged_model_is_not_adapted_twice(tiny_oracle):

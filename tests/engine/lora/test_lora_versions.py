@@ -117,6 +117,16 @@ def test_a_cancelled_load_changes_nothing(tiny_llm, oracles, slow_to_pack, loads
         assert (llm.loras, core_of(llm).runner.loras.num_slots) == ([], 0)
 
 
+def test_a_load_that_fails_after_its_slots_are_made_frees_them(tiny_llm, oracles, monkeypatch):
+    def fail(*arguments):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(DoraGains, "_fill", fail)
+    with pytest.raises(torch.OutOfMemoryError):
+        tiny_llm.sync.load_lora("a", oracles[2])
+    assert (tiny_llm.loras, core_of(tiny_llm).runner.loras.num_slots) == ([], 0)
+
+
 def test_a_load_under_way_outlasts_a_sleep(tiny_llm, oracles, slow_to_pack):
     llm, (begun, release) = tiny_llm, slow_to_pack
 

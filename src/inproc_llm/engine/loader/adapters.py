@@ -39,14 +39,27 @@ def find_peft_model(model: Any) -> Any:
     while isinstance(model, torch.nn.Module):
         inner = model._modules.get("_orig_mod", model._modules.get("module"))
         if inner is None:
-            return model if getattr(model, "peft_config", None) else None
+            break
         model = inner
-    return None
+    # Older PEFT leaves its config on the result of `merge_and_unload()`.
+    has_config = isinstance(model, torch.nn.Module) and getattr(model, "peft_config", None)
+    return model if has_config and _active_adapters(model) is not None else None
+
+
+def _active_adapters(model: Any) -> list[str] | None:
+    """None if it has no layer of PEFT's.
+
+    transformers' method of this name raises for the model that `get_peft_model` has wrapped.
+    """
+    # The wrapper of a saved module lists only the adapters that save it.
+    modules = (module for module in model.modules() if "modules_to_save" not in module._modules)
+    found = (getattr(module, "active_adapters", None) for module in modules)
+    return next((names for names in found if isinstance(names, list)), None)
 
 
 def adapter_from_model(model: Any) -> PeftAdapter:
-    """The active adapter of a `PeftModel`, or of a transformers model that has loaded one."""
-    active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
+    """The active adapter of a `PeftModel`, or of a transformers model that has PEFT's layers."""
+    active = _active_adapters(model) or []
     if len(active) != 1:
         raise InvalidRequestError(
             f"This model's active adapters are {active}. Choose one with `set_adapter`."

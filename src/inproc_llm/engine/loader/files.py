@@ -90,8 +90,9 @@ class ModelFiles:
 
     @property
     def holds_only_adapter(self) -> bool:
-        has_model = bool(self.gguf) or self._has(_SINGLE_FILE, _INDEX_FILE)
-        return self._has("adapter_config.json") and not has_model
+        if self.gguf or not self._has("adapter_config.json"):
+            return False
+        return not (self._has(_SINGLE_FILE, _INDEX_FILE) or self._has(*self._shards()))
 
     def fetch(self, names: Sequence[str]) -> None:
         if self._hub is not None:

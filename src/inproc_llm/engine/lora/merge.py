@@ -26,7 +26,8 @@ class OwnAdapter:
     merged: str | None
     """Names what was merged, if anything. The base model is then gone."""
     changed_base: str | None
-    """As `PeftAdapter.changed_base`."""
+    shapes: Mapping[str, tuple[int, float]]
+    """These two are the `PeftAdapter`'s."""
 
 
 def adopt_adapter(
@@ -44,7 +45,7 @@ def adopt_adapter(
             "checkpoint, and pass `quantize=` if memory is short."
         )
     merged = listed(list(edits.by_name)) if edits.by_name else None
-    own = OwnAdapter(layout.pack(OWN_NAME, peft), merged, peft.changed_base)
+    own = OwnAdapter(layout.pack(OWN_NAME, peft), merged, peft.changed_base, peft.shapes)
     return own, _Edited(tensors, {name: edits.of(own_name) for name, own_name in stored.items()})
 
 

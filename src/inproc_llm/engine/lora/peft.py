@@ -6,7 +6,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -77,6 +77,13 @@ class PeftAdapter:
         """The initialisation that changed the base's weights, such as PiSSA, if there was one."""
         init = self.config.get("init_lora_weights")
         return None if init in _PLAIN_INITS else f"init_lora_weights={init!r}"
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, float]]:
+        """Each module's rank and first scale, which decide how `changed_base` changed it."""
+        stated = replace(self, scales={})
+        ranks = {path: len(module.a) for path, module in self.modules.items()}
+        return {path: (rank, stated.scale(path, rank)) for path, rank in ranks.items()}
 
     def scale(self, path: str, rank: int, parameter: str | None = None) -> float:
         """`parameter` is the name of the module's, if the adapter targets that."""

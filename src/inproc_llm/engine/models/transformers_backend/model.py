@@ -30,6 +30,7 @@ from .device_map import placed_modules
 from .meta_model import MetaModel
 from .model_types import RECORDABLE, TESTED, refusal
 from .parity import compare_with_eager
+from .weight_names import with_decoder_prefix
 from .weight_proxy import WeightProxy
 
 
@@ -71,7 +72,7 @@ class TransformersModel:
                 part.register_forward_pre_hook(send, with_kwargs=True)
         meta_model.compute_buffers()
         self.weights = Weights(quantize, stored)
-        self.weights.rename = meta_model.rename
+        self.weights.rename = with_decoder_prefix(meta_model.rename, module)
         Allocator(self.weights, placement, ops, self.ops.activation_dtype).allocate(module)
         self._hook = AttentionHook(module)
         self._lm_head = _with_part(module, paths[self._decoder].split("."), _GivenHidden())

@@ -58,6 +58,17 @@ def renamer(*, wrapped: bool) -> Rename:
     return rename
 
 
+def with_decoder_prefix(rename: Rename, module: Any) -> Rename:
+    """Also takes the names of the decoder alone, as an `AutoModel` and its adapters have them."""
+    prefix, inner = module.base_model_prefix, module.base_model._modules.keys() - module._modules
+
+    def prefixed(name: str) -> str | None:
+        own = rename(name)
+        return f"{prefix}.{own}" if own and own.partition(".")[0] in inner else own
+
+    return prefixed
+
+
 class ConvertedTensors(Mapping[str, Tensor]):
     """Applies transformers' own table of conversions, to one tensor at a time, on demand."""
 
