@@ -10,7 +10,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from inproc_llm import LLM, InvalidRequestError, UnsupportedModelError
 from inproc_llm.integrations.trl import rollout_func
+from tests.adapters import random_adapter
 from tests.families import save_family
+from tests.quantized import save_quantized
 from tests.tiny import END, SMOL, byte_tokenizer, random_model, save_tiny
 
 pytestmark = [
@@ -142,6 +144,26 @@ def test_rollouts_follow_the_policy(
         assert len({tuple(ids) for ids in found["completion_ids"]}) > 4
 
 
+@pytest.mark.parametrize(
+    ("lora", "config"),
+    [({"modules_to_save": ["norm"]}, {"beta": 0.1}), ({}, {"cast_lm_head_to_fp32": True})],
+    ids=["a reference adapter", "a float32 head"],
+)
+def test_what_the_trainer_adds_to_a_peft_model(make_trainer, tiny_llm, lora, config):
+    judged, model = Judged(tiny_llm), random_adapter(random_model(), task_type="CAUSAL_LM", **lora)
+    make_trainer(model, judged, **config).train()
+    assert len(judged.seen) == 3
+
+
+def test_a_weight_that_is_trained_in_a_quantised_base_is_refused(make_trainer, make_llm, tmp_path):
+    model, llm = save_quantized(tmp_path, "awq"), make_llm(tmp_path, backend="reference")
+    trainer = make_trainer(model, rollout_func(llm), {})
+    assert len(trainer.rollout_func(QUESTIONS, trainer)["completion_ids"]) == 4
+    model.model.norm.requires_grad_()
+    with pytest.raises(UnsupportedModelError, match=r"norm\.weight is trained beside the adapter"):
+        trainer.rollout_func(QUESTIONS, trainer)
+
+
 @pytest.mark.parametrize("lora", [None, {}], ids=["whole", "lora"])
 def test_resuming_evaluating_and_outside_changes_are_followed(
     make_trainer, tiny_llm, lora, tmp_path
@@ -234,6 +256,10 @@ def test_what_cannot_be_honoured_is_refused_by_name(make_trainer, make_llm, tiny
     on_tied = rollout_func(make_llm(tmp_path))
     with pytest.raises(UnsupportedModelError, match="embedding that is tied to the head"):
         make_trainer(tied, on_tied, {"target_modules": ["embed_tokens"]}).train()
+    own = random_model()
+    own.add_adapter(random_adapter(own, modules_to_save=["norm"]).peft_config["default"])
+    with pytest.raises(UnsupportedModelError, match="Give the trainer a PeftModel"):
+        make_trainer(own, rollouts).train()
     with pytest.raises(InvalidRequestError, match="an LLM"):
         rollout_func(tied)
     assert updates(tiny_llm) == 0

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
+from ..engine.loader.adapters import find_peft_model
 from ..engine.loader.fingerprint import tensor_digest
 from ..engine.loader.merged import is_lora_tensor
 from ..errors import InvalidRequestError, UnsupportedModelError
@@ -35,6 +37,7 @@ _RENAMED = {
 }
 # These say how transformers computes, and change no token.
 _WITHOUT_EFFECT = ("pad_token_id", "bos_token_id", "cache_implementation", "use_cache")
+_SAVED_MODULE = re.compile(r"\.modules_to_save\.([^.]+)\.")
 
 
 def rollout_func(
@@ -98,7 +101,7 @@ class _Policy:
 
     def sync(self, model: Any) -> Any:
         """Returns the `lora` option under which the `LLM` answers as `model` does."""
-        if not hasattr(model, "peft_config"):
+        if find_peft_model(model) is None:
             self._update(model, dict(model.named_parameters()))
             return False
         # A base that either side holds as a quantiser left it cannot be copied.
@@ -108,14 +111,25 @@ class _Policy:
         )
         try:
             self._llm.sync.load_lora(self._lora_name, model)
-        except UnsupportedModelError:  # It changes experts, an embedding or the base itself.
+        except UnsupportedModelError as error:  # It changes experts, an embedding or the base.
+            if not hasattr(model, "merge_adapter"):
+                raise UnsupportedModelError(
+                    f"`load_lora` does not take this adapter, and a {type(model).__name__} cannot "
+                    "merge it for the rollouts. Give the trainer a PeftModel."
+                ) from error
             if is_quantized or model.active_peft_config.peft_type != "LORA":
                 raise
             _check_untied(model)
             self._update(model, dict(model.named_parameters()), merge=True)
             return False
+        base = _without_lora(dict(model.named_parameters()))
         if not is_quantized:
-            self._update(model, _without_lora(dict(model.named_parameters())))
+            self._update(model, base)
+        elif trained := [name for name, one in base.items() if one.requires_grad]:
+            raise UnsupportedModelError(
+                f"{trained[0]} is trained beside the adapter, but a quantised base cannot be "
+                "copied for the rollouts. Freeze it."
+            )
         return self._lora_name
 
     def _update(self, model: Any, watched: Mapping[str, Any], merge: bool = False) -> None:
@@ -127,7 +141,7 @@ class _Policy:
             if merge:
                 stack.callback(model.unmerge_adapter)
                 model.merge_adapter()
-            self._llm.sync.update_weights(_without_lora(model.state_dict()))
+            self._llm.sync.update_weights(_weights(model))
         self._synced = (version, engine.weights_id)
 
 
@@ -137,6 +151,18 @@ def _version(parameters: Mapping[str, Any]) -> list[object]:
         tensor_digest(one) if one.requires_grad else (one.data_ptr(), one._version)
         for one in parameters.values()
     ]
+
+
+def _weights(model: Any) -> dict[str, Any]:
+    """The state dict, without PEFT's tensors and the saved modules of a reference adapter."""
+    if not hasattr(model, "get_base_model"):
+        return _without_lora(model.state_dict())
+    # With `cast_lm_head_to_fp32` the trainer puts the head on PEFT's wrapper a second time.
+    return {
+        name: tensor
+        for name, tensor in _without_lora(model.get_base_model().state_dict()).items()
+        if not (saved := _SAVED_MODULE.search(name)) or saved[1] in model.active_adapters
+    }
 
 
 def _without_lora(tensors: Mapping[str, Any]) -> dict[str, Any]:
