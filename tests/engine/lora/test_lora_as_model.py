@@ -23,6 +23,7 @@ from tests.engine.loader.test_hub import NAME, hub  # noqa: F401
 from tests.engine.loader.test_kinds import save as save_kind
 from tests.engine.lora.test_lora_kinds import GREEDY
 from tests.families import save_family, save_multimodal, save_mxfp4
+from tests.gguf_files import tiny_gguf
 from tests.quantized import save_quantized
 from tests.tiny import VOCAB, assert_greedy_matches, byte_tokenizer, random_model, random_prompt
 from tests.transformers_families import CHECKPOINTS
@@ -129,6 +130,14 @@ def test_experts_that_are_stored_quantised_are_refused(tmp_path):
     model = save_mxfp4(tmp_path / "base")
     save_adapter(tmp_path / "a", model, base=tmp_path / "base", **EXPERTS)
     with pytest.raises(UnsupportedModelError, match=r"experts\.\w+_proj.*quantised"):
+        LLM(tmp_path / "a")
+
+
+def test_a_head_that_is_tied_to_a_quantised_embedding_is_refused(tmp_path):
+    base = tmp_path / "base.gguf"
+    model = tiny_gguf(base, config={"tie_word_embeddings": True})
+    save_adapter(tmp_path / "a", model, base=base, target_modules=["lm_head"])
+    with pytest.raises(UnsupportedModelError, match=r"lm_head.*quantised"):
         LLM(tmp_path / "a")
 
 

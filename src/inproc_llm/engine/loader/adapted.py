@@ -9,7 +9,7 @@ import os
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -21,10 +21,15 @@ from .files import ModelFiles
 from .tokenizer import read_tokenizer
 from .wrappers import Renamed
 
+if TYPE_CHECKING:
+    from ..models.stored import StoredMatrix
+    from .sources import ModelSource
+
 logger = logging.getLogger(__name__)
 
 _EMBEDDINGS = ("embed_tokens", "embed_in", "wte", "word_embeddings")
 _HEADS = ("lm_head", "embed_out")
+_HEAD_WEIGHT = "lm_head.weight"
 _ADVICE = "To use another copy of the base, load that, and then call `load_lora`."
 # Where PEFT's wrappers keep the module that they stand in for.
 _WRAPPED = ("base_layer", "original_module", "token_adapter")
@@ -73,18 +78,33 @@ class AdaptedBase:
             return read_tokenizer(files, config, settings.trust_remote_code)
         return None
 
-    def tensors(self, base: Mapping[str, Tensor], config: Any) -> Mapping[str, Tensor]:
+    def tensors(self, base: ModelSource) -> Mapping[str, Tensor]:
         """The base's, with a tensor for each head that it lacks. `adopt_adapter` does the rest."""
+        own = base.tensors()
         added: dict[str, Any] = {n: t for n, t in self.peft.whole.items() if n.startswith("score.")}
-        names = {name: name for name in (*base, *added)}
-        embedding = next((name for name in base if _module_of(name) in _EMBEDDINGS), None)
-        has_head = any(_module_of(name) in _HEADS for name in base)
-        is_tied = any(
-            getattr(one, "tie_word_embeddings", False) for one in (config, config.get_text_config())
+        names = {name: name for name in (*own, *added)}
+        if (embedding := self._source_of_head(base)) in own:
+            names[_HEAD_WEIGHT] = embedding
+        return Renamed(ChainMap(added, own), names)  # type: ignore[arg-type]
+
+    def matrices(self, base: ModelSource) -> Mapping[str, StoredMatrix]:
+        """The same for the base's quantised matrices."""
+        own = base.matrices()
+        embedding = self._source_of_head(base)
+        return {**own, _HEAD_WEIGHT: own[embedding]} if embedding in own else own
+
+    def _source_of_head(self, base: ModelSource) -> str:
+        """The name of the tied embedding, if the head needs its own copy of that. Or else ""."""
+        names, configs = (
+            [*base.tensors(), *base.matrices()],
+            (base.config, base.config.get_text_config()),
         )
-        if self._unties and is_tied and embedding and not has_head and not added:
-            names["lm_head.weight"] = embedding
-        return Renamed(ChainMap(added, base), names)  # type: ignore[arg-type]
+        is_tied = any(getattr(config, "tie_word_embeddings", False) for config in configs)
+        has_score = any(name.startswith("score.") for name in self.peft.whole)
+        has_head = has_score or any(_module_of(name) in _HEADS for name in names)
+        if has_head or not (self._unties and is_tied):
+            return ""
+        return next((name for name in names if _module_of(name) in _EMBEDDINGS), "")
 
     @property
     def _unties(self) -> bool:

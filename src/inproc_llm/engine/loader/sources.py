@@ -77,7 +77,8 @@ def _with_adapter(adapted: AdaptedBase) -> ModelSource:
         name=adapted.files.name if adapted.files else base.name,
         config=config,
         tokenizer=lambda: adapted.tokenizer(config) or base.tokenizer(),
-        tensors=lambda: adapted.tensors(base.tensors(), base.config),
+        tensors=lambda: adapted.tensors(base),
+        matrices=lambda: adapted.matrices(base),
         adapter=adapted.peft,
     )
 

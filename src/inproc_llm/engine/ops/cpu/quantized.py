@@ -57,7 +57,8 @@ class Quantization:
         self._format, self._inputs = format, inputs
         self._plain_codes, *self._plain_scales = row_layout(format, inputs)
         self._chunks = -(-inputs // SIDE)
-        self._starts, sections, end = [], [], 0
+        sections: list[int] = []
+        self._starts, end = [], 0
         for number, part in enumerate(self._plain_scales):
             is_zero_point = number == 1 and format.offset == "zero_point"
             kind = _ZERO_POINTS if is_zero_point else _SCALE_TYPES[part[1]] if part else _NO_SCALE
