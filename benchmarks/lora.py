@@ -58,13 +58,15 @@ async def _tokens_a_second(llm: LLM, requests: Sequence[Prompted], loras: Sequen
     return sum(len(reply.token_ids) for reply in replies) / (time.perf_counter() - started)
 
 
-def _speeds(llm: LLM, loras: Sequence[Any], shrink: int, repeat: int) -> Figures:
-    rng = random.Random(repeat)
-    workloads = {
-        "one request, tokens/s": [random_request(rng, 128 // shrink, 128 // shrink)],
-        f"32 requests over {len(ADAPTERS)} adapters, tokens/s": random_batch(rng, shrink=shrink),
-    }
-    return {row: asyncio.run(_tokens_a_second(llm, own, loras)) for row, own in workloads.items()}
+def _single(llm: LLM, loras: Sequence[Any], shrink: int, repeat: int) -> Figures:
+    request = random_request(random.Random(repeat), 128 // shrink, 128 // shrink)
+    return {"one request, tokens/s": asyncio.run(_tokens_a_second(llm, [request], loras))}
+
+
+def _batch(llm: LLM, loras: Sequence[Any], shrink: int, repeat: int) -> Figures:
+    requests = random_batch(random.Random(repeat), shrink=shrink)
+    row = f"32 requests over {len(ADAPTERS)} adapters, tokens/s"
+    return {row: asyncio.run(_tokens_a_second(llm, requests, loras))}
 
 
 def _replacement(llm: LLM, model: Any, repeat: int) -> Figures:
@@ -100,10 +102,12 @@ def main() -> None:
             llm.sync.load_lora(name, _randomize(model))
         columns: dict[str, Sequence[Any]] = {"base": [False], "adapters": ADAPTERS}
         for loras in columns.values():
-            _speeds(llm, loras, 16, repeat=-1)
+            _batch(llm, loras, 16, repeat=-1)
         speeds, times = Results(columns), Results(["ms"])
-        runs = {name: functools.partial(_speeds, llm, own, shrink) for name, own in columns.items()}
-        speeds.interleave(runs, arguments.repeats)
+        # Short turns that follow each other closely see the same drift of the machine's speed.
+        for workload, turns in ((_single, 3), (_batch, 1)):
+            runs = {n: functools.partial(workload, llm, own, shrink) for n, own in columns.items()}
+            speeds.interleave(runs, turns * arguments.repeats)
         times.interleave({"ms": functools.partial(_replacement, llm, model)}, 3 * arguments.repeats)
     print(f"\n{speeds.markdown(of_first=True)}\n\n{times.markdown()}")
 
