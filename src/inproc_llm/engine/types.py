@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from ..options import SamplingParams
 from ..protocols import Guide, StopWatcher
@@ -54,6 +54,60 @@ class Adapter:
 
 
 @dataclass(frozen=True)
+class ImageRules:
+    """How a family's decoder treats the rows of an image."""
+
+    token_id: int
+    """The placeholder, whose embedding a vector replaces."""
+    levels: int = 1
+    """The vectors of a row. Each after the first is added after one of the first layers."""
+    has_grid: bool = False
+    """Whether rotary positions have three parts, and follow an image's rows and columns."""
+    two_way: Literal["none", "sliding", "all"] = "none"
+    """The layers in which a placeholder also sees the later ones of its run."""
+
+
+@dataclass(frozen=True, eq=False)
+class PromptImage:
+    """An image at its place in a prompt.
+
+    With neither `inputs` nor `vectors`, its rows can come only from a cache.
+    """
+
+    digest: bytes
+    """Equal for two images only if one tower gives them the same vectors."""
+    spans: tuple[range, ...]
+    """Its runs of placeholders, in order. Together they have a row for each vector."""
+    grid: tuple[int, int] | None = None
+    """The rows and columns of its placeholders, if the family's positions follow them."""
+    inputs: Callable[[], Mapping[str, Tensor]] | None = field(default=None, repr=False)
+    """Makes the tower's inputs, on the tower's thread. They are large, so none waits in a queue."""
+    vectors: Tensor | None = field(default=None, repr=False)
+    """What another engine's tower has made of it: `[levels, num_rows, hidden]`, on the host."""
+
+    @property
+    def num_rows(self) -> int:
+        return sum(map(len, self.spans))
+
+
+class Tower(Protocol):
+    """What the engine needs of a model's vision tower."""
+
+    @property
+    def rules(self) -> ImageRules: ...
+
+    def encode(self, inputs: Mapping[str, Tensor], is_cancelled: Callable[[], bool]) -> Tensor:
+        """One image's vectors, `[levels, num_rows, hidden]`, on the host.
+
+        The first call loads the weights. It asks `is_cancelled` between layers, and then raises
+        `concurrent.futures.CancelledError`.
+        """
+
+    def unload(self) -> None:
+        """Give back the device's memory until the next image. No `encode` may be running."""
+
+
+@dataclass(frozen=True)
 class EngineRequest:
     """One request, with checked ids and options. The engine makes `sampling.n` samples of it."""
 
@@ -78,6 +132,8 @@ class EngineRequest:
     remote_prefill: RemotePrefill | None = None
     """The prompt's cache and first tokens, from another engine."""
     adapter: Adapter | None = None
+    images: tuple[PromptImage, ...] = ()
+    """In the prompt's order. A placeholder id outside their spans is a token like any other."""
 
 
 class RawLogprob(NamedTuple):

@@ -29,6 +29,7 @@ from ..models.placement import (
 from ..models.stored import StoredMatrix
 from ..models.weights import Weights
 from ..ops import Ops, select_ops
+from ..types import Tower
 from .fingerprint import Digesting
 from .head_start import HeadStart
 from .info import ModelInfo, ScoreHead, describe, describe_formats
@@ -48,6 +49,7 @@ class LoadedModel:
     tokenizer: Any
     info: ModelInfo
     adapter: OwnAdapter | None = None
+    vision: Tower | None = None
 
 
 def load_model(source: Any, settings: Settings, head_start: HeadStart | None = None) -> LoadedModel:

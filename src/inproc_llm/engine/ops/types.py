@@ -19,6 +19,23 @@ MAX_LORA_PARTS = 3
 
 
 @dataclass(frozen=True)
+class ImageBatch:
+    """What images add to a step. Rows of text and of padding have zeros in the int32 tensors."""
+
+    vectors: Sequence[Tensor]
+    """`[num_tokens, hidden]` for each level. Rows that are no image's may hold NaN."""
+    is_image: Tensor
+    """`[num_tokens]`"""
+    rope_offsets: Tensor
+    """`[num_tokens, 3]`: each part of a row's rotary position, less its place in the sequence.
+
+    Text after an image has these too.
+    """
+    ahead: Tensor
+    """`[num_tokens]`: `ForwardBatch.ahead` for the layers with two-way attention."""
+
+
+@dataclass(frozen=True)
 class ForwardBatch:
     """The layout of a step, in int32 tensors. Sequences lie end to end, with a row for each token.
 
@@ -46,6 +63,13 @@ class ForwardBatch:
     """Of a step of the target: which sequences decode, as `request_table.py` lays it out."""
     windowed: ForwardBatch | None = field(default=None, kw_only=True)
     """The same step through the page table of the sliding-window layers, if they have their own."""
+    images: ImageBatch | None = field(default=None, kw_only=True)
+    """Set in a step to which images make a difference. Only models read it."""
+    ahead: Tensor | None = field(default=None, kw_only=True)
+    """`[num_tokens]`: how many later tokens each row also sees in causal attention.
+
+    They are rows of this step, and no row sees further than the one after it does.
+    """
 
     def for_window(self, window: int) -> ForwardBatch:
         """The batch of a layer with this sliding window, which is 0 if it has none."""

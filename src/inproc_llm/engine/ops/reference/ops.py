@@ -75,6 +75,13 @@ class Ops(HeadOps, LoraOps):
     def embed(self, table: LinearWeight, token_ids: Tensor) -> Tensor:
         return quantization.read(table, token_ids, self.dtype)
 
+    def place_rows(self, x: Tensor, vectors: Tensor, chosen: Tensor, add: bool) -> Tensor:
+        """A copy of `x` in which each row with a non-zero `chosen` is that of `vectors`.
+
+        With `add`, it is the sum of the two. The other rows of `vectors` are not read.
+        """
+        return torch.where(chosen[:, None] != 0, x + vectors if add else vectors, x)
+
     def linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:
         """From `[num_tokens, in_features]` to `[num_tokens, out_features]`."""
         if matrix.format is None:
@@ -180,6 +187,17 @@ class Ops(HeadOps, LoraOps):
         angles = positions[:, None].float() * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
 
+    def mrope_cos_sin(
+        self, positions: Tensor, offsets: Tensor, axes: Tensor, frequencies: Tensor, scale: float
+    ) -> Tensor:
+        """As `rope_cos_sin`, for positions in three parts: `positions` plus a row of `offsets`.
+
+        `axes` says, in int32, which part each frequency takes. With offsets of zero, the result
+        has the same bits as `rope_cos_sin`'s.
+        """
+        angles = (positions[:, None] + offsets.index_select(1, axes)).float() * frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
+
     def rotate_and_cache(
         self,
         qkv: Tensor,
@@ -228,7 +246,8 @@ class Ops(HeadOps, LoraOps):
             pages = batch.kv_indices[kv_indptr[sequence] :][skipped : pages_for(length)]
             kept = length - skipped * PAGE_SIZE
             keys, values = cache[pages].permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :kept]
-            out[rows] = _attend(queries[rows], keys, values, heads)
+            ahead = 0 if batch.ahead is None else batch.ahead[rows, None]
+            out[rows] = _attend(queries[rows], keys, values, heads, ahead)
         return out
 
     def gather_rows(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -380,7 +399,9 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, heads: AttentionParams) -> Tensor:
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, heads: AttentionParams, ahead: Tensor | int
+) -> Tensor:
     """One sequence's last rows against its `[kv_heads, length, head_dim]` keys and values."""
     count, length = len(queries), keys.shape[1]
     grouped = queries.reshape(count, heads.kv_heads, -1, heads.head_dim).float()
@@ -389,8 +410,9 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, heads: AttentionParam
         scores = torch.tanh(scores / heads.soft_cap) * heads.soft_cap
     positions = torch.arange(length, device=queries.device)
     distance = positions[length - count :, None] - positions
-    is_far = distance.abs() >= (heads.window or length)
-    scores.masked_fill_(is_far | (distance < 0) if heads.causal else is_far, -math.inf)
+    reach = heads.window or length
+    most_ahead = ahead if heads.causal else reach - 1
+    scores.masked_fill_((distance >= reach) | (-distance > most_ahead), -math.inf)
     if heads.sinks is not None:
         sinks = heads.sinks.float().view(heads.kv_heads, -1, 1, 1).expand(-1, -1, count, 1)
         scores = torch.cat([scores, sinks], dim=-1)
