@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 from collections.abc import Mapping
@@ -58,6 +59,8 @@ class LLMSettings(TypedDict, total=False):
     seed: Seeds the requests that give none, by the order in which they are made.
     chat_template: Jinja text or a file, in place of the model's template.
     chat_format: The model's output format. "auto" detects it; "template" turns Harmony off.
+    fetch_images: Read an image whose URL or file name is given as a string. Default: False.
+    mm_processor_kwargs: Settings for the model's image processor: `{"do_image_splitting": False}`.
     tokenizer: A transformers tokenizer, a hub id or a folder, in place of the model's.
     revision: The branch, tag or commit on the hub.
     token: The hub token.
@@ -83,6 +86,8 @@ class LLMSettings(TypedDict, total=False):
     seed: int | None
     chat_template: str | os.PathLike[str] | None
     chat_format: str
+    fetch_images: bool
+    mm_processor_kwargs: Mapping[str, Any] | None
     tokenizer: Any
     revision: str | None
     token: str | bool | None
@@ -112,6 +117,8 @@ class Settings:
     seed: int | None = None
     chat_template: Any = None
     chat_format: str = "auto"
+    fetch_images: bool = False
+    mm_processor_kwargs: Mapping[str, Any] | None = None
     tokenizer: Any = None
     revision: str | None = None
     token: str | bool | None = None
@@ -146,8 +153,13 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
             values[name] = checks.integer(name, value, *_RANGES[name])
         elif name in _CHOICES and value not in _CHOICES[name]:
             raise checks.invalid(name, " or ".join(map(repr, _CHOICES[name])), value)
-        elif name in ("prefix_cache", "trust_remote_code"):
+        elif name in ("prefix_cache", "fetch_images", "trust_remote_code"):
             values[name] = checks.flag(name, value)
+        elif name == "mm_processor_kwargs" and value is not None:
+            if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+                raise checks.invalid(name, "a dict of the image processor's settings", value)
+            # The processor is made at the first image, by when the caller's dict may have changed.
+            values[name] = copy.deepcopy(dict(value))
     settings = Settings(**values)
     speculate = settings.speculate
     is_drafter = isinstance(speculate, DraftModel | Proposer) and not isinstance(speculate, type)

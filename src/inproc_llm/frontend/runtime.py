@@ -62,6 +62,7 @@ class Runtime:
         self.settings = settings
         self.info = loaded.info
         self.tokenizer = loaded.tokenizer
+        self.vision = loaded.vision
         self.device, self.dtype = model.ops.device, model.ops.dtype
         try:
             resolve_sampling({}, self.info.sampling_defaults, model.vocab_size)
