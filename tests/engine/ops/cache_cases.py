@@ -25,6 +25,19 @@ NON_CAUSAL = [
     AttentionParams(3, 1, 24, 0.4, window=5, causal=False),
     AttentionParams(2, 1, 16, 0.4, window=40, causal=False),
 ]
+TWO_WAY = [
+    AttentionParams(2, 2, 16, 0.4),
+    AttentionParams(3, 1, 24, 0.4, window=5),
+    AttentionParams(2, 1, 16, 0.4, window=40),
+]
+# The two-way runs of each span. Some began before the step, are longer than a window, or touch.
+RUNS = {
+    (130, 1): [range(3, 60)],
+    (0, 7): [range(7)],
+    (62, 16): [range(50, 65), range(66, 67), range(70, 78)],
+    (45, 90): [range(47, 52), range(52, 131)],
+    (15, 3): [],
+}
 
 
 def listed(*moves):
@@ -85,21 +98,46 @@ def check_pages_before_the_window_are_not_read(ops, heads, dtype=torch.float32, 
         assert ops.attention(queries, heads, cache, batch).equal(expected)
 
 
-def check_non_causal_attention(ops, heads, dtype=torch.float32, spans=SPANS):
+def _check_against_sdpa(ops, heads, dtype, spans, mask_of, ahead=None):
+    """`mask_of` takes a sequence's number, a column of positions and a row of keys."""
     queries, cache, batch, cached = _filled(ops, heads, dtype, spans)
-    *found, padding = ops.attention(queries, heads, cache, batch).split([n for _, n in spans] + [2])
+    out = ops.attention(queries, heads, cache, replace(batch, ahead=ahead))
+    *found, padding = out.split([n for _, n in spans] + [2])
     assert not padding.any()
     starts = batch.query_start_loc.tolist()
-    for (past, new), first, keys_and_values, rows in zip(
-        spans, starts, cached, found, strict=False
-    ):
-        own = queries[first : first + new].float().view(new, -1, heads.head_dim).transpose(0, 1)
-        keys, values = keys_and_values.float().transpose(0, 1).chunk(2)
-        distance = torch.arange(past, past + new)[:, None] - torch.arange(past + new)
-        seen = distance.abs() < (heads.window or math.inf)
+    for sequence, (past, new) in enumerate(spans):
+        own = queries[starts[sequence] :][:new].float().view(new, -1, heads.head_dim)
+        keys, values = cached[sequence].float().transpose(0, 1).chunk(2)
+        seen = mask_of(sequence, torch.arange(past, past + new)[:, None], torch.arange(past + new))
         expected = torch.nn.functional.scaled_dot_product_attention(
-            own, keys, values, seen, scale=heads.scale, enable_gqa=True
+            own.transpose(0, 1), keys, values, seen, scale=heads.scale, enable_gqa=True
         )
         tolerance = 1e-5 if dtype == torch.float32 else 5e-3
         expected = expected.transpose(0, 1).flatten(1)
-        torch.testing.assert_close(rows.float(), expected, atol=tolerance, rtol=0)
+        torch.testing.assert_close(found[sequence].float(), expected, atol=tolerance, rtol=0)
+
+
+def check_non_causal_attention(ops, heads, dtype=torch.float32, spans=SPANS):
+    def mask_of(_, position, key):
+        return (position - key).abs() < (heads.window or math.inf)
+
+    _check_against_sdpa(ops, heads, dtype, spans, mask_of)
+
+
+def rows_ahead(positions, runs):
+    return [next((run[-1] - at for run in runs if at in run), 0) for at in positions]
+
+
+def check_two_way_attention(ops, heads, dtype=torch.float32, runs=RUNS):
+    """The mask is Gemma's: within the window, and either not later or of the same run."""
+
+    def mask_of(sequence, position, key):
+        seen = key <= position
+        for run in list(runs.values())[sequence]:
+            members = torch.tensor(run)
+            seen |= torch.isin(position, members) & torch.isin(key, members)
+        return seen & (position - key < (heads.window or math.inf))
+
+    counts = [rows_ahead(range(past, past + new), own) for (past, new), own in runs.items()]
+    ahead = torch.tensor([n for own in counts for n in own] + [0, 0], dtype=torch.int32)
+    _check_against_sdpa(ops, heads, dtype, list(runs), mask_of, ahead)

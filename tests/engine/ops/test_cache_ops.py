@@ -40,6 +40,11 @@ def test_non_causal_attention(ops, heads):
     cases.check_non_causal_attention(ops, heads)
 
 
+@pytest.mark.parametrize("heads", cases.TWO_WAY)
+def test_two_way_attention(ops, heads):
+    cases.check_two_way_attention(ops, heads)
+
+
 def test_a_recorded_copy_takes_its_moves_at_replay():
     ops, moves, states = CpuOps(torch.float32), listed((0, 0)), torch.arange(4.0)[:, None].clone()
     stage, replayer = (

@@ -75,6 +75,13 @@ class CpuOps(CpuStepOps, CpuHeadOps, CpuLoraOps, CpuRecurrentOps):
         self.runtime.call("embed", rows, out, *inputs)
         return out
 
+    def place_rows(self, x: Tensor, vectors: Tensor, chosen: Tensor, add: bool) -> Tensor:
+        rows, width = x.shape
+        out = self.runtime.empty(rows, width)
+        inputs = (checked(x, rows, width), checked(vectors, rows, width), indices(chosen, rows))
+        self.runtime.call("place_rows", rows, out, *inputs, add, width)
+        return out
+
     def linear(self, x: Tensor, matrix: LinearWeight) -> Tensor:
         rows = len(x)
         out = self.runtime.empty(rows, matrix.out_features)
@@ -124,8 +131,19 @@ class CpuOps(CpuStepOps, CpuHeadOps, CpuLoraOps, CpuRecurrentOps):
     def rope_cos_sin(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
         rows, pairs = len(positions), len(frequencies)
         out = self.runtime.empty(rows, 2 * pairs)
-        inputs = (indices(positions, rows), checked(frequencies, pairs))
+        inputs = (indices(positions, rows), None, None, checked(frequencies, pairs))
         self.runtime.call("rope_cos_sin", rows, out, *inputs, scale, pairs)
+        return out
+
+    def mrope_cos_sin(
+        self, positions: Tensor, offsets: Tensor, axes: Tensor, frequencies: Tensor, scale: float
+    ) -> Tensor:
+        rows, pairs = len(positions), len(frequencies)
+        out = self.runtime.empty(rows, 2 * pairs)
+        parts = (indices(positions, rows), indices(offsets, rows, 3), indices(axes, pairs))
+        self.runtime.call(
+            "rope_cos_sin", rows, out, *parts, checked(frequencies, pairs), scale, pairs
+        )
         return out
 
     def rotate_and_cache(
@@ -171,6 +189,7 @@ class CpuOps(CpuStepOps, CpuHeadOps, CpuLoraOps, CpuRecurrentOps):
             indices(batch.seq_lens, sequences),
             indices(batch.kv_indptr, sequences),
             indices(batch.kv_indices, pages),
+            optional(batch.ahead if heads.causal else None, rows, dtype=torch.int32),
             *(sequences, pages, max(heads.window, 0), heads.causal, heads.scale, heads.soft_cap),
             *self._cache(cache, heads),
         )

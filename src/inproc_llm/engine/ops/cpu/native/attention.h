@@ -23,6 +23,7 @@ typedef struct {
     float *out;
     const float *queries, *sinks;
     const int32_t *query_start_loc, *seq_lens, *kv_indptr, *kv_indices;
+    const int32_t *ahead; /* The later tokens that each row sees in causal attention, or NULL. */
     int64_t max_sequences, max_pages, window, causal;
     double scale, soft_cap;
     Cache cache;
@@ -72,21 +73,25 @@ INLINE void attend_as(Format format, const Attention *args, QueryTile part, Work
     const int64_t first_row = args->query_start_loc[part.sequence];
     const int64_t length = args->seq_lens[part.sequence];
     const int64_t first_position = length - (args->query_start_loc[part.sequence + 1] - first_row);
-    /* A row sees this many tokens from its own on. */
-    const int64_t ahead = args->causal ? 1 : args->window ? args->window : length;
+    /* Every row sees this many tokens from its own on. */
+    const int64_t reach = args->causal ? 1 : args->window ? args->window : length;
 
     int64_t heads[TILE_ROWS], places[TILE_ROWS], begins[TILE_ROWS] = {0}, ends[TILE_ROWS];
+    int64_t last_end = 0;
     for (int64_t row = 0; row < rows; row++) {
         int64_t token = (part.first + row) / group;
         heads[row] = part.head * group + (part.first + row) % group;
         places[row] = ((first_row + token) * cache->query_heads + heads[row]) * size;
         prefetch_floats(args->queries + places[row], size);
         prefetch_floats(args->out + places[row], size);
-        ends[row] = lesser(first_position + token + ahead, length);
+        int64_t ahead = args->ahead ? args->ahead[first_row + token] : 0;
+        if (ahead < 0) return worker_fail(worker, FAULT_INDEX);
+        ends[row] = lesser(first_position + token + reach + ahead, length);
+        last_end = greater(ends[row], last_end);
         begins[row] = args->window ? greater(first_position + token + 1 - args->window, 0) : 0;
     }
     const int64_t first_page = begins[0] / SIDE, skipped = first_page * SIDE;
-    const int64_t pages = divide_up(ends[rows - 1], SIDE) - first_page;
+    const int64_t pages = divide_up(last_end, SIDE) - first_page;
     const int64_t stride = round_up(pages * SIDE, PANEL), chunks = divide_up(size, SIDE);
 
     const int64_t listed = pages + OFFSETS_AHEAD + 1; /* The last page is repeated, for prefetches. */

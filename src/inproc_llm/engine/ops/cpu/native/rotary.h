@@ -1,8 +1,12 @@
 /* Rotary positions, and writing keys and values into the pages that attention.h describes. */
 
+#define ROPE_AXES 3
+
 typedef struct {
     float *out;
     const int32_t *positions;
+    /* For positions in parts: each row's offsets, and the part of each frequency. Else NULL. */
+    const int32_t *offsets, *axes;
     const float *frequencies;
     double scale;
     int64_t pairs;
@@ -12,7 +16,13 @@ static void rope_cos_sin_row(const void *arguments, int64_t row, Worker *worker)
     const RopeCosSin *args = arguments;
     float *out = args->out + row * 2 * args->pairs;
     for (int64_t n = 0; n < args->pairs; n++) {
-        float angle = (float)args->positions[row] * args->frequencies[n];
+        int64_t position = args->positions[row];
+        if (args->offsets) {
+            const int64_t axis = args->axes[n];
+            if (axis < 0 || axis >= ROPE_AXES) return worker_fail(worker, FAULT_INDEX);
+            position += args->offsets[row * ROPE_AXES + axis];
+        }
+        float angle = (float)position * args->frequencies[n];
         out[n] = cosf(angle) * (float)args->scale;
         out[args->pairs + n] = sinf(angle) * (float)args->scale;
     }

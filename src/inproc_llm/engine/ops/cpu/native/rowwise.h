@@ -82,6 +82,31 @@ static void gather_rows(ThreadPool *pool, const void *arguments, int64_t rows) {
 
 typedef struct {
     float *out;
+    const float *x, *vectors;
+    const int32_t *chosen;
+    int64_t add, width;
+} PlaceRows;
+
+static void place_vector(const void *arguments, int64_t row, Worker *worker) {
+    const PlaceRows *args = arguments;
+    const int64_t width = args->width;
+    const float *x = args->x + row * width, *vector = args->vectors + row * width;
+    float *out = args->out + row * width;
+    if (args->chosen[row] && args->add)
+        for (int64_t n = 0; n < width; n += LANES) {
+            Floats sum = load_upto(x + n, width - n, 0) + load_upto(vector + n, width - n, 0);
+            store_upto(out + n, width - n, sum);
+        }
+    else
+        memcpy(out, args->chosen[row] ? vector : x, 4 * width);
+}
+
+static void place_vectors(ThreadPool *pool, const void *arguments, int64_t rows) {
+    each_row(pool, place_vector, arguments, rows, ((const PlaceRows *)arguments)->width);
+}
+
+typedef struct {
+    float *out;
     const float *x;
     const int32_t *columns;
     int64_t x_width, width;
