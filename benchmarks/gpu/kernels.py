@@ -18,6 +18,7 @@ from inproc_llm.engine.ops.types import AttentionParams
 
 from ..report import Figures
 from .format_shapes import PRODUCT_ROWS, REAL_SIZES, TINY_SIZES, all_calls
+from .image_shapes import IMAGE_SHAPES, TINY_IMAGE_SHAPE, image_calls
 from .machine import best_seconds
 from .plan import Checks, Context
 from .shapes import SHAPES, TINY_SHAPE, calls
@@ -26,6 +27,7 @@ _DTYPE = torch.bfloat16
 # Rows in the step, and the tokens before each.
 _STEPS = ((1, 500), (1, 30_000), (256, 500), (2048, 500))
 _TINY_STEPS = ((2, 20),)
+_IMAGE_ROWS, _TINY_IMAGE_ROWS = (8, 300, 2048), (3,)
 _LAUNCHES = 20
 
 
@@ -50,6 +52,18 @@ def _each_call(context: Context) -> Iterator[tuple[str, str, tuple[Any, ...]]]:
                     )
 
 
+def _each_image_call(context: Context) -> Iterator[tuple[str, str, tuple[Any, ...]]]:
+    on_card, device = context.scale.on_card, torch.device(context.scale.device)
+    torch.manual_seed(0)
+    for model, shape in (IMAGE_SHAPES if on_card else {"tiny": TINY_IMAGE_SHAPE}).items():
+        for rows in _IMAGE_ROWS if on_card else _TINY_IMAGE_ROWS:
+            for name, arguments in image_calls(shape, rows, _DTYPE, device, 500 if on_card else 20):
+                form = ", adding" if arguments[-1] is True else ""
+                if name == "attention":
+                    form = ", with a window" if arguments[1].window else ""
+                yield f"{model} {name} for images{form}, {rows:,} rows", name, arguments
+
+
 def _each_format_call(context: Context) -> Iterator[tuple[str, str, tuple[Any, ...]]]:
     torch.manual_seed(0)
     sizes, steps = (REAL_SIZES, PRODUCT_ROWS) if context.scale.on_card else (TINY_SIZES, (1,))
@@ -58,7 +72,7 @@ def _each_format_call(context: Context) -> Iterator[tuple[str, str, tuple[Any, .
 
 def compare(context: Context) -> Checks:
     device = torch.device(context.scale.device)
-    for title, name, arguments in _each_call(context):
+    for title, name, arguments in chain(_each_call(context), _each_image_call(context)):
         yield title, partial(_check, device, name, arguments)
     yield "offsets past 32 bits", partial(_check_far_page, device)
 
@@ -100,7 +114,8 @@ def measure(context: Context) -> Checks:
             seconds = best_seconds(graph, repeats=3) / _LAUNCHES
         return {f"{title} (microseconds)": seconds * 1e6}
 
-    for title, name, arguments in chain(_each_call(context), _each_format_call(context)):
+    every_call = chain(_each_call(context), _each_image_call(context), _each_format_call(context))
+    for title, name, arguments in every_call:
         yield title, partial(check, title, partial(getattr(kernels, name), *arguments))
         torch.cuda.empty_cache()
 

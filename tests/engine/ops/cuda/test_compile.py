@@ -29,6 +29,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*FP_FUSION")]
 SHARED_BYTES = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
 # Between them, these steps reach every tiling.
 ROWS = (1, 32, 64, 256, 4096)
+READ_BEFORE_THE_WAIT = {
+    "_attention_kernel": {"query_start_loc", "seq_lens", "kv_indptr"},
+    "_merge_kernel": {"query_start_loc"},
+    "_skinny_kernel": {"weights"},
+}
 
 
 class Compiled(dict):
@@ -198,15 +203,11 @@ def test_before_its_wait_a_chained_kernel_only_reads_constants(compile_for, shap
     compiled = compile_for(capability)
     for rows in ROWS:
         launch_all(shape, rows)
-    may_read = {
-        "_attention_kernel": {"query_start_loc", "seq_lens", "kv_indptr"},
-        "_merge_kernel": {"query_start_loc"},
-        "_skinny_kernel": {"weights"},
-    }
     chained = [kernel for kernel in compiled.values() if kernel.metadata.launch_pdl]
     assert chained
     for kernel in chained:
-        assert ptx.early_effects(kernel) == (may_read.get(kernel.name, set()), []), kernel.name
+        may_read = READ_BEFORE_THE_WAIT.get(kernel.name, set())
+        assert ptx.early_effects(kernel) == (may_read, []), kernel.name
 
 
 def test_the_reader_of_ptx_notices_each_broken_rule(compile_for):

@@ -12,7 +12,9 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["kernels", "packed", "formats", "cache", "drafts", "models"])
+@pytest.mark.parametrize(
+    "name", ["kernels", "packed", "formats", "cache", "drafts", "images", "models"]
+)
 def test_in_the_interpreter(name, pytestconfig):
     path = Path(__file__).with_name(f"interpreted_{name}.py")
     run = subprocess.run(

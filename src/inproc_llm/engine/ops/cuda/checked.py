@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 _MOST_SPLIT_TILES = 1024
 # The places of arguments that no kernel is compiled for: the number of alternatives, and the layer.
 _READ_WHILE_RUNNING = {"logprobs": (3, 4), "lora_add": (3,)}
+# The places of tensors whose first dimension is a size of the model, and not the step's rows.
+_WEIGHTS = {"mrope_cos_sin": (2, 3)}
 
 
 class CheckedOps(Ops):
@@ -43,8 +45,9 @@ class CheckedOps(Ops):
         # Tensors that are written in place are contiguous already.
         arguments = tuple(x.contiguous() if isinstance(x, Tensor) else x for x in arguments)
         kernel, reference = getattr(kernels, name), getattr(self._reference, name)
-        varying = _READ_WHILE_RUNNING.get(name, ())
-        key = (name, *(_signature(x) for place, x in enumerate(arguments) if place not in varying))
+        varying, weights = _READ_WHILE_RUNNING.get(name, ()), _WEIGHTS.get(name, ())
+        compiled_for = ((place, x) for place, x in enumerate(arguments) if place not in varying)
+        key = (name, *(_signature(x, place in weights) for place, x in compiled_for))
         with self._on_device():
             if key not in self._trusted:
                 self._trusted[key] = self._try(name, kernel, reference, arguments)
@@ -83,7 +86,7 @@ def _signature(argument: Any, is_weight: bool = False) -> Hashable:
     if isinstance(argument, Tensor):
         return argument.dtype, argument.shape if is_weight else argument.shape[1:]
     if isinstance(argument, ForwardBatch):
-        return None
+        return argument.ahead is not None
     if dataclasses.is_dataclass(argument):
         argument = tuple(vars(argument).values())
     if isinstance(argument, tuple | list):

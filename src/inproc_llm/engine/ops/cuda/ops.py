@@ -49,6 +49,9 @@ class CudaOps(CheckedOps):
         self._run("read_rows", out, table, token_ids)
         return out
 
+    def place_rows(self, x: Tensor, vectors: Tensor, chosen: Tensor, add: bool) -> Tensor:
+        return self._run("place_rows", x, vectors, chosen, add)[0]
+
     def gather_columns(self, x: Tensor, columns: Tensor) -> Tensor:
         return self._run("gather_columns", x, columns)[0]
 
@@ -118,6 +121,11 @@ class CudaOps(CheckedOps):
         counts: Tensor,
     ) -> None:
         self._run("log_drafts", x, qkv, gates, log, batch, counts)
+
+    def mrope_cos_sin(
+        self, positions: Tensor, offsets: Tensor, axes: Tensor, frequencies: Tensor, scale: float
+    ) -> Tensor:
+        return self._run("mrope_cos_sin", positions, offsets, axes, frequencies, scale)[0]
 
     def rotate_and_cache(
         self,

@@ -23,6 +23,7 @@ from ..types import (
 )
 from .cache_trials import CacheTrials
 from .head_trials import HeadTrials
+from .image_trials import ImageTrials, with_runs
 from .kernels.paged_attention import MOST_DECODE_ROWS, split_count
 from .kernels.skinny_matmul import MOST_GATED_ROWS, MOST_ROWS
 from .lora_trials import LoraTrials
@@ -32,6 +33,7 @@ from .step_trials import Trials, random_batch
 
 # Of the largest expected value. float32's allows for a user who has turned TF32 on.
 _TOLERANCES = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_RUN = 70  # A two-way run that is longer than a tall tile of rows or of keys.
 
 
 class PlainOps(Ops):
@@ -76,7 +78,7 @@ def _outcome(operation: Callable[..., Any], arguments: Sequence[Any]) -> list[Te
     return [x for x in (*results, *own) if isinstance(x, Tensor)]
 
 
-class _Maker(CacheTrials, PackedTrials, RecurrentTrials, HeadTrials, LoraTrials):
+class _Maker(CacheTrials, PackedTrials, RecurrentTrials, HeadTrials, LoraTrials, ImageTrials):
     """A method for each operation that has more to it than rows of numbers."""
 
     def rowwise(self, *arguments: Any) -> Trials:
@@ -116,9 +118,14 @@ class _Maker(CacheTrials, PackedTrials, RecurrentTrials, HeadTrials, LoraTrials)
         self, queries: Tensor, heads: AttentionParams, cache: Tensor, batch: ForwardBatch
     ) -> Trials:
         unsplit = next(n for n in itertools.count(4) if split_count(n, heads.kv_heads) == 1)
+        is_two_way = batch.ahead is not None
         for rows in (1, 4, unsplit, MOST_DECODE_ROWS + 1):
             spans = [(150, 1), (0, min(rows - 3, 40)), (63, 2)] if rows > 1 else [(150, 1)]
+            if is_two_way and rows > 1:  # Runs matter most to a prompt's first rows.
+                spans = [(150, 1), (0, min(rows - 1, 100))]
             batch = random_batch(spans, rows, queries.device)
+            if is_two_way:
+                batch = with_runs(batch, spans, _RUN)
             pages = self.like(cache, len(batch.kv_indices) + 1)
             pages[0] = math.nan
             if heads.window:  # The first sequence has given back the pages before its window.

@@ -14,6 +14,7 @@ from .delta import delta_rule
 from .draft_log import count_drafts, log_drafts
 from .gather import gather_columns, read_rows
 from .heads import prepare_context, prepare_pass, prepare_picks, spread_logits
+from .images import mrope_cos_sin, place_rows
 from .logits import edit_logits, logprobs
 from .lora import lora_add
 from .matmul import gated_linear, linear
@@ -43,6 +44,8 @@ __all__ = [
     "logprobs",
     "lora_add",
     "map_slots",
+    "mrope_cos_sin",
+    "place_rows",
     "prepare_context",
     "prepare_inputs",
     "prepare_pass",

@@ -81,6 +81,7 @@ def attention(
     _attention_kernel[tiles * heads.kv_heads, splits](
         *(queries, cache, heads.sinks, out, parts, log_sums),
         *(batch.query_start_loc, batch.seq_lens, batch.kv_indptr, batch.kv_indices),
+        batch.ahead if heads.causal else None,
         *(rows, sequences, (heads.soft_cap or heads.scale) * _LOG2_E.value),
         CAP_SCALE=heads.scale / heads.soft_cap if heads.soft_cap else 0,
         WINDOW=heads.window or 0,
@@ -115,7 +116,7 @@ def _find_sequence(query_start_loc, sequences, tile, TOKENS: tl.constexpr):
 @triton.jit(do_not_specialize=["rows", "sequences"])
 def _attention_kernel(
     queries, cache, sinks, out, parts, log_sums,
-    query_start_loc, seq_lens, kv_indptr, kv_indices, rows, sequences, scale,
+    query_start_loc, seq_lens, kv_indptr, kv_indices, ahead, rows, sequences, scale,
     CAP_SCALE: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
@@ -157,7 +158,13 @@ def _attention_kernel(
     begin = 0
     if WINDOW:  # Earlier pages may have been given back, so not even a masked key comes from one.
         begin = tl.maximum(first_position - WINDOW + 1, 0) // PAGE * PAGE
-    if CAUSAL:
+    # In causal attention, the last key that each row sees, and the last that all of them do.
+    last_seen, last_shared = position, first_position
+    if ahead is not None:
+        last_seen += tl.minimum(tl.load(ahead + row, mask=live, other=0), length - 1 - position)
+        last_shared = tl.min(tl.where(live, last_seen, length), 0)
+        stop = tl.max(last_seen, 0) + 1
+    elif CAUSAL:
         stop = tl.minimum(first_position + TOKENS, length)
     elif WINDOW:
         stop = tl.minimum(first_position + TOKENS + WINDOW - 1, length)
@@ -177,14 +184,14 @@ def _attention_kernel(
     acc = tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32)
     cache += kv_head * PAGE * DIM
     if TWO_LOOPS:  # The tiles of keys that every row sees whole need no masks.
-        whole = tl.maximum(tl.minimum(first_position + 1, stop) // BLOCK_KEYS * BLOCK_KEYS, begin)
+        whole = tl.maximum(tl.minimum(last_shared + 1, stop) // BLOCK_KEYS * BLOCK_KEYS, begin)
         m_i, l_i, acc = _walk(
-            query, m_i, l_i, acc, cache, own_pages, begin, whole, position, scale,
+            query, m_i, l_i, acc, cache, own_pages, begin, whole, position, last_seen, scale,
             False, CAP_SCALE, WINDOW, CAUSAL, KV_HEADS, DIM, BLOCK_KEYS, STAGES,
         )  # fmt: skip
         begin = whole
     m_i, l_i, acc = _walk(
-        query, m_i, l_i, acc, cache, own_pages, begin, stop, position, scale,
+        query, m_i, l_i, acc, cache, own_pages, begin, stop, position, last_seen, scale,
         True, CAP_SCALE, WINDOW, CAUSAL, KV_HEADS, DIM, BLOCK_KEYS, 1 if TWO_LOOPS else STAGES,
     )  # fmt: skip
 
@@ -200,7 +207,7 @@ def _attention_kernel(
 
 @triton.jit
 def _walk(
-    query, m_i, l_i, acc, cache, own_pages, begin, stop, position, scale,
+    query, m_i, l_i, acc, cache, own_pages, begin, stop, position, last_seen, scale,
     MASKED: tl.constexpr, CAP_SCALE: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -223,7 +230,7 @@ def _walk(
             scores = 2 * tl.sigmoid(scores * (2 * CAP_SCALE)) - 1
         if MASKED:
             if CAUSAL:
-                is_seen = position[:, None] >= key[None, :]
+                is_seen = last_seen[:, None] >= key[None, :]
             elif WINDOW:
                 is_seen = tl.minimum(position + WINDOW, stop)[:, None] > key[None, :]
             else:
