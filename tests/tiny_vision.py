@@ -273,3 +273,11 @@ def oracle_image_logprobs(model, inputs, reply_ids=()):
         if name == "input_ids" or name.endswith("token_type_ids")
     }
     return model(**inputs | longer, use_cache=False).logits[0].float().log_softmax(-1)
+
+
+@torch.no_grad()
+def oracle_vectors(model, pixels):
+    """`[levels, num_rows, hidden]`, for the pixels that `oracle_expansion` makes of one image."""
+    made = model.model.get_image_features(**pixels, return_dict=True)
+    levels = [made.pooler_output, *(getattr(made, "deepstack_features", None) or ())]
+    return torch.stack([torch.cat(list(level)) for level in levels])

@@ -51,6 +51,8 @@ class Adapter:
     digest: str
     """Of its weights and scales as the engine holds them. It is the same in any process."""
     packed: tuple[PackedLora, ...] = field(repr=False)
+    tower_digest: str | None = None
+    """Of what it changes in the vision tower, if anything. `packed` holds none of that."""
 
 
 @dataclass(frozen=True)

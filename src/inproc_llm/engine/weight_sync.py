@@ -8,7 +8,7 @@ import json
 import logging
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -35,6 +35,8 @@ class Update:
     tensors: dict[str, Tensor]
     corners: dict[str, Tensor | None]
     """Of those that are a new base for adapters, and not a base with one merged."""
+    tower_names: dict[str, str] = field(default_factory=dict)
+    """For those that are the vision tower's, its own names."""
 
 
 class WeightUpdater:
@@ -48,6 +50,7 @@ class WeightUpdater:
     ) -> None:
         """`on_failure` is called with the reason when a write fails midway."""
         self._weights: Weights | None = loaded.model.weights
+        self._vision = loaded.vision
         self._digests = dict(loaded.info.weight_digests)
         self._corners = dict(loaded.info.weight_corners)
         self._variant = _variant(loaded, settings)
@@ -91,6 +94,7 @@ class WeightUpdater:
         """Write prepared tensors. With `defer`, keep copies on the host until `resume` instead."""
         weights = self._weights
         assert weights is not None
+        self._update_tower(update)
         tensors = {name: update.tensors[name] for name in weights.match(update.tensors)[0]}
         digests = {_own_name(weights, name): tensor_digest(one) for name, one in tensors.items()}
         if defer:
@@ -119,6 +123,8 @@ class WeightUpdater:
         """Let go of the weights, once the engine has been closed."""
         held = [weakref.ref(tensor) for tensor in self._weights.tensors] if self._weights else []
         self._weights, self._deferred = None, []
+        if self._vision is not None:
+            self._vision.close()
         # Some imports leave their callers' frames, here the loader's, in a reference cycle.
         if any(tensor() is not None for tensor in held):
             gc.collect()
@@ -130,14 +136,23 @@ class WeightUpdater:
         tensors, weights = dict(unwrapped), self._weights
         if weights is None:  # The engine has closed, and refuses the update.
             return Update(tensors, {})
-        if tensors:
-            weights.check_update(tensors)
+        tower_names = self._vision.check_update(tensors) if self._vision else {}
+        if rest := {name: one for name, one in tensors.items() if name not in tower_names}:
+            weights.check_update(rest)
         own = {given: _own_name(weights, name) for name, given in unwrapped.given_names.items()}
         if len(plain) < len(state_dict):
             check_merged(state_dict, {given: self._corners.get(own[given]) for given in own})
         bases = (given for given in own if ".base_layer." not in given)
         corners = {own[g]: corner(g, plain[g]) for g in bases if own[g] in self._corners}
-        return Update(tensors, corners)
+        return Update(tensors, corners, tower_names)
+
+    def _update_tower(self, update: Update) -> None:
+        try:
+            for name, own in update.tower_names.items():
+                assert self._vision is not None
+                self._vision.update(own, update.tensors[name], tensor_digest(update.tensors[name]))
+        except Exception as error:
+            self._fail(error)
 
     def _write(self, tensors: dict[str, Tensor]) -> None:
         weights = self._weights
@@ -147,10 +162,13 @@ class WeightUpdater:
                 parameter.write(tensors[name])
             _wait_for(weights.tensors)  # The caller may change its tensors once this returns.
         except Exception as error:
-            self._on_failure(
-                f"A weight update failed midway ({error!r}), which left old and new weights "
-                "mixed. Load the model again."
-            )
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self._on_failure(
+            f"A weight update failed midway ({error!r}), which left old and new weights mixed. "
+            "Load the model again."
+        )
 
     def _identify(self) -> str:
         digest = hashlib.blake2b(self._variant.encode(), digest_size=16)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -22,6 +23,14 @@ def head_of(path: Path) -> bytes:
     with contextlib.suppress(OSError), path.open("rb") as file:
         return file.read(len(_GIT_LFS_POINTER))
     return b""
+
+
+def stamp_of(path: Path) -> tuple[int, ...] | None:
+    """What differs once a file has been written again. None if there is no such file."""
+    with contextlib.suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
 
 
 def unreadable(path: Path, reason: object) -> ModelLoadError:
@@ -60,11 +69,24 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __init__(self, paths: list[Path]) -> None:
         self._located: dict[str, TensorInFile] = {}
-        for path in paths:
+        # Some are read long after the load, when the working directory may be another.
+        self._stamps = {path.absolute(): stamp_of(path) for path in paths}
+        for path in self._stamps:
             try:
                 self._located |= locate_tensors(path)
             except (SafetensorError, OSError) as error:
                 raise unreadable(path, error) from error
+
+    def only(self, names: Iterable[str]) -> Checkpoint:
+        """These tensors, and the files that hold them."""
+        part = copy.copy(self)
+        part._located = {name: self._located[name] for name in names}
+        part._stamps = {one.path: self._stamps[one.path] for one in part._located.values()}
+        return part
+
+    def changed_file(self) -> Path | None:
+        """A file that has been written again or removed since its header was read."""
+        return next((path for path, old in self._stamps.items() if stamp_of(path) != old), None)
 
     def __getitem__(self, name: str) -> Tensor:
         return self._located[name].map()

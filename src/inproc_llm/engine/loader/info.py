@@ -45,6 +45,8 @@ class ModelInfo:
     """Of a sequence classifier or a reward model."""
     weight_corners: Mapping[str, Tensor | None] = field(default_factory=dict)
     """The `corner` of each weight, by which an update shows whether it has an adapter merged."""
+    why_no_images: str | None = None
+    """A sentence that names the model and the reason. None if it takes images."""
 
 
 def describe(

@@ -15,7 +15,7 @@ from ...settings import Settings
 from ..lora.merge import OwnAdapter, adopt_adapter
 from ..memory import available_bytes, format_bytes
 from ..models.base import Model
-from ..models.config import QWEN3_5, states_mxfp4
+from ..models.config import QWEN3_5, QWEN3_VL, states_mxfp4
 from ..models.decoder import build_decoder, why_not_native
 from ..models.placement import (
     Placement,
@@ -29,12 +29,13 @@ from ..models.placement import (
 from ..models.stored import StoredMatrix
 from ..models.weights import Weights
 from ..ops import Ops, select_ops
-from ..types import Tower
+from ..vision import Vision
 from .fingerprint import Digesting
 from .head_start import HeadStart
 from .info import ModelInfo, ScoreHead, describe, describe_formats
 from .kinds import check_score_head, list_score_head, new_score_head
 from .sources import ModelSource, open_source
+from .vision import VisionPlan
 from .wrappers import Unwrapped
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class LoadedModel:
     tokenizer: Any
     info: ModelInfo
     adapter: OwnAdapter | None = None
-    vision: Tower | None = None
+    vision: Vision | None = None
 
 
 def load_model(source: Any, settings: Settings, head_start: HeadStart | None = None) -> LoadedModel:
@@ -67,6 +68,7 @@ def load_model(source: Any, settings: Settings, head_start: HeadStart | None = N
                 f"max_context={settings.max_context:,} is beyond the model's context of "
                 f"{info.context:,} tokens."
             )
+        vision_plan = VisionPlan(opened, tokenizer, settings)
         plan.check_room()
         try:
             tensors = Unwrapped(opened.tensors(), ModelLoadError)
@@ -77,6 +79,7 @@ def load_model(source: Any, settings: Settings, head_start: HeadStart | None = N
                 plan = _Plan(opened, settings, found, device, matrices)
                 plan.check_room()
             model = plan.build(tensors, head, info.context, head_start or HeadStart())
+            vision = vision_plan.build(model.ops)
         except (MemoryError, torch.OutOfMemoryError) as error:
             raise ModelLoadError(f"{opened.name} does not fit in memory: {error}") from error
     if settings.graphs == "load" and not model.recordable:
@@ -103,8 +106,9 @@ def load_model(source: Any, settings: Settings, head_start: HeadStart | None = N
         quantization=describe_formats(opened.scheme, model.weights.formats),
         generates=plan.has_lm_head and head is None,
         score_head=head,
+        why_no_images=vision_plan.why_no_images,
     )
-    return LoadedModel(model, tokenizer, info, plan.adapter)
+    return LoadedModel(model, tokenizer, info, plan.adapter, vision)
 
 
 class _Plan:
@@ -253,7 +257,7 @@ class _Plan:
         try:
             return MetaModel(source.config, settings.max_context, trusted, source.custom_class)
         except UnsupportedModelError as error:
-            if source.custom_class or source.config.model_type not in QWEN3_5:
+            if source.custom_class or source.config.model_type not in (*QWEN3_5, *QWEN3_VL):
                 raise
             raise UnsupportedModelError(
                 f"{source.name} runs only in this engine's own decoder, which cannot take it. "

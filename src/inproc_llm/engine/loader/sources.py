@@ -21,12 +21,14 @@ from ..lora.peft import PeftAdapter
 from ..models.heads.config import head_variant
 from ..models.hf_config import read_config
 from ..models.stored import StoredMatrix
+from . import image_settings
 from .adapted import AdaptedBase, base_of_files, base_of_model
 from .adapters import find_peft_model
 from .files import ModelFiles
 from .kinds import check_language_model
 from .quantized import Bitsandbytes, Scheme, method_name, read_scheme, split_checkpoint
 from .tokenizer import given_tokenizer, read_tokenizer
+from .transposed import upright
 
 logger = logging.getLogger(__name__)
 
@@ -53,9 +55,21 @@ class ModelSource:
     """The fewest that a weight of theirs has, by which memory is judged before they are fetched."""
     adapter: PeftAdapter | None = None
     """The adapter that was given in place of a model. The other fields are then its base's."""
+    stored: Callable[[], Mapping[str, Tensor]] = dict
+    """Returns every tensor as the files or the model have it, for the vision tower."""
+    reader: Scheme | None = None
+    """For those of them that are quantised."""
+    image_settings: image_settings.ReadSettings | None = None
+    is_gguf: bool = False
 
 
 def open_source(model: Any, settings: Settings) -> ModelSource:
+    source = _open(model, settings)
+    given = image_settings.of_processor(settings.tokenizer)
+    return source if given is None else replace(source, image_settings=given)
+
+
+def _open(model: Any, settings: Settings) -> ModelSource:
     if settings.tokenizer is not None:
         settings = replace(settings, tokenizer=given_tokenizer(settings))
     if (peft_model := find_peft_model(model)) is not None:
@@ -105,8 +119,17 @@ def _from_files(files: ModelFiles, settings: Settings) -> ModelSource:
     # Older models keep their sampling defaults in the config.
     generation = files.read_json("generation_config.json") or raw
     dtype = config.dtype or config.get_text_config().dtype
+    stored = functools.cache(files.tensors)
     source = ModelSource(
-        files.name, files.folder, config, generation, dtype, tokenizer, files.tensors
+        name=files.name,
+        folder=files.folder,
+        config=config,
+        generation=generation,
+        stated_dtype=dtype,
+        tokenizer=tokenizer,
+        tensors=lambda: upright(stored(), config),
+        stored=stored,
+        image_settings=image_settings.in_folder(files),
     )
     return _read_as(scheme, source)
 
@@ -115,7 +138,7 @@ def _read_as(scheme: Scheme | None, source: ModelSource) -> ModelSource:
     """The source with the tensors of its quantised layers made into matrices."""
     split = functools.cache(lambda: split_checkpoint(scheme, source.tensors(), source.name))
     read = replace(source, tensors=lambda: split().tensors, matrices=lambda: split().matrices)
-    return read if scheme is None else replace(read, scheme=scheme.name, bits=scheme.bits)
+    return replace(read, reader=scheme, scheme=scheme.name, bits=scheme.bits) if scheme else read
 
 
 def _from_gguf(files: ModelFiles, settings: Settings) -> ModelSource:
@@ -131,6 +154,7 @@ def _from_gguf(files: ModelFiles, settings: Settings) -> ModelSource:
         tokenizer=model.tokenizer if settings.tokenizer is None else lambda: settings.tokenizer,
         tensors=model.tensors,
         matrices=model.matrices,
+        is_gguf=True,
     )
     return source if model.bits is None else replace(source, scheme="GGUF", bits=model.bits)
 
@@ -178,6 +202,10 @@ def _from_memory(model: Any, settings: Settings) -> ModelSource:
         tokenizer=lambda: settings.tokenizer,
         tensors=lambda: tensors,
         custom_class=None if is_stock else type(model),
+        stored=lambda: tensors,
+        image_settings=image_settings.by_name(
+            model.name_or_path, getattr(config, "_commit_hash", None), settings.token
+        ),
     )
     return _read_as(scheme, source)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 import sys
@@ -20,6 +21,7 @@ from ...errors import InvalidRequestError, ModelLoadError
 from ...settings import Settings
 from ...utils import checks
 from ...utils.collector import collector_paused
+from ..models.config import IDEFICS3, QWEN3_VL
 from ..models.hf_config import is_known
 from ..models.qwen3_config import Qwen3Config
 from .files import ModelFiles
@@ -32,6 +34,8 @@ _CHOSEN_BY_NAME = ("deepseek-ai/", "allenai/", "google/", "salesforce/", "stepfu
 def given_tokenizer(settings: Settings) -> Any:
     """The tokenizer that `tokenizer=` is, or names."""
     given = settings.tokenizer
+    if hasattr(given, "image_processor") and hasattr(given, "tokenizer"):
+        return _of_processor(given)
     if not isinstance(given, str | os.PathLike):
         _check_tokenizer(given)
         return given
@@ -44,6 +48,14 @@ def given_tokenizer(settings: Settings) -> Any:
 
         return read_own_tokenizer(files)
     return read_tokenizer(files, _config_for_tokenizer(files), settings.trust_remote_code)
+
+
+def _of_processor(processor: Any) -> Any:
+    """Its tokenizer, with the template that the processor would use."""
+    _check_tokenizer(processor.tokenizer)
+    tokenizer = copy.copy(processor.tokenizer)
+    tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+    return tokenizer
 
 
 def _config_for_tokenizer(files: ModelFiles) -> Any:
@@ -82,8 +94,11 @@ def read_tokenizer(files: ModelFiles, config: Any, trust_remote_code: bool) -> A
     # Given no vocabulary file, transformers makes some families a tokenizer of added tokens only.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise ModelLoadError(f"{files.name} has no tokenizer. {advice}")
-    if not tokenizer.chat_template:  # Models that also see images may keep it for their processor.
-        tokenizer.chat_template = files.read_json("chat_template.json").get("chat_template")
+    # Models that also see images keep a template for their processor. In some, the tokenizer
+    # still has that of the language model that they began as, which knows no images.
+    if not tokenizer.chat_template or config.model_type in (*IDEFICS3, *QWEN3_VL):
+        template = files.read_json("chat_template.json").get("chat_template")
+        tokenizer.chat_template = template or tokenizer.chat_template
     return tokenizer
 
 

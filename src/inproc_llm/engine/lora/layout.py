@@ -20,6 +20,7 @@ from ..models.weights import Weights
 from ..ops.types import LORA_ALIGNMENT, LORA_ENTRY_WORDS, MAX_LORA_PARTS, LoraEntry
 from ..types import Adapter, LoraNeeds, PackedLora
 from .peft import LoraModule, PeftAdapter, without_base_layer
+from .tower import TOWER_NAME, tower_digest
 
 logger = logging.getLogger(__name__)
 
@@ -117,16 +118,21 @@ class LoraLayout:
         for label, tensor in self._contents(peft, packed):
             digest.update(f"{label} {tensor.dtype} {tuple(tensor.shape)}".encode())
             digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-        return Adapter(name, digest.hexdigest()[:32], tuple(packed))
+        return Adapter(name, digest.hexdigest()[:32], tuple(packed), tower_digest(peft))
 
-    def warn_of_unused(self, peft: PeftAdapter) -> None:
+    def warn_of_unused(self, peft: PeftAdapter, merges_tower: bool = False) -> None:
         names = [*(f"{path}.weight" for path in peft.modules), *peft.whole]
-        if unused := [name for name in names if self.own_name(name) is None]:
+        unused = [name for name in names if self.own_name(name) is None]
+        if merges_tower:
+            unused = [name for name in unused if not TOWER_NAME.search(name)]
+        if unused:
+            refuses_images = not merges_tower and tower_digest(peft)
             logger.warning(
                 "%s also changes %s. Text does not pass through that part of the model, so the "
-                "engine does not load it.",
+                "engine does not load it%s.",
                 peft.source,
                 listed(unused),
+                ", and refuses images with this adapter" if refuses_images else "",
             )
 
     def _contents(

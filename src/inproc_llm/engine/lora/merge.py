@@ -7,17 +7,16 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from ...errors import ModelLoadError, UnsupportedModelError
 from ..models.weights import Weights
 from ..types import Adapter
+from .edits import Edit, add_to, merge_matrix, replace_with, wide
 from .layout import LoraLayout, listed
 from .peft import LoraModule, PeftAdapter
 
 OWN_NAME = "default"
-Edit = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ def adopt_adapter(
 ) -> tuple[OwnAdapter, Mapping[str, Tensor]]:
     """The adapter, and what to fill the empty `weights` from in place of the base's `tensors`."""
     layout = LoraLayout(weights)
-    layout.warn_of_unused(peft)
+    layout.warn_of_unused(peft, merges_tower=True)
     edits = _Edits(peft, weights, layout)
     stored = {name: edits.own_name(name) for name in tensors}
     if missed := [name for name in edits.by_name if not edits.is_stored(name, stored)]:
@@ -59,7 +58,7 @@ class _Edits:
         self.by_name: defaultdict[str, list[Edit]] = defaultdict(list)
         for name, tensor in peft.whole.items():
             if own := layout.own_name(name):
-                self._add(own, tensor.shape, partial(_replace, tensor))
+                self._add(own, tensor.shape, partial(replace_with, tensor))
         for path, rows in peft.token_rows.items():
             if own := layout.own_path(path):
                 self._add_token_rows(f"{own}.weight", peft.token_ids(path), rows)
@@ -111,8 +110,8 @@ class _Edits:
                     f"{self._peft.source} has {path}.lora_B.bias, and its base has no bias there "
                     "to add that to."
                 )
-            self._add(f"{own}.bias", shape[:1], partial(_add_to, scale * module.bias))
-        edit = partial(_merge_matrix, module, scale)
+            self._add(f"{own}.bias", shape[:1], partial(add_to, scale * module.bias))
+        edit = partial(merge_matrix, module, scale)
         self._add(f"{own}.weight", shape[::-1] if module.is_embedding else shape, edit)
 
     def _add_experts(self, path: str, own: str, module: LoraModule) -> None:
@@ -170,44 +169,22 @@ class _Edited(Mapping[str, Tensor]):
         return len(self._edits)
 
 
-def _wide(tensor: Tensor) -> Tensor:
-    """A copy to edit, since the base may be the user's live model."""
-    return tensor.to("cpu", torch.float32, copy=True)
-
-
-def _replace(values: Tensor, base: Tensor) -> Tensor:
-    return values
-
-
-def _add_to(values: Tensor, base: Tensor) -> Tensor:
-    return _wide(base) + _wide(values)
-
-
 def _set_rows(token_ids: list[int], rows: Tensor, base: Tensor) -> Tensor:
     edited = base.to("cpu", copy=True)
     edited[token_ids] = rows.to(edited)
     return edited
 
 
-def _merge_matrix(module: LoraModule, scale: float, base: Tensor) -> Tensor:
-    merged = _wide(base)
-    by_output = merged.T if module.is_embedding else merged
-    by_output.addmm_(_wide(module.b), _wide(module.a), alpha=scale)
-    if module.magnitudes is not None:
-        by_output *= (_wide(module.magnitudes) / by_output.norm(dim=1))[:, None]
-    return merged
-
-
 def _expert_update(module: LoraModule, scale: float, count: int, expert: int) -> Tensor:
-    return scale * _wide(module.b[:, expert::count]) @ _wide(module.a.chunk(count)[expert])
+    return scale * wide(module.b[:, expert::count]) @ wide(module.a.chunk(count)[expert])
 
 
 def _merge_experts(update: Callable[[int], Tensor], is_transposed: bool, base: Tensor) -> Tensor:
-    merged = _wide(base)
+    merged = wide(base)
     for expert, own in enumerate(merged.mT if is_transposed else merged):
         own += update(expert)
     return merged
 
 
 def _merge_piece(update: Callable[[int], Tensor], expert: int, part: int, base: Tensor) -> Tensor:
-    return _wide(base) + update(expert)[part * len(base) : (part + 1) * len(base)]
+    return wide(base) + update(expert)[part * len(base) : (part + 1) * len(base)]

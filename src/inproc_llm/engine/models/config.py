@@ -13,7 +13,12 @@ from ...errors import UnsupportedModelError
 from ..ops.formats import MXFP4
 
 QWEN3_5 = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss", *QWEN3_5)
+QWEN3_VL = ("qwen3_vl", "qwen3_vl_moe")
+IDEFICS3 = ("idefics3", "smolvlm")
+"""These wrap a language model of any type."""
+_PLAIN = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+MODEL_TYPES = (*_PLAIN, "gpt_oss", *QWEN3_5, *QWEN3_VL, *IDEFICS3)
+_MIXTURES = ("gpt_oss", "qwen3_moe", "qwen3_5_moe_text", "qwen3_vl_moe_text")
 # Frequencies of the other kinds change with a sequence's length, under its cached keys.
 _SCALED_ROTARY_TYPES = ("linear", "llama3", "yarn")
 
@@ -75,6 +80,8 @@ class ModelConfig:
     tied_embeddings: bool
     rotary_frequencies: Tensor
     rotary_scale: float
+    rotary_axes: Tensor | None = None
+    """If positions have three parts: the one that each frequency takes, 0 to 2, in int32."""
 
 
 def read_model_config(outer_config: Any, expanded: bool = False) -> ModelConfig:
@@ -88,6 +95,8 @@ def read_model_config(outer_config: Any, expanded: bool = False) -> ModelConfig:
             f"Model type {family!r} is not supported. Supported: {', '.join(MODEL_TYPES)}."
         )
     config = outer_config.get_text_config()
+    if family in IDEFICS3 and (family := config.model_type) not in _PLAIN:
+        raise UnsupportedModelError(f"Its language model, of type {family!r}, is not supported.")
     if config.hidden_act not in ("silu", "swish"):
         raise UnsupportedModelError(f"The activation {config.hidden_act!r} is not supported.")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -113,6 +122,7 @@ def read_model_config(outer_config: Any, expanded: bool = False) -> ModelConfig:
         tied_embeddings=bool(config.tie_word_embeddings or outer_config.tie_word_embeddings),
         rotary_frequencies=frequencies,
         rotary_scale=scale,
+        rotary_axes=_rotary_axes(config, family, len(frequencies)),
     )
 
 
@@ -135,8 +145,10 @@ def _layer(config: Any, index: int, mxfp4: bool) -> LayerShape:
     family = config.model_type
     window = getattr(config, "sliding_window", None) or 0
     moe = _moe(config, index, mxfp4)
-    if family in ("llama", "mistral", "qwen3_moe"):
-        return LayerShape(0 if family == "llama" else window, None, moe)
+    if family in ("llama", "qwen3_vl_text", "qwen3_vl_moe_text"):
+        return LayerShape(0, None, moe)
+    if family in ("mistral", "qwen3_moe"):
+        return LayerShape(window, None, moe)
     kind = config.layer_types[index]
     if kind == "full_attention":
         return LayerShape(0, None, moe)
@@ -156,7 +168,7 @@ def _layer(config: Any, index: int, mxfp4: bool) -> LayerShape:
 
 def _moe(config: Any, index: int, mxfp4: bool) -> MoEShape | None:
     family = config.model_type
-    if family not in ("gpt_oss", "qwen3_moe", "qwen3_5_moe_text") or not config.num_experts:
+    if family not in _MIXTURES or not config.num_experts:
         return None
     count, top_k = config.num_experts, config.num_experts_per_tok
     if not 0 < top_k <= count:
@@ -178,11 +190,24 @@ def _moe(config: Any, index: int, mxfp4: bool) -> MoEShape | None:
         return MoEShape(count, top_k, size, True, config.shared_expert_intermediate_size)
     if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
         return None
-    return MoEShape(count, top_k, size, bool(config.norm_topk_prob))
+    return MoEShape(
+        count, top_k, size, family == "qwen3_vl_moe_text" or bool(config.norm_topk_prob)
+    )
+
+
+def _rotary_axes(config: Any, family: str, count: int) -> Tensor | None:
+    """The frequencies take turns, until rows and columns have had their sections."""
+    if family not in (*QWEN3_5, *QWEN3_VL):
+        return None
+    default = [11, 11, 10] if family in QWEN3_5 else [24, 20, 20]
+    sections = config.rope_parameters.get("mrope_section") or default
+    if not isinstance(sections, list | tuple) or list(map(type, sections)) != [int] * 3:
+        raise UnsupportedModelError(f"Its mrope_section is {sections!r}, and not three sizes.")
+    axes = [index % 3 if index < 3 * sections[index % 3] else 0 for index in range(count)]
+    return torch.tensor(axes, dtype=torch.int32, device="cpu")
 
 
 def _rotary(config: Any, head_dim: int) -> tuple[Tensor, float]:
-    # Qwen3.5's three rotary axes all hold the position in text, so they act as one.
     parameters = config.rope_parameters
     kind = parameters["rope_type"]
     if kind == "default":

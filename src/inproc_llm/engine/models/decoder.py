@@ -24,7 +24,7 @@ from .weights import Weights
 
 _EMBEDDING, _LM_HEAD = "model.embed_tokens", "lm_head"
 # Vision towers, multi-token prediction heads, and buffers that old checkpoints kept.
-_SKIPPED_PREFIXES = ("model.visual.", "visual.", "mtp.", "model.mtp.")
+_SKIPPED_PREFIXES = ("visual.", "vision_model.", "connector.", "mtp.")
 _SKIPPED_SUFFIXES = (".inv_freq",)
 
 
@@ -60,10 +60,11 @@ def build_decoder(
 
 
 def _own_name(stored: str) -> str | None:
-    if stored.startswith(_SKIPPED_PREFIXES) or stored.endswith(_SKIPPED_SUFFIXES):
+    is_skipped = stored.removeprefix("model.").startswith(_SKIPPED_PREFIXES)
+    if is_skipped or stored.endswith(_SKIPPED_SUFFIXES):
         return None
-    # A multimodal checkpoint adds "language_model.", and one without an LM head lacks "model.".
-    name = stored.replace("language_model.", "", 1)
+    # A multimodal checkpoint adds one of these, and one without an LM head lacks "model.".
+    name = stored.replace("language_model.", "", 1).replace("text_model.", "", 1)
     return name if name.startswith(("model.", _LM_HEAD, "score.")) else f"model.{name}"
 
 

@@ -18,7 +18,7 @@ from .qwen3_config import Qwen3Config
 _IMPORTS_ARE_SLOW = transformers.__version__.startswith("5.17.")
 """There, any model's config class and AutoTokenizer pull in torch._dynamo and sympy."""
 # Models that also see images, and whose language model treats plain text as it would alone.
-_WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "mistral3")
+_WRAPPERS = ("gemma3", "gemma4", "gemma4_unified", "idefics3", "mistral3", "smolvlm")
 SIZES = (
     "vocab_size",
     "hidden_size",

@@ -22,8 +22,11 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _ACTIVATION_SCALE = re.compile(
     r"\.(input|output|[qkv]|kv|prob)_(scale|global_scale|zero_point)$|[._]activation_scale$"
 )
-# These parts are not loaded, so it does not matter whether they could be read.
-_NOT_TEXT = re.compile(r"(?<![^.])(visual|(vision|audio)_(tower|model)|multi_modal_projector)\.")
+# Text runs without these parts, whether or not they can be read.
+_NOT_TEXT = re.compile(
+    r"(?<![^.])(visual|(vision|audio)_(tower|model|embedder)|embed_vision|connector"
+    r"|multi_modal_projector)\."
+)
 _ALL_EXPERTS = re.compile(r"\.experts\.\w+_proj$")
 _TENSORS_OF_A_LAYER = 6
 # No tensor shows these: the tool's own layers rotate their inputs, or add an adapter from afar.
@@ -110,12 +113,12 @@ class Scheme(ABC):
     def read(self, layer: Layer) -> StoredMatrix:
         """Check a layer's tensors. Its codes are read only when the matrix is."""
 
-    def split(self, tensors: Mapping[str, Tensor]) -> SplitCheckpoint:
+    def split(self, tensors: Mapping[str, Tensor], with_towers: bool = False) -> SplitCheckpoint:
         fetch = functools.lru_cache(_TENSORS_OF_A_LAYER)(tensors.__getitem__)
         used: set[str] = set()
         matrices: dict[str, StoredMatrix] = {}
         for marked in filter(None, map(self.marker.fullmatch, tensors)):
-            if _NOT_TEXT.search(prefix := marked[1]):
+            if _NOT_TEXT.search(prefix := marked[1]) and not with_towers:
                 continue
             layer = Layer(self._model_name, prefix, tensors, fetch, used)
             if _ALL_EXPERTS.search(prefix):

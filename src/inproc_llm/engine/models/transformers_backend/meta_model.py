@@ -95,7 +95,7 @@ class MetaModel:
 
     def compute_buffers(self) -> None:
         """Give values to the buffers that no checkpoint holds, such as rotary frequencies."""
-        _compute_buffers(self.module, self.module)
+        compute_buffers(self.module, self.module)
         for module in self.module.modules():
             _freeze_rotary(module)
             if isinstance(module, PreTrainedModel):
@@ -138,11 +138,12 @@ def _private_config(config: Any, max_context: int | None) -> Any:
     return config
 
 
-def _compute_buffers(module: nn.Module, owner: PreTrainedModel) -> None:
+def compute_buffers(module: nn.Module, owner: Any) -> None:
+    """Fill the buffers that are not saved. `owner` is the transformers model around `module`."""
     if isinstance(module, PreTrainedModel):
         owner = module
     for child in module.children():
-        _compute_buffers(child, owner)
+        compute_buffers(child, owner)
     computed = {
         name: _unset_like(buffer)
         for name, buffer in module.named_buffers(recurse=False)

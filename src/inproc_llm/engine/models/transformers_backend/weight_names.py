@@ -26,6 +26,8 @@ Rename = Callable[[str], str | None]
 # Where a model that also sees images keeps its language model, on disk and in memory.
 _TEXT_PREFIXES = {
     "model.language_model.": "model.",
+    "model.text_model.": "model.",
+    "text_model.": "model.",
     "language_model.model.": "model.",
     "language_model.lm_head.": "lm_head.",
     "language_model.": "model.",
