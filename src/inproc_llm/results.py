@@ -262,6 +262,7 @@ class Stats:
     preemptions: int = 0
     transferred_tokens: int = 0
     transfer_fallbacks: int = 0
+    images_encoded: int = 0
 
     def __repr__(self) -> str:
         return f"Stats({', '.join(f'{name}={value!r}' for name, value in self._shown().items())})"

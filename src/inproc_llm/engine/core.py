@@ -15,6 +15,7 @@ from typing import NamedTuple
 from ..errors import LLMError
 from ..settings import Settings
 from .drafter import DraftContext, Drafter
+from .image_encoder import ImageEncoder
 from .kv_transfer import KVTransfers
 from .limits import CacheGroup
 from .lora_tracker import LoraTracker
@@ -27,6 +28,7 @@ from .runner.model_runner import InFlightStep, ModelRunner
 from .runner.step_output import SpeculatedDraft
 from .runner.token_state import edit_flags
 from .scheduler.cache_groups import new_cache_manager
+from .scheduler.images import RequestImages
 from .scheduler.output import DraftPlan, ScheduledStep
 from .scheduler.page_pool import prefix_root
 from .scheduler.scheduler import Scheduler
@@ -56,17 +58,23 @@ class EngineCore:
         settings: Settings,
         drafter: Drafter | None,
         on_end: Callable[[OutputQueue], None],
+        images: ImageEncoder | None = None,
     ) -> None:
         """`on_end` is told of each sample that leaves."""
+        self.images = images
+        self.is_stalled = False
+        """The last step had nothing to run, and none will before the tower finishes an image."""
         self.model = model
         self.drafter = drafter
         speculator = drafter.speculator if drafter else None
-        self.runner = ModelRunner(model, sizes.step, sizes.cache, settings.graphs, speculator)
+        self.runner = ModelRunner(
+            model, sizes.step, sizes.cache, settings.graphs, speculator, images and images.rules
+        )
         cache = self.runner.cache
         lookahead = speculator.lookahead if speculator else 0
         manager = new_cache_manager(sizes.cache, cache.grow, lookahead)
         self.pool, self.pools = manager.pool, manager.pools
-        self.scheduler = Scheduler(manager, sizes.step, partial(cache.grow, "slot"))
+        self.scheduler = Scheduler(manager, sizes.step, partial(cache.grow, "slot"), images)
         self.groups: dict[OutputQueue, SequenceGroup] = {}
         self.totals: Counter[str] = Counter()
         self.transfers = KVTransfers(
@@ -85,6 +93,10 @@ class EngineCore:
     @property
     def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
+
+    @property
+    def next_deadline(self) -> float | None:
+        return self._deadlines[0][0] if self._deadlines else None
 
     @property
     def can_shrink(self) -> bool:
@@ -120,6 +132,9 @@ class EngineCore:
         group = self.groups[output_queue] = SequenceGroup(request, output_queue, salt)
         if request.adapter is not None:
             self.loras.hold(request.adapter)
+        if request.images:
+            assert self.images is not None
+            group.images = RequestImages(request.images, self.images.rules)
         for index in range(request.sampling.n):
             group.new_sequence(index, next(self._ids), self.scheduler.limits.max_model_len)
         if output_queue.deadline is not None:
@@ -139,10 +154,13 @@ class EngineCore:
             if group.request.adapter is not None and group.sequences:
                 self.runner.host_io.attach()
                 self.loras.reserve(group.request.adapter)
+            if group.images is not None and group.sequences:
+                self.runner.reserve_images()
         except LLMError as error:
             self.drop(group.output_queue, error.with_traceback(None))
         for seq in group.sequences.values():
             self.scheduler.add(seq)
+        self.is_stalled = False
 
     def drop(self, output_queue: OutputQueue, error: BaseException | None = None) -> None:
         """End a request, whatever is left of it."""
@@ -153,18 +171,23 @@ class EngineCore:
             self._remove(seq)
         if group.request.adapter is not None:
             self.loras.release(group.request.adapter)
+        if group.images is not None and self.images is not None:
+            self.images.release(group)
         output_queue.end(error)
         self._to_wake.append(output_queue)
 
     def step(self) -> None:
         """Launch a step. Where steps overlap, the one before is finished while this one runs."""
         self.runner.host_io.attach()
+        self.is_stalled = False
         self._expire()
         self._place_remote_prefills()
         scheduled = self._schedule()
         if scheduled is None:
-            if self._in_flight is None:
-                self._fail_what_cannot_fit()
+            if self._in_flight is None and not self._fail_for_want_of_vectors():
+                self.is_stalled = self.images is not None and self.images.is_busy
+                if not self.is_stalled:
+                    self._fail_what_cannot_fit()
             self._finish_in_flight(None)
             return
         try:
@@ -178,6 +201,16 @@ class EngineCore:
             self._in_flight = launched
             if not self.runner.host_io.overlaps:
                 self._finish_in_flight(None)
+
+    def collect_images(self) -> None:
+        if self.images is not None:
+            self.images.collect()
+            self._fail_for_want_of_vectors()
+
+    def forget_prefixes(self) -> None:
+        self.pool.forget_prefixes()
+        if self.images is not None:
+            self.images.forget_idle()
 
     def wake_callers(self) -> None:
         output_queues, self._to_wake = self._to_wake, []
@@ -279,6 +312,15 @@ class EngineCore:
                 self.drop(seq.group.output_queue, LLMError(message))
         self._set_speculated({})
         self.scheduler.undo(scheduled)
+
+    def _fail_for_want_of_vectors(self) -> bool:
+        """Whether any request had to be ended."""
+        if self.images is None or not self.images.failures:
+            return False
+        failures, self.images.failures = self.images.failures, []
+        for group, error in failures:
+            self.drop(group.output_queue, error)
+        return True
 
     def _fail_what_cannot_fit(self) -> None:
         if self.scheduler.waiting:

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ import torch
 from ..errors import (
     EngineAsleepError,
     EngineClosedError,
+    InvalidRequestError,
     LLMError,
     QueueFullError,
 )
@@ -26,6 +28,8 @@ from ..settings import Settings
 from .barrier import DrainBarrier
 from .core import EngineCore
 from .drafter import Drafter
+from .image_checks import check_images
+from .image_encoder import ImageEncoder
 from .limits import PAGE_SIZE
 from .loader.load import LoadedModel
 from .loras import Loras
@@ -33,7 +37,7 @@ from .output_queue import OutputQueue, wake
 from .scheduler.page_pool import CacheListener
 from .sizing import Sizes, check_request_fits
 from .sleep import SleepMode
-from .types import Adapter, EngineRequest, LocalPrefixHit
+from .types import Adapter, EngineRequest, ImageRules, LocalPrefixHit, PromptImage
 from .weight_sync import WeightUpdater
 
 logger = logging.getLogger(__name__)
@@ -43,6 +47,7 @@ T = TypeVar("T")
 _JOIN_SECONDS = 30
 # The cache shrinks only after so long without a step, so that consecutive calls find it as it was.
 _IDLE_SECONDS = 10.0
+_ASLEEP = "The engine is asleep: call `wake()` first."
 
 
 class Engine:
@@ -73,7 +78,15 @@ class Engine:
         self._lock = threading.RLock()
         self._closed_because: str | None = None
         self._pid = os.getpid()
-        self._core: EngineCore | None = EngineCore(model, sizes, settings, drafter, self._forget)
+        self._why_no_images = f"{loaded.info.name} cannot see images."
+        self.image_rules, images = None, None
+        if loaded.vision is not None:
+            wake_up = partial(self._inbox.put, lambda barrier: None)
+            images = ImageEncoder(loaded.vision, model.hidden_size, settings.prefix_cache, wake_up)
+            self.image_rules = images.rules
+        self._core: EngineCore | None = EngineCore(
+            model, sizes, settings, drafter, self._forget, images
+        )
         if loaded.adapter is not None:
             self._core.loras.start_with(loaded.adapter.adapter)
         # Building the core tests the kernels and may fall back, so the name is read after it.
@@ -137,7 +150,7 @@ class Engine:
         with self._lock:
             self.check_open()
             if self.asleep:
-                raise EngineAsleepError("The engine is asleep: call `wake()` first.")
+                raise EngineAsleepError(_ASLEEP)
             waiting = self._open_samples - self.sizes.step.max_num_seqs
             if waiting >= self._max_waiting and not paced:
                 raise QueueFullError(
@@ -149,6 +162,29 @@ class Engine:
             self._inbox.put(lambda barrier: barrier.add(request, output_queue, private_salt))
         return output_queue
 
+    def encode_image(self, image: PromptImage) -> Future[torch.Tensor]:
+        """Only run the tower on an image's `inputs`. Cancelling the future stops that."""
+        self._seeing_rules()
+        future: Future[torch.Tensor] = Future()
+
+        def encode(core: EngineCore) -> None:
+            assert core.images is not None
+            if self.asleep:
+                with contextlib.suppress(InvalidStateError):
+                    future.set_exception(EngineAsleepError(_ASLEEP))
+            core.images.encode(image, future)
+
+        def release(done: Future[torch.Tensor]) -> None:
+            with contextlib.suppress(EngineClosedError):
+                self._call(lambda core: core.images and core.images.release(done))
+
+        with self._lock:
+            self._call(encode)
+            self._calls.add(future)
+        future.add_done_callback(self._calls.discard)
+        future.add_done_callback(release)
+        return future
+
     def update_weights(self, state_dict: Any) -> Future[None]:
         """Running requests finish on the old weights, and the others wait for the new ones."""
         self.check_open()
@@ -156,6 +192,8 @@ class Engine:
         tensors = self._updater.prepare(state_dict, self.loras.resolve(None))
 
         def update(core: EngineCore) -> None:
+            if core.images is not None:
+                core.images.stop(LLMError("The weights were replaced while an image was encoded."))
             # While the engine sleeps the device may be full, so the write waits for the wake.
             self._updater.apply(tensors, defer=self._sleep_mode.weights_offloaded)
             core.pool.forget_prefixes()
@@ -181,7 +219,7 @@ class Engine:
 
     def reset_prefix_cache(self) -> Future[None]:
         """Running requests keep their pages, so this does not wait for them."""
-        return self._call(lambda core: core.pool.forget_prefixes())
+        return self._call(EngineCore.forget_prefixes)
 
     def subscribe_to_cache(self, listener: CacheListener) -> None:
         """Tell `listener` of every public prefix that is cached, and then of each change."""
@@ -194,10 +232,13 @@ class Engine:
         return self._call(lambda core: sum(len(seq.tokens) for seq in core.scheduler.waiting))
 
     def find_local_prefix(
-        self, prompt: list[int], adapter: Adapter | None = None
+        self,
+        prompt: list[int],
+        adapter: Adapter | None = None,
+        images: tuple[PromptImage, ...] = (),
     ) -> Future[LocalPrefixHit]:
         """The cached pages at the start of `prompt`, which a KV transfer need not fetch."""
-        return self._call(lambda core: core.transfers.find_local_prefix(prompt, adapter))
+        return self._call(lambda core: core.transfers.find_local_prefix(prompt, adapter, images))
 
     def note_failed_transfer(self, reason: str) -> None:
         self._call(lambda core: core.transfers.fall_back(reason))
@@ -216,6 +257,7 @@ class Engine:
                 kv_tokens_capacity=core.pool.ceiling * PAGE_SIZE,
                 backend=core.model.ops.name,
                 preemptions=core.scheduler.preemptions,
+                images_encoded=core.images.num_encoded if core.images else 0,
                 **dict(core.totals),
             )
 
@@ -234,6 +276,14 @@ class Engine:
     def check_fits(self, request: EngineRequest) -> None:
         """Refuse a request that could not run even alone."""
         check_request_fits(request, self.sizes, self.layer_count)
+        if request.images:
+            step_tokens = self.sizes.step.max_num_batched_tokens
+            check_images(request, self._seeing_rules(), self.hidden_size, step_tokens)
+
+    def _seeing_rules(self) -> ImageRules:
+        if self.image_rules is None:
+            raise InvalidRequestError(self._why_no_images)
+        return self.image_rules
 
     def _call(
         self,
@@ -316,6 +366,8 @@ class Engine:
             core.runner.host_io.wait()
             for output_queue in list(core.groups):
                 core.drop(output_queue)
+            if core.images is not None:
+                core.images.close(EngineClosedError(self._closed_because))
             if core.can_shrink:  # Only this thread can wait for its streams on other GPUs.
                 core.runner.cache.release()
         except Exception:
@@ -335,10 +387,14 @@ class Engine:
                     core.shrink_cache()
                     shrink_at = None
                     self._take_message(barrier, None)
+            elif core.is_stalled:
+                self.busy_since = None
+                self._take_message(barrier, core.next_deadline)
             self.busy_since = time.monotonic()
             # Take only what is in the inbox now, so that a flood of requests cannot delay the step.
             for _ in range(inbox.qsize()):
                 inbox.get()(barrier)
+            core.collect_images()
             barrier.open_if_drained()
             if core.has_work and not self.closed:
                 core.step()

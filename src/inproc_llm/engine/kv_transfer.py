@@ -21,11 +21,12 @@ from .outputs import count_prompt
 from .runner.kv_cache import KVCache
 from .runner.model_runner import ModelRunner
 from .runner.speculator import Speculator
+from .scheduler.images import page_keys
 from .scheduler.output import NewPages
-from .scheduler.page_pool import PagePool, PrefixRoot, hash_page, prefix_root
+from .scheduler.page_pool import PagePool, PrefixRoot, extend_page_hashes, prefix_root
 from .scheduler.scheduler import Scheduler
 from .scheduler.sequence import Sequence
-from .types import Adapter, LocalPrefixHit, RawLogprob, RemotePrefill, ReservedPage
+from .types import Adapter, LocalPrefixHit, PromptImage, RawLogprob, RemotePrefill, ReservedPage
 
 logger = logging.getLogger(__name__)
 
@@ -93,15 +94,17 @@ class KVTransfers:
         return [copy.view(-1).view(torch.uint8).numpy().data for copy in copies]
 
     def find_local_prefix(
-        self, prompt: list[int], adapter: Adapter | None = None
+        self, prompt: list[int], adapter: Adapter | None, images: tuple[PromptImage, ...]
     ) -> LocalPrefixHit:
         pools, savers = self._scheduler.cache.pools, self._savers
         first_in_window = self.layout.first_page("window", len(prompt))
         found: dict[CacheGroup, list[ReservedPage]] = {"page": [], "window": []}
-        page_hash, lookahead = prefix_root(adapter).salt, pools["page"].lookahead
+        salt, lookahead = prefix_root(adapter).salt, pools["page"].lookahead
         # As for any request, the page with the last token is never taken from the cache.
-        for index, end in enumerate(range(PAGE_SIZE, len(prompt), PAGE_SIZE)):
-            page_hash = hash_page(page_hash, prompt[end - PAGE_SIZE : end + lookahead])
+        pages = (len(prompt) - 1) // PAGE_SIZE
+        hashes: list[bytes] = []
+        extend_page_hashes(hashes, salt, prompt, pages, lookahead, page_keys(images))
+        for index, page_hash in enumerate(hashes):
             needed = [per for per in savers if per == "page" or index >= first_in_window]
             if not all(page_hash in pools[per] for per in needed):
                 break

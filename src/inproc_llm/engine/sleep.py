@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ..errors import LLMError
+from ..errors import EngineAsleepError, LLMError
 from .core import EngineCore
 from .memory import format_bytes
 from .models.base import Network
@@ -30,6 +30,8 @@ class SleepMode:
         """No request may be running."""
         if core.drafter is not None:
             core.drafter.free_memory()
+        if core.images is not None:
+            core.images.unload(EngineAsleepError("The engine went to sleep during an image."))
         for pool in core.pools.values():
             pool.shrink()
         core.runner.release_memory()

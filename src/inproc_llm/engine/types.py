@@ -55,6 +55,9 @@ class Adapter:
     """Of what it changes in the vision tower, if anything. `packed` holds none of that."""
 
 
+TwoWay = Literal["none", "sliding", "all"]
+
+
 @dataclass(frozen=True)
 class ImageRules:
     """How a family's decoder treats the rows of an image."""
@@ -65,7 +68,7 @@ class ImageRules:
     """The vectors of a row. Each after the first is added after one of the first layers."""
     has_grid: bool = False
     """Whether rotary positions have three parts, and follow an image's rows and columns."""
-    two_way: Literal["none", "sliding", "all"] = "none"
+    two_way: TwoWay = "none"
     """The layers in which a placeholder also sees the later ones of its run."""
 
 
@@ -90,6 +93,11 @@ class PromptImage:
     @property
     def num_rows(self) -> int:
         return sum(map(len, self.spans))
+
+    @property
+    def key(self) -> tuple[bytes, int, tuple[int, int] | None]:
+        """What its vectors are known by. A digest from another process may omit the shape."""
+        return self.digest, self.num_rows, self.grid
 
 
 class Tower(Protocol):

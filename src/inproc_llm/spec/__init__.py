@@ -46,7 +46,8 @@ def make_drafter(target: LoadedModel, settings: Settings) -> Drafter | None:
         sources.append(CustomProposer(speculate, target.model.vocab_size))
         return Policy(sources, length, longest=longest)
     share = speculator.bytes_of_a_pass / target.model.weights.nbytes if speculator else 1.0
-    return Policy([*sources, NgramProposer()], length, speculator, share, longest)
+    lookup = NgramProposer(target.vision.rules.token_id if target.vision else None)
+    return Policy([*sources, lookup], length, speculator, share, longest)
 
 
 def _load_speculator(source: DraftModel, target: LoadedModel, settings: Settings) -> Speculator:

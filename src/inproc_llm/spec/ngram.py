@@ -42,7 +42,8 @@ class RecentOutputs:
 class _Follower:
     """One sample's best match, which is searched for again only when it breaks or is short."""
 
-    def __init__(self, tokens: list[int]) -> None:
+    def __init__(self, tokens: list[int], placeholder: int | None) -> None:
+        self._never_drafted = (_BOUNDARY, placeholder)
         self.record = AcceptanceStats(_PRIORS)
         self._tokens = tokens
         self.index = TokenIndex(tokens)
@@ -58,7 +59,7 @@ class _Follower:
             place = self._end + count
             # A match that runs into the present repeats itself.
             token = text[place] if place < len(text) else draft[place - len(text)]
-            if token == _BOUNDARY:
+            if token in self._never_drafted:
                 break
             if (
                 record.add(token, _KINDS[min(self._length + count, LONGEST_MATCH)])
@@ -90,7 +91,9 @@ class _Follower:
 class NgramProposer:
     waiting: Waiting = "helps"
 
-    def __init__(self) -> None:
+    def __init__(self, placeholder: int | None = None) -> None:
+        """`placeholder` stands for images in prompts, and no reply goes on with it."""
+        self._placeholder = placeholder
         self._recent = RecentOutputs()
         self._followers: dict[int, _Follower] = {}
 
@@ -104,7 +107,7 @@ class NgramProposer:
                 continue
             follower = self._followers.get(seq.id)
             if follower is None:
-                follower = self._followers[seq.id] = _Follower(seq.tokens)
+                follower = self._followers[seq.id] = _Follower(seq.tokens, self._placeholder)
             allowance -= follower.index.catch_up(max(allowance, _INDEXED_FOR_EACH))
             drafts.append(follower.propose(self._recent, limit, budget.min_accept_prob))
         return drafts

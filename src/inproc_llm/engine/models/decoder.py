@@ -145,6 +145,8 @@ class Decoder:
         self._num_layer_specs = len(self.cache_specs)
         self.rotary_frequencies = model_config.rotary_frequencies.to(ops.device)
         self.rotary_scale = model_config.rotary_scale
+        axes = model_config.rotary_axes
+        self._rotary_axes = None if axes is None else axes.to(ops.device)
 
     def add_draft_logs(self, longest: int) -> None:
         """Let the recurrent layers check drafts of up to `longest` tokens.
@@ -165,8 +167,10 @@ class Decoder:
         ops, caches, drafts = self.ops, iter(cache), None
         if logs := cache[self._num_layer_specs : len(self.cache_specs)]:
             drafts = DraftLogs(ops.count_drafts(logs[-1], batch), iter(logs))
-        angles = ops.rope_cos_sin(batch.positions, self.rotary_frequencies, self.rotary_scale)
+        angles, images = self._angles(batch), batch.images
         x, residual = ops.embed(self.embedding, batch.token_ids), None
+        if images is not None:
+            x = ops.place_rows(x, images.vectors[0], images.is_image, add=False)
         for index, layer in enumerate(self.layers):
             x, residual = ops.add_rms_norm(x, residual, layer.mixer_norm)
             if aux_hidden_states and index in aux_hidden_states:
@@ -177,6 +181,8 @@ class Decoder:
                 x = layer.mixer(x, angles, caches, batch)
             x, residual = ops.add_rms_norm(x, residual, layer.mlp_norm)
             x = layer.mlp(x)
+            if images is not None and index + 1 < len(images.vectors):  # Qwen3-VL's DeepStack.
+                x = ops.place_rows(x, images.vectors[index + 1], images.is_image, add=True)
         x, _ = ops.add_rms_norm(x, residual, self.final_norm)
         if aux_hidden_states and self.layer_count in aux_hidden_states:
             aux_hidden_states[self.layer_count] = x
@@ -184,3 +190,11 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.ops.linear(hidden, self.lm_head)
+
+    def _angles(self, batch: ForwardBatch) -> Tensor:
+        """In text that follows no image, the three parts of a position are equal."""
+        rotary = self.rotary_frequencies, self.rotary_scale
+        if batch.images is None or self._rotary_axes is None:
+            return self.ops.rope_cos_sin(batch.positions, *rotary)
+        offsets = batch.images.rope_offsets
+        return self.ops.mrope_cos_sin(batch.positions, offsets, self._rotary_axes, *rotary)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..types import TwoWay
 from .formats import QuantFormat, Scales
 
 EXPERT_ALIGNMENT = 32
@@ -33,6 +34,8 @@ class ImageBatch:
     """
     ahead: Tensor
     """`[num_tokens]`: `ForwardBatch.ahead` for the layers with two-way attention."""
+    two_way: TwoWay
+    """Which layers those are."""
 
 
 @dataclass(frozen=True)

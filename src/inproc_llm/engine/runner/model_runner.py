@@ -10,21 +10,26 @@ from __future__ import annotations
 import time
 from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...errors import LLMError
 from ..limits import CacheGroup, CacheLimits, StepLimits
 from ..lora.layout import adaptable_layers
-from ..memory import when_dropped
+from ..memory import is_out_of_memory, when_dropped
 from ..models.base import Model, Network
 from ..models.placement import without_callers_modes
 from ..ops import select_host_io
 from ..ops.replay import Stage
+from ..scheduler.images import ImageRows
 from ..scheduler.output import NewPages, ScheduledSeq, SchedulerOutput
-from ..types import Adapter
+from ..types import Adapter, ImageRules
+from .image_inputs import ImageInputs
 from .input_buffers import InputBuffers
 from .inspection import Inspected, Inspection, Inspector
 from .kv_cache import target_parts
@@ -57,6 +62,13 @@ class InFlightStep:
     """It also made a recording or copied an adapter, so its time says nothing about other steps."""
 
 
+class _Variant(NamedTuple):
+    """What a forward stage takes beside text and the base's weights. Others do not pay for it."""
+
+    adapters: bool = False
+    images: bool = False
+
+
 class ModelRunner:
     """Owns the device's side of the engine. On a GPU, a second step may be launched behind one."""
 
@@ -68,6 +80,7 @@ class ModelRunner:
         cache_limits: CacheLimits,
         graphs: str | None,
         speculator: Speculator | None = None,
+        image_rules: ImageRules | None = None,
     ) -> None:
         ops = model.ops
         self.model = model
@@ -100,7 +113,8 @@ class ModelRunner:
         self._run_forward = partial(_forward, model, inputs, self.cache.tensors, self._hidden, aux)
         self._forward = Stage(self._run_forward, limits.max_num_batched_tokens)
         self.loras = LoraStore(adaptable_layers(model.weights), host_io, self._forward.max_rows)
-        self._adapted: Stage | None = None  # The forward stage of a step with adapters.
+        self._images = image_rules and ImageInputs(image_rules, model, host_io, shape[0])
+        self._variants = {_Variant(): self._forward}
         self.sampler = Sampler(model, limits, host_io, self._hidden, inputs, self._outputs)
         self._inspector = Inspector(model, limits, host_io)
         context = SpeculatorContext(
@@ -134,31 +148,42 @@ class ModelRunner:
         self._upload_padding()
         with torch.no_grad():
             record([own, self._speculator.all] if self._speculator else [own])
+            if self.recordings.all_ahead and self.host_io.overlaps:
+                self.reserve_images()  # No graph may be made at the first image.
         if self.host_io.overlaps:
             torch.cuda.empty_cache()  # Each capture followed an ordinary run, with its own memory.
 
     def resize_loras(self, adapters: Collection[Adapter], num_slots: int) -> None:
         """Between steps, replace the slots with empty ones that fit each of `adapters`, if any."""
         self.host_io.wait()
-        if self._adapted is not None:
-            self.recordings.forget(self._adapted)
-        self._adapted = None
+        self._drop_variants(lambda variant: variant.adapters)
         self.loras.release()
         if not adapters:
             if self.host_io.overlaps:
                 torch.cuda.empty_cache()
             return
         self.loras.allocate(adapters, num_slots)
-        self._adapted = Stage(self.loras.with_adapters(self._run_forward), self._forward.max_rows)
-        if self.host_io.overlaps:
-            self._upload_padding()
-            self.loras.upload(())
-            self._adapted.run(1)  # As in `_warm_up`.
-            self.recordings.record_late(self._adapted)
+        self._add_variants()
+
+    @without_callers_modes()
+    def reserve_images(self) -> None:
+        """Between steps, make what a step with images needs, unless it is there."""
+        if self._images is None or self._images.is_allocated:
+            return
+        try:
+            self.host_io.attach()
+            self.host_io.wait()
+            self._images.allocate()
+            self._add_variants()
+        except (MemoryError, RuntimeError) as error:
+            self._release_images()
+            advice = " Free some memory, or lower max_batch_tokens." * is_out_of_memory(error)
+            raise LLMError(f"The device cannot take images: {error!r}.{advice}") from None
 
     def release_memory(self) -> None:
         """Free the KV cache, adapters, token state and recordings. Nothing may be in flight."""
         self.resize_loras((), 0)
+        self._release_images()
         self.recordings.clear()
         self.sampler.release()
         self.cache.release()
@@ -175,19 +200,19 @@ class ModelRunner:
             states.upload(scheduled)
             step.stages += [(states.restore, 1)] if scheduled.restores else []
             saves = [(states.save, 1)] if scheduled.saves else []
-        forward = self._forward
         if scheduled.adapters:
             step.is_atypical = self.loras.fill(scheduled.adapters)
             self.loras.upload(scheduled.adapters)
-            assert self._adapted is not None
-            forward = self._adapted
+        if scheduled.images is not None:
+            assert self._images is not None
+            self._images.upload(scheduled.images)
+        variant = _Variant(bool(scheduled.adapters), scheduled.images is not None)
+        forward = self._variants[variant]
         layers = {n % (self.model.layer_count + 1) for one in inspections for n in one.layers}
         if layers:  # A recording keeps no layer's output.
             step.hidden_states = dict.fromkeys(layers, self._hidden)
             self._replay(step)
-            plain = self._run_forward
-            run = self.loras.with_adapters(plain) if scheduled.adapters else plain
-            run(scheduled.num_tokens, step.hidden_states)
+            self._forward_of(variant)(scheduled.num_tokens, step.hidden_states)
         else:
             step.stages.append((forward, self.replayers[0].padded(forward, scheduled.num_tokens)))
         step.stages += saves
@@ -251,6 +276,35 @@ class ModelRunner:
     def _state_stages(self) -> Sequence[Stage]:
         return (self._states.restore, self._states.save) if self._states else ()
 
+    def _forward_of(self, variant: _Variant) -> Callable[..., None]:
+        run = partial(self._run_forward, images=self._images if variant.images else None)
+        return self.loras.with_adapters(run) if variant.adapters else run
+
+    def _add_variants(self) -> None:
+        """Make a forward stage for each mixture of the adapters and images that have memory."""
+        images = self._images if self._images and self._images.is_allocated else None
+        mixtures = product((False, self.loras.num_slots > 0), (False, images is not None))
+        for variant in sorted(set(map(_Variant._make, mixtures)) - self._variants.keys()):
+            stage = Stage(self._forward_of(variant), self._forward.max_rows)
+            self._variants[variant] = stage
+            if self.host_io.overlaps:
+                self._upload_padding()
+                if variant.adapters:
+                    self.loras.upload(())
+                if images is not None:
+                    images.upload(ImageRows(0))
+                stage.run(1)  # As in `_warm_up`.
+                self.recordings.record_late(stage)
+
+    def _drop_variants(self, is_dropped: Callable[[_Variant], bool]) -> None:
+        for variant in list(filter(is_dropped, self._variants)):
+            self.recordings.forget(self._variants.pop(variant))
+
+    def _release_images(self) -> None:
+        self._drop_variants(lambda variant: variant.images)
+        if self._images is not None:
+            self._images.release()
+
     def _replay(self, step: InFlightStep) -> None:
         stages, step.stages = step.stages, []
         if stages:
@@ -283,12 +337,15 @@ def _forward(
     aux_buffers: Mapping[int, Tensor],
     rows: int,
     hidden_states: dict[int, Tensor] | None = None,
+    images: ImageInputs | None = None,
 ) -> None:
     """The first stage. Outside a recording, it also fills in the layers of `hidden_states`."""
     ops = model.ops
     layers = {} if hidden_states is None else hidden_states
     layers.update(aux_buffers)
     batch = inputs.with_window(ops, inputs.prepare(ops, rows, model.vocab_size))
+    if images is not None:
+        batch = replace(batch, images=images.batch(rows))
     ops.copy(hidden[:rows], model.forward(batch, cache[: len(model.cache_specs)], layers))
     for layer, buffer in aux_buffers.items():
         ops.copy(buffer[:rows], layers[layer])

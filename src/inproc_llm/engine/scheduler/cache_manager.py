@@ -36,12 +36,16 @@ class CacheManager:
         """Whether a waiting sequence would compute what another is about to put into the cache."""
         return False
 
+    def cached_tokens(self, seq: Sequence) -> int:
+        """How many tokens a waiting sequence would take from the prefix cache now."""
+        return self._usable_pages(seq, len(self._lookup(seq))) * PAGE_SIZE
+
     def allocate(self, seq: Sequence, waiting: Iterable[Sequence]) -> bool:
         """Give a waiting sequence its first pages, from the prefix cache as far as it has them.
 
         It gets pages of full attention for all its tokens at once.
         """
-        found = self.pool.lookup(self._page_hashes(seq, seq.reusable_tokens // PAGE_SIZE))
+        found = self._lookup(seq)
         seq.num_cached_pages = hits = self._usable_pages(seq, len(found))
         # The rest count as used too, since the pages that follow will be known through them.
         self.pool.share(found)
@@ -98,6 +102,9 @@ class CacheManager:
     def free(self, seq: Sequence) -> None:
         self.trim(seq, 0)
 
+    def _lookup(self, seq: Sequence) -> list[int]:
+        return self.pool.lookup(self._page_hashes(seq, seq.reusable_tokens // PAGE_SIZE))
+
     def _usable_pages(self, seq: Sequence, found: int) -> int:
         """After how many of the `found` cached pages every layer can go on."""
         return found
@@ -130,6 +137,7 @@ class CacheManager:
         """The hashes of a sequence's first pages; none if it may not use the prefix cache."""
         if (salt := seq.group.cache_salt) is None:
             return []
-        hashes = seq.page_hashes
-        extend_page_hashes(hashes, salt, seq.tokens, num_pages, self.pool.lookahead)
+        hashes, images = seq.page_hashes, seq.group.images
+        image_keys = images.page_keys if images else {}
+        extend_page_hashes(hashes, salt, seq.tokens, num_pages, self.pool.lookahead, image_keys)
         return hashes if num_pages == len(hashes) else hashes[:num_pages]

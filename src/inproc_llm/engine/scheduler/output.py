@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ...options import SamplingParams
 from ..types import Adapter
+from .images import ImageRows
 from .sequence import Sequence
 
 
@@ -88,6 +89,8 @@ class SchedulerOutput:
     """Each slot to copy after the forward pass, with the entry that gets it."""
     adapters: list[AdapterRows] = field(default_factory=list)
     """The adapters that the step uses, in the order of their slots."""
+    images: ImageRows | None = None
+    """None if the step would be the same without images."""
 
 
 @dataclass

@@ -36,11 +36,19 @@ def hash_page(parent: bytes, tokens: Sequence[int]) -> bytes:
 
 
 def extend_page_hashes(
-    page_hashes: list[bytes], salt: bytes, tokens: Sequence[int], pages: int, lookahead: int
+    page_hashes: list[bytes],
+    salt: bytes,
+    tokens: Sequence[int],
+    pages: int,
+    lookahead: int,
+    image_keys: Mapping[int, bytes],
 ) -> None:
     """Hash further pages of `tokens`, until `page_hashes` has that many."""
     for start in range(len(page_hashes) * PAGE_SIZE, pages * PAGE_SIZE, PAGE_SIZE):
         parent = page_hashes[-1] if page_hashes else salt
+        if key := image_keys.get(len(page_hashes)):
+            # Another kind of digest than a page's, so that no tokens can stand for an image.
+            parent = hashlib.blake2b(parent + key, digest_size=16, person=b"image").digest()
         page_hashes.append(hash_page(parent, tokens[start : start + PAGE_SIZE + lookahead]))
 
 

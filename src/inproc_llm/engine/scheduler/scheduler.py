@@ -12,6 +12,7 @@ from ..limits import PAGE_SIZE, StepLimits
 from .adapter_slots import AdapterSlots
 from .cache_manager import CacheManager
 from .draft_rows import reserve_for_speculator, schedule_drafts
+from .image_sequences import ImageSequences, VectorSource
 from .output import (
     DraftPlan,
     NewSequence,
@@ -34,12 +35,17 @@ class Scheduler:
     """
 
     def __init__(
-        self, cache: CacheManager, limits: StepLimits, grow_slots: Callable[[int], int]
+        self,
+        cache: CacheManager,
+        limits: StepLimits,
+        grow_slots: Callable[[int], int],
+        vectors: VectorSource | None = None,
     ) -> None:
         """`grow_slots(count)` asks for state behind that many slots, and says how many have it."""
         self.cache = cache
         self.limits = limits
         self.adapters = AdapterSlots()
+        self._images = ImageSequences(vectors, cache.cached_tokens)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # Oldest first.
         self.decoding: dict[Sequence, int] = {}
@@ -132,6 +138,7 @@ class Scheduler:
             speculator_follows=len(speculated) < len(decodes) + len(others)
             or any(scheduled.token_ids for scheduled in others.values()),
             adapters=self.adapters.rows(decodes, others),
+            images=self._images.rows(decodes, others),
         )
         step = ScheduledStep(output, decodes, others, speculated, admitted)
         self.cache.complete(step, in_flight)
@@ -194,7 +201,7 @@ class Scheduler:
         """Plan at most this many tokens a step, for a while."""
         self._resize_steps(tokens)
         while len(self.running) > tokens:
-            self._preempt(next(reversed(self.running)))
+            self._preempt_newest()
 
     def _resize_steps(self, tokens: int) -> None:
         self.step_tokens = tokens
@@ -222,7 +229,7 @@ class Scheduler:
             if self.cache.trim(seq, len(seq.tokens)):
                 self.due[seq] = None
         while not self._visit_due(None):
-            self._preempt(next(reversed(self.running)))
+            self._preempt_newest()
 
     def _schedule_drafts(
         self, plan: DraftPlan, decodes: dict[Sequence, int], in_flight: ScheduledStep | None
@@ -244,7 +251,10 @@ class Scheduler:
 
     def _schedule_chunk(self, seq: Sequence, budget: int) -> ScheduledSeq | None:
         start = seq.num_prefilled
-        seq.num_prefilled = end = self.cache.fit_chunk(seq, min(seq.prefill_length, start + budget))
+        end = self.cache.fit_chunk(seq, min(seq.prefill_length, start + budget))
+        if seq.group.images is not None:
+            end = seq.group.images.fit_chunk(start, end)
+        seq.num_prefilled = end
         if end == start:
             return None
         # Later sequences may read these pages in this very step: writes come before reads.
@@ -262,7 +272,11 @@ class Scheduler:
         yield from list(self._prefilling)
         deferred = 0
         while admit and (seq := self._next_to_admit(deferred)) and not seq.remote_prefill:
-            if self.adapters.must_wait(seq, self.waiting) or self.cache.must_wait(seq):
+            if (
+                self.adapters.must_wait(seq, self.waiting)
+                or self.cache.must_wait(seq)
+                or self._images.must_wait(seq)
+            ):
                 deferred += 1
                 continue
             if not self._admit(seq):
@@ -283,6 +297,7 @@ class Scheduler:
         seq.num_prefilled = seq.num_cached_pages * PAGE_SIZE
         seq.slot = heapq.heappop(self._free_slots)
         self.adapters.take(seq)
+        self._images.add(seq)
         if not seq.begun:
             seq.cached_tokens = seq.num_prefilled
             seq.begin()
@@ -299,6 +314,12 @@ class Scheduler:
         self.decoding[seq] = seq.slot
         self.due[seq] = self._unknown_to_device[seq] = None
 
+    def _preempt_newest(self) -> None:
+        """One whose images this engine lacks could not start again, so it goes last."""
+        newest = reversed(self.running)
+        may_go = (seq for seq in newest if not seq.group.images or seq.group.images.can_rerun)
+        self._preempt(next(may_go, None) or next(reversed(self.running)))
+
     def _preempt(self, seq: Sequence) -> None:
         self.requeue(seq)
         self.preemptions += 1
@@ -311,5 +332,6 @@ class Scheduler:
             members.pop(seq, None)
         self.cache.free(seq)
         self.adapters.release(seq)
+        self._images.remove(seq)
         heapq.heappush(self._free_slots, seq.slot)
         seq.num_prefilled = seq.slot = 0

@@ -13,6 +13,7 @@ from ...options import SamplingParams
 from ...protocols import Guide, StopWatcher
 from ..output_queue import OutputQueue, SampleOutput
 from ..types import Adapter, EngineRequest, PackedLogprobs, RemotePrefill
+from .images import RequestImages
 from .page_pool import prefix_root
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class SequenceGroup:
         self.root = prefix_root(request.adapter)
         self.is_public = cache_salt == self.root.salt
         """Whether any request with its adapter may reuse its pages."""
+        self.images: RequestImages | None = None
         self.sequences: dict[int, Sequence] = {}
         self.started = False
         seeds = (request.sampling.seed, request.default_seed, int.from_bytes(os.urandom(8)))

@@ -168,6 +168,10 @@ class PagedAttentionHandler:
         if ops.device not in self._copies:
             self._copies[ops.device] = _copy_to(self._batch, ops.device)
         batch = self._copies[ops.device].for_window(heads.window)
+        # A window that covers the context is traced as none, so the layer is asked for its own.
+        kinds = ("all", "sliding") if keywords.get("sliding_window") else ("all",)
+        if (images := self._batch.images) is not None and images.two_way in kinds:
+            batch = dataclasses.replace(batch, ahead=images.ahead.to(ops.device))
         if (sinks := keywords.get("s_aux")) is not None:
             heads = dataclasses.replace(heads, sinks=sinks.to(ops.activation_dtype))
         value_size = value.shape[-1]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...ops import Ops
-from ...ops.types import ForwardBatch, LinearWeight
+from ...ops.types import ForwardBatch, ImageBatch, LinearWeight
 from ..base import CacheSpec
 from ..placement import Placement
 from ..stored import StoredMatrix
@@ -112,7 +112,7 @@ class TransformersModel:
     ) -> Tensor:
         with self._hook.installed(PagedAttentionHandler(self._calls, batch, cache)):
             output = self._run_decoder(
-                batch.token_ids, batch.positions, all_layers=bool(aux_hidden_states)
+                batch.token_ids, batch.positions, bool(aux_hidden_states), batch.images
             )
         if aux_hidden_states:
             aux_hidden_states.update(
@@ -128,13 +128,31 @@ class TransformersModel:
         weight = getattr(module, "weight", None)
         return weight.matrix_on(self.ops) if isinstance(weight, WeightProxy) else None
 
-    def _run_decoder(self, token_ids: Tensor, positions: Tensor, all_layers: bool) -> Any:
+    def _run_decoder(
+        self,
+        token_ids: Tensor,
+        positions: Tensor,
+        all_layers: bool,
+        images: ImageBatch | None = None,
+    ) -> Any:
+        ids = token_ids[None].long()
         return self._decoder(
-            input_ids=token_ids[None].long(),
+            **({"input_ids": ids} if images is None else self._embed_with(images, ids)),
             position_ids=positions[None].long(),
             use_cache=False,
             **({"output_hidden_states": True} if all_layers else {}),
         )
+
+    def _embed_with(self, images: ImageBatch, ids: Tensor) -> dict[str, Tensor]:
+        """The decoder's inputs in place of `input_ids`. Only the text's embeddings are scaled."""
+        decoder, is_image, inputs = self._decoder, images.is_image != 0, {}
+        if getattr(self._config, "hidden_size_per_layer_input", None):
+            # Gemma 4's layers have embeddings of their own, in which an image is padding.
+            padded = ids.masked_fill(is_image, self._config.pad_token_id)
+            inputs["per_layer_inputs"] = decoder.get_per_layer_inputs(padded, None)
+        text = decoder.get_input_embeddings()(ids)
+        embeds = torch.where(is_image[:, None].to(text.device), images.vectors[0].to(text), text)
+        return {**inputs, "inputs_embeds": embeds}
 
     def _as_rows(self, output: Tensor) -> Tensor:
         return output[0].to(self.ops.device, self.ops.activation_dtype).contiguous()
