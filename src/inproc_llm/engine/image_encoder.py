@@ -21,8 +21,16 @@ from .types import PromptImage, Tower
 _MOST_QUEUED = 4
 # A prefix hit mostly ends a few rows before an image does, so the next question needs its vectors.
 _IDLE_BYTES = 256 * 2**20
+_NO_PIXELS = (
+    "This prompt has to be run here, because its cache did not arrive or was preempted, but this "
+    "worker was not given its images. Send the request again."
+)
 
 User = SequenceGroup | Future[Tensor]
+
+
+class ImageNotCachedError(LLMError):
+    """A request has neither pixels nor vectors for rows that are not in the KV cache."""
 
 
 @dataclass(eq=False)
@@ -67,7 +75,7 @@ class ImageEncoder:
         for image in images.missing(cached_tokens(seq)):
             vectors = None
             if image.key not in self._jobs and image.inputs is None:
-                self.failures.append((group, _no_pixels()))
+                self.failures.append((group, ImageNotCachedError(_NO_PIXELS)))
             elif image.key in self._jobs or len(self._unfinished) < _MOST_QUEUED:
                 vectors = self._use(image, group).vectors
             if vectors is None:
@@ -186,13 +194,6 @@ def _run_tower(
             f"made {vectors.shape[1]:,} vectors of it."
         )
     return vectors
-
-
-def _no_pixels() -> LLMError:
-    return LLMError(
-        "This prompt has to be run here, because its cache did not arrive or was preempted, but "
-        "this worker was not given its images. Send the request again."
-    )
 
 
 def _settle(future: Future[Tensor], outcome: Tensor | LLMError) -> None:
