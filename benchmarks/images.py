@@ -89,7 +89,9 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.images", description=__doc__)
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    add("--split", action="store_true", help="cut the picture into tiles, as the model's default is")
+    add(
+        "--split", action="store_true", help="cut the picture into tiles, the model's default"
+    )
     add("--dtypes", nargs="+", default=["bfloat16", "float32"], help="of transformers")
     add("--questions", type=int, nargs="+", default=[1, 8], choices=range(1, len(QUESTIONS) + 1))
     add("--tokens", type=int, default=32, help="in each reply")

@@ -168,13 +168,13 @@ def load_reference(folder):
 class Rig:
     """An engine loop that the test drives by hand, with or without a pretended GPU."""
 
-    def __init__(self, model, gpu=None, drafter=None, **settings):
+    def __init__(self, model, gpu=None, drafter=None, images=None, **settings):
         settings = Settings(**{"kv_cache_tokens": 2048, "max_running": 8} | settings)
         self.gpu = gpu or contextlib.nullcontext()
         with self.gpu:
             speculator = drafter and drafter.speculator
             sizes = choose_sizes(model, 512, settings, speculator and speculator.model)
-            self.core = EngineCore(model, sizes, settings, drafter, lambda output_queue: None)
+            self.core = EngineCore(model, sizes, settings, drafter, lambda _: None, images)
 
     def submit(self, prompt, **sampling):
         return self.submit_request(EngineRequest(prompt, SamplingParams(**sampling), stream=True))
