@@ -33,6 +33,9 @@ class HeldTower:
         self.started = self.cancelled = self.unloaded = 0
         self.opened.set()
 
+    def check_adapter(self, adapter):
+        assert adapter is None
+
     def encode(self, inputs, is_cancelled):
         self.started += 1
         while not self.opened.wait(0.002):
@@ -206,7 +209,7 @@ def test_vectors_made_by_one_engine_serve_another(start, tiny_oracle):
     first.close()
     with pytest.raises(EngineClosedError):
         cut_off.result()
-    assert (held.cancelled, held.unloaded) == (2, 1)
+    assert held.cancelled == 2
 
 
 def test_a_request_that_could_not_start_again_is_preempted_last(start, tiny_oracle):

@@ -78,12 +78,11 @@ class Engine:
         self._lock = threading.RLock()
         self._closed_because: str | None = None
         self._pid = os.getpid()
-        self._why_no_images = f"{loaded.info.name} cannot see images."
-        self.image_rules, images = None, None
+        self._tower, self._why_no_images = loaded.vision, loaded.info.why_no_images
+        images = None
         if loaded.vision is not None:
             wake_up = partial(self._inbox.put, lambda barrier: None)
             images = ImageEncoder(loaded.vision, model.hidden_size, settings.prefix_cache, wake_up)
-            self.image_rules = images.rules
         self._core: EngineCore | None = EngineCore(
             model, sizes, settings, drafter, self._forget, images
         )
@@ -164,7 +163,7 @@ class Engine:
 
     def encode_image(self, image: PromptImage) -> Future[torch.Tensor]:
         """Only run the tower on an image's `inputs`. Cancelling the future stops that."""
-        self._seeing_rules()
+        self._image_rules(self.loras.resolve(None))
         future: Future[torch.Tensor] = Future()
 
         def encode(core: EngineCore) -> None:
@@ -278,12 +277,14 @@ class Engine:
         check_request_fits(request, self.sizes, self.layer_count)
         if request.images:
             step_tokens = self.sizes.step.max_num_batched_tokens
-            check_images(request, self._seeing_rules(), self.hidden_size, step_tokens)
+            check_images(request, self._image_rules(request.adapter), self.hidden_size, step_tokens)
 
-    def _seeing_rules(self) -> ImageRules:
-        if self.image_rules is None:
+    def _image_rules(self, adapter: Adapter | None) -> ImageRules:
+        """Raises unless the model takes images with this adapter."""
+        if self._tower is None:
             raise InvalidRequestError(self._why_no_images)
-        return self.image_rules
+        self._tower.check_adapter(adapter)
+        return self._tower.rules
 
     def _call(
         self,

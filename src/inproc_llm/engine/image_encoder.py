@@ -145,7 +145,7 @@ class ImageEncoder:
         self._tower.unload()
 
     def close(self, error: LLMError) -> None:
-        self.unload(error)
+        self.stop(error)
         self._thread.shutdown()
 
     def _use(self, image: PromptImage, user: User) -> _Job:

@@ -106,6 +106,9 @@ class Tower(Protocol):
     @property
     def rules(self) -> ImageRules: ...
 
+    def check_adapter(self, adapter: Adapter | None) -> None:
+        """Refuse images for a request whose adapter needs another tower."""
+
     def encode(self, inputs: Mapping[str, Tensor], is_cancelled: Callable[[], bool]) -> Tensor:
         """One image's vectors, `[levels, num_rows, hidden]`, on the host.
 
