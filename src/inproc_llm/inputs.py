@@ -13,7 +13,7 @@ from .errors import InvalidRequestError
 from .options import MAX_ITERATED, ChatOptions, GenerateOptions, given_options
 from .utils import checks
 from .utils.signatures import lists_keywords, prepares_arguments
-from .utils.snapshots import capture, is_table, snapshot
+from .utils.snapshots import Copies, capture, is_table, snapshot
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -50,7 +50,8 @@ def _capture_argument(name: str, value: Any) -> Any:
     is_array = hasattr(value, "tolist") and getattr(value, "ndim", 1) > 0 and not is_table(value)
     if not (is_array or isinstance(value, list | tuple | deque | set | MappingView)):
         return value  # It may be huge or endless, so each row is copied as it is read.
-    rows = list(map(_capture_row, value))
+    images: Copies = {}  # Many rows may ask about one image.
+    rows = [_capture_row(row, images) for row in value]
     return Rows(iter(rows), len(rows))
 
 
@@ -69,9 +70,9 @@ class Rows:
         return cls(items, len(inputs) if isinstance(inputs, Sized) else None)
 
 
-def _capture_row(row: Any) -> Any:
+def _capture_row(row: Any, images: Copies | None = None) -> Any:
     if not isinstance(row, Request):
-        return capture(row, MAX_ITERATED)
+        return capture(row, MAX_ITERATED, images)
     # A generator may change one Request and yield it again.
     copied = copy.copy(row)
     copied.input, copied.options = capture(row.input, MAX_ITERATED), snapshot(row.options)

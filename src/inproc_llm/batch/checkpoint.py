@@ -39,8 +39,8 @@ class Checkpoint:
     ) -> tuple[str, Reply | None]:
         """A row's key, and its stored reply if that is still right."""
         async with self._turn:
-            # The first key includes a hash of the whole vocabulary.
-            if self._has_looked and _SLOW_OPTIONS.isdisjoint(parsed.given):
+            # The first key includes a hash of the whole vocabulary, and an image's of the tower.
+            if self._has_looked and not prompt.images and _SLOW_OPTIONS.isdisjoint(parsed.given):
                 key, reply = self._find(row, parsed, prompt)
             else:
                 key, reply = await asyncio.to_thread(self._find, row, parsed, prompt)

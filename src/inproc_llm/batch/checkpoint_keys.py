@@ -36,6 +36,7 @@ _NEUTRAL_SETTINGS = {
     *("max_running", "max_waiting", "max_batch_tokens", "prefix_cache", "graphs", "speculate"),
     *("draft_tokens", "chat_template", "chat_format", "tokenizer", "revision", "token"),
     *("trust_remote_code", "seed", "gguf_file", "max_loras"),
+    *("fetch_images", "mm_processor_kwargs"),
 }
 _MOST_CACHED_SCHEMAS = 1024
 
@@ -106,6 +107,10 @@ class RowKeys:
     ) -> list[Any]:
         """What both versions hash. It must not change, or stored rows would run again."""
         runtime = self._runtime
+        if prompt.images and runtime.vision is not None:
+            # Two images of one size have the same ids.
+            digests = [image.picture.digest.hex() for image in prompt.images]
+            options = {**options, "images": [runtime.vision.identity, *digests]}
         return [
             row,
             runtime.engine.weights_id,

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..chat.prompt import PlacedImage
+from ..engine.types import PromptImage
 from ..errors import InvalidRequestError
 from ..inputs import Rows
 from .pacing import map_paced
@@ -28,15 +30,17 @@ async def classify(reader: PromptReader, inputs: Any) -> Tensor:
     given = [inputs] if isinstance(inputs, str) else list(Rows.of(inputs).items)
     if _is_conversation(given):
         given = [given]
-    encoded = await asyncio.to_thread(encode_each, "inputs", given, partial(_input_ids, reader))
+    encoded = await asyncio.to_thread(encode_each, "inputs", given, partial(_encode, reader))
+    embed = partial(embed_ids, runtime, normalize=False, paced=True, adapter=reader.adapter)
 
-    async def run(ids: list[int]) -> Tensor:
+    async def run(one: tuple[list[int], tuple[PromptImage, ...]]) -> Tensor:
+        ids, images = one
         while True:
             updates_before = engine.num_weight_updates
             # An update writes the head in place, and is counted only when it is done. One that
             # touches this copy is done before the request runs, so the count shows it.
             weight, bias = head.weight.clone(), None if head.bias is None else head.bias.clone()
-            state = await embed_ids(runtime, ids, "last", False, paced=True, adapter=reader.adapter)
+            state = await embed(ids, images=images)
             if updates_before == engine.num_weight_updates:
                 return F.linear(state, weight, bias)
 
@@ -50,10 +54,11 @@ def _is_conversation(value: Any) -> bool:
     return "role" in first if isinstance(first, Mapping) else hasattr(first, "role")
 
 
-def _input_ids(reader: PromptReader, value: Any) -> list[int]:
+def _encode(reader: PromptReader, value: Any) -> tuple[list[int], tuple[PromptImage, ...]]:
     runtime = reader.runtime
+    images: tuple[PlacedImage, ...] = ()
     if _is_conversation(value):
-        value = runtime.chat_processor.encode_finished(value, reader.kept_tokens)
+        value, images = runtime.chat_processor.encode_finished(value, reader.kept_tokens)
     elif isinstance(value, list | tuple) and value and isinstance(value[0], str):
         raise InvalidRequestError(
             "An input is one text, token ids or messages. Join a query and its document into one "
@@ -62,4 +67,5 @@ def _input_ids(reader: PromptReader, value: Any) -> list[int]:
     ids = pooled_ids(reader, value)
     # transformers reads the last token that is not padding, and some models pad with an end token.
     padding = getattr(runtime.info.config.get_text_config(), "pad_token_id", None)
-    return ids[: 1 + max((n for n, token in enumerate(ids) if token != padding), default=0)]
+    last = max((n for n, token in enumerate(ids) if token != padding), default=0)
+    return ids[: last + 1], runtime.engine_images(images)

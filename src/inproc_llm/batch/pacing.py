@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +16,8 @@ class Work(NamedTuple):
 
     run: Callable[[], Coroutine[Any, Any, None]]
     size: int = 1
+    before_next: Callable[[], Awaitable[None]] | None = None
+    """Awaited once it has started, before another work is taken."""
 
 
 async def run_paced(works: Iterable[Work], room: int) -> None:
@@ -46,6 +48,8 @@ async def run_paced(works: Iterable[Work], room: int) -> None:
             start(work)
             room -= work.size
             await asyncio.sleep(0)  # It starts at once, and other tasks get their turn.
+            if work.before_next is not None:
+                await work.before_next()
             while room <= 0 or not ended.empty():
                 room += await reap()
         while sizes:

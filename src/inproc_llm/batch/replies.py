@@ -10,7 +10,9 @@ from ..records import to_records
 from ..results import Reply, Score
 
 _SHOWN_ROWS = 20
-_REPLY_COLUMNS = ("sample", "text", "tool_calls", "finish_reason", "completion_tokens", "error")
+_REPLY_COLUMNS = (
+    *("sample", "images", "text", "tool_calls", "finish_reason", "completion_tokens", "error"),
+)
 _SCORE_COLUMNS = ("logprob", "tokens", "is_greedy", "error")
 _ROW_REPR = reprlib.Repr()
 _ROW_REPR.maxother = 160
@@ -55,6 +57,7 @@ def _reply_records(replies: list[Any]) -> list[dict[str, Any]]:
     records = to_records(replies)[:_SHOWN_ROWS]
     for record in records:
         record["tool_calls"] = ", ".join(call.name for call in record["tool_calls"] or ())
+        record["images"] = html.thumbnails(replies[record["row"]], height=64)
     return records
 
 

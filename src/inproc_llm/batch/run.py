@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import dataclasses
 import os
@@ -17,6 +18,9 @@ from .checkpoint import Checkpoint
 from .checkpoint_keys import check_storable
 from .outcomes import Outcomes
 from .pacing import Work
+
+# A row holds a Pillow image's pixels until it is encoded, so few are read ahead of that.
+_MOST_ENCODING = 32
 
 
 async def run_batch(
@@ -59,6 +63,7 @@ class _BatchRun:
         self._shared = shared
         self._checkpoint = checkpoint
         self._outcomes = outcomes
+        self._encoding = asyncio.Semaphore(_MOST_ENCODING)
         # Rows are read as others finish, and an adapter may be replaced or unloaded meanwhile.
         option = shared.given.get("lora")
         self._pinned = {option: shared.adapter} if isinstance(option, str | None) else {}
@@ -83,7 +88,7 @@ class _BatchRun:
                 # A row with a timeout counts double. That limits such rows to one engine batch at a
                 # time, so their timeouts do not run out in the queue.
                 size = parsed.sampling.n * (1 if parsed.sampling.timeout is None else 2)
-                yield Work(partial(self._run, row, parsed), size)
+                yield Work(partial(self._run, row, parsed), size, self._wait_for_encoder)
 
     @cached_property
     def _seed(self) -> int | None:
@@ -96,10 +101,15 @@ class _BatchRun:
             return drawn
         return self._checkpoint.resume_seed(drawn)
 
+    async def _wait_for_encoder(self) -> None:
+        async with self._encoding:
+            pass
+
     async def _run(self, row: int, parsed: ParsedRequest) -> None:
         runtime, checkpoint, key = self._runtime, self._checkpoint, None
         try:
-            prompt = await runtime.encode_off_loop(parsed)
+            async with self._encoding:
+                prompt = await runtime.encode_off_loop(parsed)
             updates_before = runtime.engine.num_weight_updates
             if checkpoint is not None:
                 key, stored = await checkpoint.look_up(row, parsed, prompt)

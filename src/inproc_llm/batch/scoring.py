@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..engine.types import Adapter, EngineRequest, FinishInfo
+from ..chat.messages import has_images
+from ..engine.types import Adapter, EngineRequest, FinishInfo, PromptImage
 from ..errors import InvalidRequestError
 from ..frontend.runtime import Runtime
 from ..inputs import iterate_rows
@@ -43,6 +44,11 @@ class PromptReader:
         self.kept_tokens = checked.truncate_prompt_tokens
 
     def ids(self, prompt: Any, **options: Any) -> list[int]:
+        if has_images(prompt) or has_images([prompt]):
+            raise InvalidRequestError(
+                "`score` and `embed` take text or token ids, and so no images. To score answers "
+                "about an image, call `chat` with one_of and logprobs, or with prompt_logprobs."
+            )
         sampling = replace(_SCORING, truncate_prompt_tokens=self.kept_tokens)
         ids = self.runtime.chat_processor.encode_text(prompt, options, sampling).token_ids
         self.runtime.engine.check_fits(EngineRequest(ids, _SCORING))
@@ -134,6 +140,7 @@ async def embed_ids(
     *,
     paced: bool = False,
     adapter: Adapter | None = None,
+    images: tuple[PromptImage, ...] = (),
 ) -> Tensor:
     """The final hidden states of `ids`, pooled into one float32 vector on the CPU."""
     _check_pooling(pooling, normalize)
@@ -143,6 +150,7 @@ async def embed_ids(
         _EMBEDDING,
         inspect_from=len(checked) - 1 if pooling == "last" else 0,
         adapter=adapter,
+        images=images,
     )
     [output] = await runtime.engine.submit(request, paced=paced).receive()
     assert output.finish_info is not None and output.finish_info.hidden_states is not None

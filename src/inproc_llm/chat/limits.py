@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import ContextLengthError, InvalidRequestError
 from ..utils import checks
+from ..utils.pillow import ImageCopy
 
 MAX_PROMPT_CHARACTERS = 10_000_000
 MAX_MESSAGES = 50_000
@@ -25,6 +26,10 @@ MAX_SCHEMA_DEPTH = 500
 MAX_SCHEMA_STEPS = 500_000
 MAX_RULE_DEPTH = 1000
 MAX_HARMONY_RUN = 20_000
+MAX_IMAGES = 100
+MAX_IMAGE_PIXELS = 80_000_000
+MAX_IMAGE_BYTES = 50_000_000
+MAX_FETCH_SECONDS = 30
 # Text up to this many tokens, or twice the context, is tokenized in full: `tokenize_chat` can then
 # tell how far too long a conversation is.
 TOKENS_ALWAYS_READ = 100_000
@@ -80,7 +85,7 @@ def plain_copy(name: str, value: Any, most: int, first: Callable[[Any], Any] | N
         if isinstance(item, list | tuple):
             return [copy(member, depth + 1) for member in item]
         replaced = first(item) if first else item
-        return copy(_simpler(name, item) if replaced is item else replaced, depth + 1)
+        return copy(simpler(name, item) if replaced is item else replaced, depth + 1)
 
     try:
         return copy(value, 0)
@@ -88,7 +93,8 @@ def plain_copy(name: str, value: Any, most: int, first: Callable[[Any], Any] | N
         raise InvalidRequestError(f"{name} must have strings as keys: {error}.") from error
 
 
-def _simpler(name: str, item: Any) -> Any:
+def simpler(name: str, item: Any) -> Any:
+    """An object as a dict, a list or a plain value, whose members may be objects again."""
     if not isinstance(item, type):
         if isinstance(item, enum.Enum):
             return item.value
@@ -98,9 +104,10 @@ def _simpler(name: str, item: Any) -> Any:
             return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
         if hasattr(item, "tolist"):
             return item.tolist()
+    kind = "Image" if isinstance(item, ImageCopy) else type(item).__name__
     raise InvalidRequestError(
-        f"{name} holds a value of type {type(item).__name__}. Only text, numbers, lists and dicts "
-        "are supported: images and audio are not."
+        f"{name} holds a value of type {kind}. Only text, numbers, lists and dicts are supported. "
+        "An image goes in a message's content, as a part {'type': 'image', 'image': ...}."
     )
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import InvalidRequestError
@@ -15,19 +16,37 @@ from ..utils import checks
 from . import limits
 from .formats.base import Thinking
 from .formats.tool_results import with_labels
+from .images import marks
+from .images.parts import IMAGE_PARTS, ImagePart, is_image_part, read_part
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_OTHER_MEDIA = ("audio", "audio_url", "input_audio", "video", "video_url", "input_video")
 
 
-def copy_messages(messages: Any) -> list[Message]:
-    """The caller's messages as dicts that share nothing with theirs."""
+class Conversation(list[Message]):
+    """A plain list, except that a notebook finds small JPEG files of its images on it."""
+
+    thumbnails: Sequence[bytes] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickles name only the public classes, which never move.
+        return list, (list(self),)
+
+
+def copy_messages(messages: Any) -> tuple[list[Message], list[ImagePart]]:
+    """The caller's messages as dicts that share nothing with theirs, and their images.
+
+    An image's part in the copy holds only its number.
+    """
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     if isinstance(messages, Mapping | bytes) or not hasattr(messages, "__iter__"):
         raise checks.invalid("messages", "a string or a list of messages", messages)
     listed = list(map(without_missing, checks.items("messages", messages, limits.MAX_MESSAGES)))
+    images: list[ImagePart] = []
+    listed = [_without_images(place, message, images) for place, message in enumerate(listed)]
     most = limits.MAX_PROMPT_CHARACTERS
     copied: list[Message] = limits.plain_copy("messages", listed, most, with_labels)
     if not copied:
@@ -35,7 +54,44 @@ def copy_messages(messages: Any) -> list[Message]:
     for place, message in enumerate(copied):
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise checks.invalid(f"messages[{place}]", "a dict with 'role' and 'content'", message)
-    return copied
+    return copied, images
+
+
+def has_images(messages: Any) -> bool:
+    """A quick look at messages that are not yet checked. It finds those in dicts and lists."""
+    listed = messages if isinstance(messages, list | tuple) else ()
+    contents = (message.get("content") for message in listed if isinstance(message, dict))
+    return any(any(map(is_image_part, parts)) for parts in contents if isinstance(parts, list))
+
+
+def _without_images(place: int, given: Any, images: list[ImagePart]) -> Any:
+    """A message with its images moved to `images`. They are no text, and have their own limits."""
+    message = _opened(given)
+    content = _opened(message.get("content")) if isinstance(message, Mapping) else None
+    if not isinstance(content, list | tuple):
+        return message
+    parts = list(map(_opened, content))
+    if message.get("role") == "tool" and not is_parts(parts):
+        return message
+    for index, part in enumerate(parts):
+        name = f"messages[{place}].content[{index}]"
+        if _kind(part) in _OTHER_MEDIA:
+            raise _unsupported(f"messages[{place}]", part)
+        if is_image_part(part):
+            if len(images) == limits.MAX_IMAGES:
+                raise InvalidRequestError(
+                    f"messages has more than the limit of {limits.MAX_IMAGES} images."
+                )
+            parts[index] = {"type": "image", "image": len(images)}
+            images.append(read_part(name, part))
+    return {**message, "content": parts}
+
+
+def _opened(item: Any) -> Any:
+    """A Pydantic object or a dataclass as a dict, and a Parquet file's array of parts as a list."""
+    is_record = hasattr(item, "model_dump") or dataclasses.is_dataclass(item)
+    is_array = hasattr(item, "tobytes") and getattr(item, "dtype", None) == "O"
+    return limits.simpler("messages", item) if is_record or is_array else item
 
 
 def without_missing(row: Any) -> Any:
@@ -56,16 +112,17 @@ def _is_missing(value: Any) -> bool:
     return type(value).__name__ in ("NAType", "NaTType")
 
 
-def normalize(messages: list[Message]) -> list[Message]:
+def normalize(messages: list[Message], *, keeps_parts: bool) -> list[Message]:
     """Messages with string content, `reasoning_content`, and calls that results point to.
 
     Every call has an id and a dict of arguments. No key is None, and `tool_calls` is never empty.
+    With `keeps_parts`, a list of parts becomes a string with marks, from which it can be had again.
     """
     normal = []
     unanswered: list[dict[str, Any]] = []
     for place, given in enumerate(messages):
         name = f"messages[{place}]"
-        message = _with_text(name, given)
+        message = _with_text(name, given, keeps_parts)
         if calls := message.pop("tool_calls", None):
             if message["role"] != "assistant":
                 raise InvalidRequestError(f"{name} has tool_calls, so its role must be assistant.")
@@ -95,25 +152,54 @@ def split_reasoning(message: Message, markers: Thinking | None) -> bool:
 
 
 def with_reply(
-    messages: list[Message], reply: Message, *, continued: bool, markers: Thinking | None
+    messages: list[Message],
+    reply: Message,
+    *,
+    continued: bool,
+    markers: Thinking | None,
+    images: Sequence[ImagePart],
+    thumbnails: Sequence[bytes],
 ) -> list[Message]:
     """A copy of the conversation, with `reply` appended or joined to the last message."""
     copied: list[Message] = json.loads(json.dumps(messages))
-    if not continued:
+    if continued:
+        reply = _continued(copied.pop(), reply, markers, keeps_parts=bool(images))
+    if not images:
         return [*copied, reply]
-    last = _with_text("The last message", copied.pop())
+    conversation = Conversation([*copied, reply])
+    conversation.thumbnails = thumbnails
+    for message in conversation:
+        parts = message.get("content")
+        if isinstance(parts, list) and (message["role"] != "tool" or is_parts(parts)):
+            parts[:] = (images[p["image"]].as_given() if is_image_part(p) else p for p in parts)
+    return conversation
+
+
+def _continued(
+    given: Message, reply: Message, markers: Thinking | None, *, keeps_parts: bool
+) -> Message:
+    last = _with_text("The last message", given, keeps_parts)
     split_reasoning(last, markers)
     joined = {**last, **reply, "role": last["role"]}
     for key in ("content", "reasoning_content"):
         if key in joined:
             joined[key] = last.get(key, "") + (reply.get(key) or "")
-    return [*copied, joined]
+    if "reasoning_content" in joined:
+        joined["reasoning_content"] = marks.as_lines(joined["reasoning_content"])
+    if joined.pop("has_parts", False):
+        joined["content"] = marks.to_parts(joined["content"])
+    return joined
 
 
-def _with_text(name: str, given: Message) -> Message:
+def _with_text(name: str, given: Message, keeps_parts: bool) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
-    if message.keys() & {"audio", "images"}:
-        raise InvalidRequestError(f"{name} holds images or audio, but only text is supported.")
+    if "audio" in message:
+        raise InvalidRequestError(f"{name} holds audio, but only text and images are supported.")
+    if "images" in message:
+        raise InvalidRequestError(
+            f"{name} has the key 'images'. Put each in its content, as a part "
+            "{'type': 'image', 'image': ...}."
+        )
     if "function_call" in message or message["role"] == "function":
         raise InvalidRequestError(
             f"{name} uses the old function-calling form. Use tool_calls and the role 'tool'."
@@ -122,13 +208,15 @@ def _with_text(name: str, given: Message) -> Message:
         raise InvalidRequestError(f"{name} has no 'content'. Its keys are {list(given)}.")
     thoughts = [message.pop(key) for key in _REASONING_KEYS if key in message][:1]
     content = message.get("content", "")
-    if message["role"] == "tool" and not _is_text(content):
+    if message["role"] == "tool" and not (isinstance(content, str) or is_parts(content)):
         content = json.dumps(content, ensure_ascii=False)
     elif isinstance(content, list):
         thoughts += [part.get("thinking") for part in content if _kind(part) == "thinking"]
-        content = "\n".join(_part(name, part) for part in content if _kind(part) != "thinking")
+        texts = [_part(name, part) for part in content if _kind(part) != "thinking"]
+        content = marks.joined(texts) if keeps_parts else "\n".join(texts)
+        message |= {"has_parts": True} if keeps_parts else {}
     if not isinstance(content, str):
-        raise checks.invalid(f"{name}.content", "a string or a list of text parts", content)
+        raise checks.invalid(f"{name}.content", "a string or a list of parts", content)
     if not all(isinstance(thought, str) for thought in thoughts):
         raise checks.invalid(f"The reasoning of {name}", "a string", thoughts[0])
     refusal = str(message.pop("refusal", ""))
@@ -139,24 +227,31 @@ def _with_text(name: str, given: Message) -> Message:
 
 
 def _kind(part: Any) -> Any:
-    return part.get("type") if isinstance(part, dict) else None
+    return part.get("type") if isinstance(part, Mapping) else None
 
 
-def _is_text(result: Any) -> bool:
-    """Whether a tool's result is a string or content parts, as opposed to data."""
-    if isinstance(result, list) and result:
-        kinds = (*_TEXT_PARTS, "image", "image_url", "input_audio")
-        return all(_kind(part) in kinds for part in result)
-    return isinstance(result, str)
+def is_parts(result: Any) -> bool:
+    """Whether a tool's result is content parts, as opposed to data."""
+    if not isinstance(result, list) or not result:
+        return False
+    # Beside an image, any other medium is meant to be shown too, and so must be refused.
+    others = _OTHER_MEDIA if any(map(is_image_part, result)) else ("input_audio",)
+    return all(_kind(part) in (*_TEXT_PARTS, *IMAGE_PARTS, *others) for part in result)
+
+
+def _unsupported(name: str, part: Any) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"{name} has a part of type {_kind(part)!r}, but only text and images are supported."
+    )
 
 
 def _part(name: str, part: Any) -> str:
     if isinstance(part, str):
         return part
+    if is_image_part(part):
+        return marks.image_mark(part["image"])
     if _kind(part) not in (*_TEXT_PARTS, None):
-        raise InvalidRequestError(
-            f"{name} has a part of type {_kind(part)!r}, but only text is supported."
-        )
+        raise _unsupported(name, part)
     text = part.get("text", part.get("refusal")) if isinstance(part, dict) else None
     if not isinstance(text, str):
         raise checks.invalid(f"Each part of {name}", "{'type': 'text', 'text': ...}", part)

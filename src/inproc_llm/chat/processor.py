@@ -19,6 +19,9 @@ from .functions import Declarations
 from .grammar.compiler import Compiler
 from .grammar.constraints import Constraint, read_constraint
 from .grammar.lark import UnenforceableError
+from .images.parts import ImagePart
+from .images.reader import ImageReader
+from .images.sight import Sight
 from .messages import copy_messages, with_reply
 from .output.bad_words import BadWords
 from .output.guide import GrammarGuide
@@ -28,10 +31,11 @@ from .output.reader import Reader
 from .output.rules import OutputConstraints, RuleMaker
 from .output.starting_phase import starting_phase
 from .output.structural_tags import StructuralTag
-from .prompt import Prompt
+from .prompt import PlacedImage, Prompt
 from .render.harmony import HarmonyRenderer, has_harmony_tokens
+from .render.images import Rendered
 from .render.renderer import TemplateRenderer
-from .render.request import read_request
+from .render.request import ChatRequest, read_request
 from .render.template import Template, template_text
 from .tokenizer.detokenizer import Markers
 from .tokenizer.encoder import Encoder
@@ -61,6 +65,9 @@ class ChatProcessor:
         end_token_ids: frozenset[int],
         chat_template: str | Path | None = None,
         chat_format: str = "auto",
+        sight: Sight | None = None,
+        why_no_images: str = "it has no vision tower",
+        fetch_images: bool = False,
     ) -> None:
         names = ("auto", "template", *formats.FORMATS)
         if chat_format not in names:
@@ -97,6 +104,8 @@ class ChatProcessor:
         self._rule_maker = RuleMaker(self._compiler)
         self._mask_writer = MaskWriter(self._compiler)
         self._declarations = Declarations()
+        self._image_reader = None if sight is None else ImageReader(sight, fetch=fetch_images)
+        self._why_no_images = why_no_images
 
     def encode_chat(
         self, messages: Any, given: Mapping[str, Any], sampling: SamplingParams
@@ -106,18 +115,22 @@ class ChatProcessor:
             raise InvalidRequestError(
                 "add_special_tokens=True is for `generate`: in chat, the template writes them."
             )
-        copied = copy_messages(messages)
+        copied, parts = copy_messages(messages)
+        marker = self._image_marker(parts)
         tools = read_tools(given, self._declarations)
         renderer = self._renderer(given.get("chat_template"), has_tools=bool(tools.shown))
         format_ = renderer.format
         request = read_request(
-            copied, tools.shown, given, format_.thinking, has_efforts=renderer.has_efforts
+            *(copied, tools.shown, given, format_.thinking),
+            has_efforts=renderer.has_efforts,
+            image_marker=marker,
         )
         constraint = read_constraint(given)
         budget = given.get("max_thinking_tokens")
         if budget is not None:
             budget = checks.integer("max_thinking_tokens", budget)
-        ids = renderer.render(replace(request, kept_tokens=sampling.truncate_prompt_tokens))
+        request = replace(request, kept_tokens=sampling.truncate_prompt_tokens)
+        ids, kept, images = self._render(renderer, request, parts)
 
         if request.continues or request.open_reasoning is not None:
             start = Phase.ANSWER if request.continues else Phase.REASONING
@@ -132,22 +145,31 @@ class ChatProcessor:
         layout = replace(layout, continues=request.open_reasoning is not None)
         continued = bool(given.get("continue_final_message"))
         conversation = functools.partial(
-            with_reply, copied, continued=continued, markers=format_.thinking
+            with_reply,
+            copied,
+            continued=continued,
+            markers=format_.thinking,
+            images=parts,
+            thumbnails=[image.picture.thumbnail for image in images],
         )
-        return self._prompt(layout, constraints, sampling, conversation)
+        prompt = self._prompt(layout, constraints, sampling, conversation)
+        return replace(prompt, token_ids=kept, images=images) if parts else prompt
 
-    def encode_finished(self, messages: Any, kept_tokens: int | None) -> list[int]:
+    def encode_finished(
+        self, messages: Any, kept_tokens: int | None
+    ) -> tuple[list[int], tuple[PlacedImage, ...]]:
         """A conversation that is only read, as a reward model was trained on it."""
         if not self.chat_template:
             raise InvalidRequestError(
                 "This model has no chat template. Give text, or pass chat_template to LLM."
             )
         renderer = self._renderer_of(self.chat_template)
-        request = read_request(
-            copy_messages(messages), [], {}, renderer.format.thinking, has_efforts=False
-        )
-        ids = renderer.render(replace(request, kept_tokens=kept_tokens, is_finished=True))
-        return ids[-(kept_tokens or 0) :]
+        copied, parts = copy_messages(messages)
+        thinking, marker = renderer.format.thinking, self._image_marker(parts)
+        request = read_request(copied, [], {}, thinking, has_efforts=False, image_marker=marker)
+        request = replace(request, kept_tokens=kept_tokens, is_finished=True)
+        _, kept, images = self._render(renderer, request, parts)
+        return kept, images
 
     def encode_text(
         self, prompt: str | Sequence[int], given: Mapping[str, Any], sampling: SamplingParams
@@ -234,6 +256,29 @@ class ChatProcessor:
         """Text that follows other text, so with no start token."""
         self._encoder.check_fits(limits.checked_text("text", text, limits.MAX_PROMPT_CHARACTERS))
         return self._encoder.encode(text)
+
+    def _image_marker(self, parts: Sequence[ImagePart]) -> str | None:
+        if not parts:
+            return None
+        if self._image_reader is None:
+            raise InvalidRequestError(
+                f"{parts[0].name} is an image, but this model takes only text: "
+                f"{self._why_no_images.rstrip('.')}."
+            )
+        return self._image_reader.sight.marker
+
+    def _render(
+        self,
+        renderer: HarmonyRenderer | TemplateRenderer,
+        request: ChatRequest,
+        parts: Sequence[ImagePart],
+    ) -> Rendered:
+        if not parts or self._image_reader is None:
+            ids = renderer.render(request)
+            return Rendered(ids, ids[-(request.kept_tokens or 0) :], ())
+        if isinstance(renderer, HarmonyRenderer):
+            raise InvalidRequestError("The Harmony format has no place for images.")
+        return renderer.render_with_images(request, parts, self._image_reader)
 
     def _prompt(
         self,

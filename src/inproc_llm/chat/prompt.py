@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..protocols import Guide, StopWatcher
 from ..results import Message, ToolCall, ToolCallFragment
+from .images.reader import Picture
 
 
 @dataclass(slots=True)
@@ -37,6 +38,13 @@ class OutputReader(Protocol):
         """Release what was withheld. `end_token` is None after a stop string or a length limit."""
 
 
+class PlacedImage(NamedTuple):
+    """An image, and its runs of placeholders among a prompt's ids."""
+
+    picture: Picture
+    spans: tuple[range, ...]
+
+
 @dataclass(frozen=True)
 class Prompt:
     """A request's token ids, with factories for each sample's reader, guide and stop watcher."""
@@ -51,3 +59,4 @@ class Prompt:
     """Makes `.parsed` from a finished answer, or None if that is not valid. Never raises."""
     conversation: Callable[[Message], list[Message]] | None = None
     """The caller's messages, copied, with the given reply added. None outside chat."""
+    images: tuple[PlacedImage, ...] = ()

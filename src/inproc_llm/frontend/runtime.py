@@ -7,18 +7,22 @@ import hashlib
 import itertools
 import math
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from ..chat.images.reader import Picture
+from ..chat.messages import has_images
 from ..chat.processor import ChatProcessor
-from ..chat.prompt import Prompt
+from ..chat.prompt import PlacedImage, Prompt
 from ..engine.engine import Engine
 from ..engine.loader.forks import run_fork_safely
 from ..engine.loader.head_start import HeadStart
 from ..engine.loader.load import load_model
 from ..engine.sizing import choose_sizes
-from ..engine.types import Adapter, EngineRequest
+from ..engine.types import Adapter, EngineRequest, PromptImage
 from ..errors import InvalidRequestError, ModelLoadError
 from ..inputs import check_one_input
 from ..options import ChatOptions, GenerateOptions, SamplingParams, given_options, resolve_sampling
@@ -76,6 +80,9 @@ class Runtime:
             end_token_ids=self.info.end_token_ids,
             chat_template=settings.chat_template,
             chat_format=settings.chat_format,
+            sight=self.vision,
+            why_no_images=self.info.why_no_images,
+            fetch_images=settings.fetch_images,
         )
         try:
             drafter = make_drafter(loaded, settings)
@@ -89,6 +96,8 @@ class Runtime:
             ) from error
         self.advice = Advice(self.info, self.chat_processor, sizes.step.max_model_len)
         self._request_numbers = itertools.count()
+        # A slow server or a large file must not hold up the event loop's own threads.
+        self._image_threads = ThreadPoolExecutor(thread_name_prefix="inproc-llm-image")
         self.pace = 2 * sizes.step.max_num_seqs
         """How many samples a batch call keeps submitted: enough to fill the engine twice."""
         self.on_close: list[Callable[[], object]] = []
@@ -182,9 +191,11 @@ class Runtime:
         return encode(parsed.content, parsed.given, parsed.sampling)
 
     async def encode_off_loop(self, parsed: ParsedRequest) -> Prompt:
-        """As `encode`, but a long prompt or a grammar does not hold up the event loop."""
+        """As `encode`, but a long prompt, a grammar or an image does not hold up the event loop."""
         self.engine.check_open()
         self.check_generates()
+        if parsed.chat and has_images(parsed.content):
+            return await asyncio.wrap_future(self._image_threads.submit(self.encode, parsed))
         harmony = parsed.chat and self.chat_processor.format_name == "harmony"
         if (
             harmony
@@ -212,10 +223,22 @@ class Runtime:
             input_index=row,
             default_seed=parsed.default_seed,
             adapter=parsed.adapter,
+            images=self.engine_images(prompt.images),
         )
         output_queue = self.engine.submit(request, paced=paced)
         return OutputProcessor(
             output_queue, prompt, parsed.sampling, self.chat_processor.token_text, self.info.name
+        )
+
+    def engine_images(self, images: Sequence[PlacedImage]) -> tuple[PromptImage, ...]:
+        return tuple(
+            PromptImage(
+                picture.digest,
+                spans,
+                picture.layout.grid,
+                inputs=partial(_tower_inputs, self.vision, picture),
+            )
+            for picture, spans in images
         )
 
     def close(self) -> None:
@@ -235,6 +258,10 @@ def make_engine_request(prompt: Prompt, sampling: SamplingParams, **details: Any
         prompt.new_stop_watcher,
         **details,
     )
+
+
+def _tower_inputs(vision: Any, picture: Picture) -> Any:
+    return vision.process(picture.decode())
 
 
 def _size(content: Any) -> float:

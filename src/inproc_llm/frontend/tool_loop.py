@@ -13,10 +13,14 @@ from typing import Any
 from ..chat import limits
 from ..chat.formats.tool_results import result_text
 from ..chat.functions import Function
+from ..chat.images.parts import is_image_part
+from ..chat.messages import is_parts
 from ..chat.tools import later_choice
 from ..errors import InvalidRequestError, ToolLoopError
 from ..results import Message, Reply, ToolCall
 from ..utils import checks
+from ..utils.pillow import is_pillow_image
+from ..utils.snapshots import snapshot
 from ..utils.throttle import Throttle
 
 logger = logging.getLogger(__name__)
@@ -65,6 +69,24 @@ async def run_tools(
     return reply
 
 
+def _as_content(result: Any) -> str | list[Any]:
+    """What a function returned, as a message's content. Its images are shown as images."""
+    if is_parts(result) and any(map(is_image_part, result)):
+        return list(snapshot(result))
+    images: list[Any] = []
+    text = result_text(result, images)
+    if not images:
+        return text
+    texts = [] if is_pillow_image(result) else [{"type": "text", "text": _encodable(text)}]
+    # The next call may draw on the same image again.
+    return [*texts, *({"type": "image", "image": snapshot(image)} for image in images)]
+
+
+def _encodable(text: str) -> str:
+    """File names and the like can hold lone surrogates, which no tokenizer takes."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 class _ExitError(Exception):
     """Carries a tool's exit to the caller's task. From any other, it would stop the event loop."""
 
@@ -97,11 +119,10 @@ class _Round:
         except Exception as error:
             logger.info("The tool %s failed.", call.name, exc_info=True)
             content = f"Error: {type(error).__name__}: {error}"
-        # File names and the like can hold lone surrogates, which no tokenizer takes.
-        content = content.encode(errors="backslashreplace").decode()
+        content = _encodable(content) if isinstance(content, str) else content
         return {"role": "tool", "tool_call_id": call.id, "content": content}
 
-    async def _content(self, call: ToolCall) -> str:
+    async def _content(self, call: ToolCall) -> str | list[Any]:
         if call.name not in self._functions:
             offered = ", ".join(self._functions)
             return f"Error: there is no function {call.name!r}. Choose from: {offered}."
@@ -114,7 +135,7 @@ class _Round:
         result = bound() if inspect.iscoroutinefunction(bound) else await self._in_thread(bound)
         if inspect.isawaitable(result):
             result = await result
-        return result_text(result)
+        return _as_content(result)
 
     async def _in_thread(self, function: Callable[[], Any]) -> Any:
         context = contextvars.copy_context()

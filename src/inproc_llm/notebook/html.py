@@ -5,6 +5,7 @@ Styles are inline, since notebooks drop style sheets from outputs that they do n
 
 from __future__ import annotations
 
+import base64
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,6 +20,7 @@ MAX_CHOICES = 16
 _MAX_SHADED_TOKENS = 2000
 _MAX_ALTERNATIVES = 5
 _MAX_CELL_LENGTH = 300
+_MAX_THUMBNAILS = 6
 
 _LINE = "rgba(128,128,128,.4)"
 _CARD = f"border-left:3px solid {_LINE};padding:2px 0 2px 12px;margin:4px 0;line-height:1.5"
@@ -26,6 +28,10 @@ _TEXT = "white-space:pre-wrap;overflow-wrap:anywhere"
 _FAINT = "opacity:.7;font-size:.85em"
 _BOX = "background:rgba(128,128,128,.12);border-radius:4px;padding:6px 10px;margin:6px 0"
 _FLAG = "background:rgba(255,160,0,.3);border-radius:4px;padding:1px 6px;font-size:.85em"
+
+
+class Markup(str):
+    """HTML of our own, which a table does not escape."""
 
 
 def panel(title: str, facts: Mapping[str, object]) -> str:
@@ -43,10 +49,14 @@ def table(columns: Sequence[str], records: Iterable[Mapping[str, object]], note:
     """Some columns of some records, with long values shortened."""
     style = f"text-align:left;vertical-align:top;padding:2px 10px;{_TEXT}"
 
+    def cell(value: object) -> str:
+        if isinstance(value, Markup):
+            return value
+        text = "" if value is None else str(value)
+        return escape(text[:_MAX_CELL_LENGTH] + "…" * (len(text) > _MAX_CELL_LENGTH))
+
     def row(tag: str, values: Iterable[object]) -> str:
-        texts = ("" if value is None else str(value) for value in values)
-        short = (text[:_MAX_CELL_LENGTH] + "…" * (len(text) > _MAX_CELL_LENGTH) for text in texts)
-        cells = "".join(f'<{tag} style="{style}">{escape(text)}</{tag}>' for text in short)
+        cells = "".join(f'<{tag} style="{style}">{cell(value)}</{tag}>' for value in values)
         return f"<tr>{cells}</tr>"
 
     rows = "".join(row("td", (record[name] for name in columns)) for record in records)
@@ -54,7 +64,7 @@ def table(columns: Sequence[str], records: Iterable[Mapping[str, object]], note:
 
 
 def reply_html(reply: Reply) -> str:
-    parts = []
+    parts: list[str] = [thumbnails(reply)]
     if reply.prompt_logprobs is not None:
         shaded = _shaded(entry for entry in reply.prompt_logprobs if entry is not None)
         parts.append(_folded("Prompt tokens", shaded))
@@ -67,6 +77,19 @@ def reply_html(reply: Reply) -> str:
         notes.append(f"{usage.accepted_tokens:,} of {usage.drafted_tokens:,} drafts accepted")
     notes.append(f"{seconds:.2f} s")
     return card("".join(parts) + footer(" · ".join(notes)))
+
+
+def thumbnails(reply: object, height: int = 96) -> Markup:
+    """The last of the images that a reply's model saw. Nothing is read or fetched for them."""
+    files = getattr(getattr(reply, "messages", None), "thumbnails", ())
+    style = f"display:inline;max-height:{height}px;margin:0 6px 4px 0;border:1px solid {_LINE}"
+    sources = (base64.b64encode(file).decode() for file in files[-_MAX_THUMBNAILS:])
+    shown = "".join(
+        f'<img src="data:image/jpeg;base64,{source}" alt="image" style="{style}">'
+        for source in sources
+    )
+    earlier = len(files) - _MAX_THUMBNAILS
+    return Markup(shown + (footer(f"and {earlier:,} before these") if earlier > 0 else ""))
 
 
 def card(html: str) -> str:

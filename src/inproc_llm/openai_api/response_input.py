@@ -27,7 +27,7 @@ def to_messages(instructions: Any, items: Any) -> list[Message]:
 def _add(messages: list[Message], name: str, item: Json) -> None:
     kind = item.get("type", "message")
     if kind == "message":
-        role, content = _field(name, item, "role"), _content(_field(name, item, "content"))
+        role, content = _field(name, item, "role"), _field(name, item, "content")
         if role == "assistant":
             _turn(messages, without="content")["content"] = content
         else:
@@ -44,7 +44,7 @@ def _add(messages: list[Message], name: str, item: Json) -> None:
         call = {"id": _field(name, item, "call_id"), "type": "function", "function": function}
         _turn(messages).setdefault("tool_calls", []).append(call)
     elif kind == "function_call_output":
-        call_id, output = _field(name, item, "call_id"), _content(_field(name, item, "output"))
+        call_id, output = _field(name, item, "call_id"), _field(name, item, "output")
         messages.append({"role": "tool", "tool_call_id": call_id, "content": output})
     else:
         raise RefusalError(
@@ -67,14 +67,3 @@ def _field(name: str, item: Json, key: str) -> Any:
         message = f"{name} has no {key!r}."
         raise RefusalError(message, code="missing_required_parameter", param=f"{name}.{key}")
     return item[key]
-
-
-def _content(content: Any) -> Any:
-    return list(map(_part, content)) if isinstance(content, list) else content
-
-
-def _part(part: Any) -> Any:
-    """`chat` reads the text parts as they are, and refuses by name those that it cannot read."""
-    if isinstance(part, dict) and part.get("type") == "input_image" and part.get("image_url"):
-        return {"type": "image_url", "image_url": {"url": part["image_url"]}}
-    return part

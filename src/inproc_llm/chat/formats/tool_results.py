@@ -6,14 +6,22 @@ import json
 from collections.abc import ItemsView, KeysView, ValuesView
 from typing import Any
 
+from ...utils.pillow import is_pillow_image
 
-def result_text(result: Any) -> str:
-    """A string as it is, and anything else as JSON."""
+
+def result_text(result: Any, images: list[Any] | None = None) -> str:
+    """A string as it is, and anything else as JSON. Pillow images in it move to `images`."""
     import pydantic_core
+
+    def fallback(value: Any) -> Any:
+        if images is None or not is_pillow_image(value):
+            return _plain(value)
+        images.append(value)
+        return f"image {len(images)}"
 
     if isinstance(result, str):
         return result
-    return pydantic_core.to_json(_writable(result), fallback=_plain).decode()
+    return pydantic_core.to_json(_writable(result), fallback=fallback).decode()
 
 
 def with_labels(value: Any) -> Any:

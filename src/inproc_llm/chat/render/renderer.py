@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,8 +13,10 @@ from ...results import Message
 from .. import limits
 from ..formats import PLAIN
 from ..formats.base import ChatFormat
+from ..images.parts import ImagePart
+from ..images.reader import ImageReader, Picture
 from ..tokenizer.encoder import Encoder, PromptEncoder
-from . import history
+from . import history, images
 from .declarations import for_gemma, for_harmony
 from .request import LEAST_EFFORTS, ChatRequest, documents_text, with_option
 from .template import Template
@@ -38,6 +40,21 @@ class TemplateRenderer:
         self._warned: set[str] = set()
 
     def render(self, request: ChatRequest) -> list[int]:
+        return self._encoder.encode(self._text(request), request.kept_tokens)
+
+    def render_with_images(
+        self, request: ChatRequest, parts: Sequence[ImagePart], reader: ImageReader
+    ) -> images.Rendered:
+        text, pictures = images.expand(self._text(request), reader.read(parts))
+        ids, marker = self._encoder.encode(text, request.kept_tokens), reader.sight.marker
+
+        def ids_of(picture: Picture) -> list[int]:
+            framed = self._template.image_text("user", marker) or marker
+            return self._encoder.encode(framed.replace(marker, picture.layout.text).strip())
+
+        return images.place(ids, pictures, reader.sight, request.kept_tokens, ids_of)
+
+    def _text(self, request: ChatRequest) -> str:
         template, escape = self._template, self._encoder.escape
         messages = escape(request.messages)
         variables = escape(self._variables(request))
@@ -58,7 +75,7 @@ class TemplateRenderer:
                 variables[name] = tools if name == "tools" else escape([*map(str, request.tools)])
         text = self._prompt_text(request, messages, variables)
         limits.check_length("The rendered prompt", text, limits.MAX_PROMPT_CHARACTERS)
-        return self._encoder.encode(text, request.kept_tokens)
+        return text
 
     def _prompt_text(
         self, request: ChatRequest, messages: list[Message], variables: dict[str, Any]
@@ -66,10 +83,11 @@ class TemplateRenderer:
         escape: Callable[[str], str] = self._encoder.escape
         thinking = self.format.thinking
         typed = request.typed_reasoning if not self.format.channels else None
+        rendered = partial(self._rendered, variables=variables, marker=request.image_marker)
         if request.is_finished:
-            return self._rendered(messages, variables, opens_turn=False)
+            return rendered(messages, opens_turn=False)
         if not request.continues:
-            text = self._rendered(messages, variables)
+            text = rendered(messages)
             if request.open_reasoning is None:
                 return text
             opened = self._opened(text)
@@ -79,14 +97,14 @@ class TemplateRenderer:
         *earlier, last = messages
         guarded = {**last, "content": _GUARD + last["content"] + _GUARD}
         reasoning = last.get("reasoning_content", "")
-        text = self._rendered(copy.deepcopy([*earlier, guarded]), variables, continues=True)
+        text = rendered(copy.deepcopy([*earlier, guarded]), continues=True)
         text = text.replace(_GUARD, "")
         if thinking is None or self.format.channels or not earlier or not (typed or reasoning):
             return text
         if typed is None and reasoning.strip() in text:
             return text
         # The template would drop the reasoning that the answer goes on from, or lay it out anew.
-        start = self._rendered(earlier, variables)
+        start = rendered(earlier)
         if start.rstrip().endswith(thinking.close):
             return text
         if typed is None:
@@ -98,6 +116,7 @@ class TemplateRenderer:
         self,
         messages: list[Message],
         variables: dict[str, Any],
+        marker: str | None,
         *,
         continues: bool = False,
         opens_turn: bool = True,
@@ -108,12 +127,19 @@ class TemplateRenderer:
         if "tools" in variables and history.loses_part_beside_tools(fitted, template):
             fitted = reordered
         options = {**variables, "continues": continues, "opens_turn": opens_turn}
+
+        def render(messages: list[Message]) -> str:
+            if marker is None:
+                return template.render(messages, **options)
+            shaped, numbers = images.with_parts(messages, template, marker)
+            return images.mark_places(template.render(shaped, **options), marker, numbers)
+
         try:
-            return template.render(fitted, **options)
+            return render(fitted)
         except InvalidRequestError:
             if reordered == fitted:
                 raise
-        return template.render(reordered, **options)
+        return render(reordered)
 
     def _variables(self, request: ChatRequest) -> dict[str, Any]:
         template, variables = self._template, request.variables

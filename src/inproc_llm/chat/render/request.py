@@ -44,6 +44,8 @@ class ChatRequest:
     """How many of the prompt's last tokens will be used, if not all."""
     is_finished: bool = False
     """The conversation is only read, so no turn is opened after it."""
+    image_marker: str | None = None
+    """What the template writes for an image, if the messages have any."""
 
 
 def read_request(
@@ -53,9 +55,10 @@ def read_request(
     markers: Thinking | None,
     *,
     has_efforts: bool,
+    image_marker: str | None = None,
 ) -> ChatRequest:
     """`has_efforts` says whether the model has levels of reasoning effort."""
-    normal = normalize(messages)
+    normal = normalize(messages, keeps_parts=image_marker is not None)
     continues = checks.flag("continue_final_message", given.get("continue_final_message", False))
     typed = _after_opening(normal[-1], markers) if continues else None
     closed = [split_reasoning(message, markers) for message in normal][-1]
@@ -88,6 +91,7 @@ def read_request(
         continues,
         open_reasoning,
         typed,
+        image_marker=image_marker,
     )
 
 

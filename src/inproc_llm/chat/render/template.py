@@ -6,6 +6,7 @@ answered by rendering a tiny conversation and looking for its words, once, on fi
 
 from __future__ import annotations
 
+import contextlib
 import re
 from functools import cached_property
 from pathlib import Path
@@ -47,8 +48,13 @@ class Template:
     def __init__(self, text: str, tokenizer: Any) -> None:
         self.text = text
         self._special_tokens = dict(tokenizer.special_tokens_map)
+        self._between_parts: dict[tuple[str, bool], str | None] = {}
 
-    def render(
+    def render(self, messages: list[Message], **options: Any) -> str:
+        """`options` are `continues`, `opens_turn` and the template's variables."""
+        return self._render(_in_parts(messages) if self._wants_parts else messages, **options)
+
+    def _render(
         self,
         messages: list[Message],
         *,
@@ -77,6 +83,45 @@ class Template:
         """Raise unless this is Jinja that renders a user's message."""
         if _USER["content"] not in self.render([_USER]):
             raise InvalidRequestError("chat_template does not render the messages' content.")
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Whether text is shown only as a list of parts, as by the first SmolVLMs' template."""
+        for messages in ([_USER], _in_parts([_USER])):
+            with contextlib.suppress(InvalidRequestError):
+                if _USER["content"] in self._render(messages):
+                    return messages != [_USER]
+        return False
+
+    def shows_parts(self, role: str) -> bool:
+        """Whether every text part of such a message is shown, and as text."""
+        return self._between(role, has_image=False) is not None
+
+    def image_text(self, role: str, marker: str) -> str | None:
+        """What is written for an image in such a message: `marker` with its frame, or nothing."""
+        between = self._between(role, has_image=True)
+        return between if between is not None and between.count(marker) == 1 else None
+
+    def _between(self, role: str, *, has_image: bool) -> str | None:
+        """What is written from one text part to the next. None if either is lost."""
+        if (role, has_image) not in self._between_parts:
+            first, last = ({"type": "text", "text": f"probe_{word}"} for word in ("1st", "2nd"))
+            parts = [first, {"type": "image"}, last] if has_image else [first, last]
+            message = {"role": role, "content": parts}
+            call, result = _tool_turn(as_text=self.wants_argument_text, count=1)
+            conversations = {
+                **dict.fromkeys(("system", "developer"), (message, _USER)),
+                "user": (message,),
+                "assistant": (_USER, message, _USER),
+                "tool": (_USER, call, result | message),
+            }
+            rendered = self._try(list(conversations.get(role, (_USER, _ANSWER, message))))
+            # Gemma 4 writes a result's images after its text. Others print the list as Python's.
+            found = re.search(r"probe_1st(.*)probe_2nd(.*)", rendered, re.DOTALL)
+            is_shown = found is not None and "type" not in found[1]
+            between = (found[1] or found[2]) if found and is_shown else None
+            self._between_parts[role, has_image] = between
+        return self._between_parts[role, has_image]
 
     def mentions(self, variable: str) -> bool:
         return re.search(rf"\b{re.escape(variable)}\b", self.text) is not None
@@ -209,6 +254,15 @@ class Template:
             return self.render(messages, **variables)
         except InvalidRequestError:
             return ""
+
+
+def _in_parts(messages: list[Message]) -> list[Message]:
+    return [
+        {**one, "content": [{"type": "text", "text": one["content"]}]}
+        if isinstance(one["content"], str)
+        else one
+        for one in messages
+    ]
 
 
 def _tool_turn(*, as_text: bool, count: int, text: str = "") -> list[Message]:

@@ -176,6 +176,12 @@ class PromptEncoder:
         return self._plain_encoder.spell(text.replace(_BREAK, ""), first=first)
 
 
+def sealed(text: str) -> str:
+    """Escaped text whose end cannot join what follows into a control token, even once trimmed."""
+    words = text.rstrip()
+    return words + _BREAK + text[len(words) :] if words else text
+
+
 def _rebuilt(vocabulary: Vocabulary, *, without: frozenset[int], anchor: bool = False) -> Any:
     """A tokenizer that shares the user's tables, but not the truncation that their calls set."""
     from tokenizers import AddedToken, Tokenizer

@@ -1,0 +1,1 @@
+"""Images in messages: their parts, their files and pixels, and their places in a prompt."""
