@@ -47,6 +47,7 @@ _WORKER = (
     "prefill_hosts",
     "reasoning_parser",
     "lora_folders",
+    "encode_hosts",
 )
 
 
@@ -115,10 +116,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--port", type=int, default=50051, help="0 picks a free one (default: %(default)s)")
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--protocol", choices=PROTOCOLS, default="sglang", help="default: %(default)s")
-    add("--role", choices=ROLES, help="one half of a prefill/decode pair")
+    add("--role", choices=ROLES, help="one half of a prefill/decode pair, or its image encoder")
     add("--served-name", metavar="NAME", help="the model id that clients ask for")
     add("--requests-per-second", type=float, metavar="RATE")
     add("--prefill-hosts", nargs="+", metavar="HOST[:PORT]", help="all that decode may dial")
+    add("--encode-hosts", nargs="+", metavar="HOST[:PORT]", help="all that prefill may dial")
     add("--reasoning-parser", action=argparse.BooleanOptionalAction, help="the router has one")
     add("--lora-folders", nargs="+", metavar="FOLDER", help="where callers may load adapters from")
     add("--grace", type=float, default=30, metavar="SECONDS", help="for open requests at the end")

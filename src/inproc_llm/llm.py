@@ -307,12 +307,13 @@ class LLM:
         reasoning_parser: bool | None = None,
         lora: str | Literal[False] | None = None,
         lora_folders: Sequence[str | os.PathLike[str]] | None = None,
+        encode_hosts: Sequence[str] | None = None,
     ) -> GrpcServer:
         """Serve this model as a gRPC worker of an SMG router, beside its other callers.
 
         port: 0 picks a free one.
         protocol: The scheduler service to speak: "sglang" or "tokenspeed".
-        role: "prefill" or "decode" for one half of a disaggregated pair.
+        role: "prefill" or "decode" for one half of a disaggregated pair, or "encode" for images.
         served_name: The model's name for the router's clients. Default: the one it was loaded by.
         requests_per_second: Paces the admission of requests.
         credentials: gRPC server credentials, for TLS.
@@ -320,6 +321,7 @@ class LLM:
         reasoning_parser: Whether the router has one. If so, a constrained reply may reason first.
         lora: The adapter for the requests that name none, as the option `lora`.
         lora_folders: The folders from which a remote caller may load adapters. Default: none.
+        encode_hosts: The hosts that a prefill worker may fetch images' vectors from.
         """
         from .rpc import serve
 
@@ -337,6 +339,7 @@ class LLM:
             reasoning_parser=reasoning_parser,
             lora=lora,
             lora_folders=lora_folders,
+            encode_hosts=encode_hosts,
         )
 
     def openai_client(self) -> AsyncOpenAI:

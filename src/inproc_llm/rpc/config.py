@@ -7,13 +7,16 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from ..errors import InvalidRequestError
 from ..utils import checks
 
 PROTOCOLS = ("sglang", "tokenspeed")
-ROLES = ("prefill", "decode")
+ROLES = ("prefill", "decode", "encode")
+
+Hosts: TypeAlias = frozenset[tuple[str, int | None]]
+"""The hosts that a worker may dial, each with its allowed port, or None for any port."""
 
 # The router picks a reasoning parser by itself for a name that holds one of these.
 _PARSED_NAMES = ("qwen", "gemma-4", "gemma4", "glm45", "glm47")
@@ -29,14 +32,14 @@ class WorkerConfig:
     served_name: str
     requests_per_second: float | None
     credentials: Any
-    prefill_hosts: frozenset[tuple[str, int | None]] | None
-    """The hosts that decode may dial, each with its allowed port, or None for any port."""
+    prefill_hosts: Hosts | None
     reasoning_parser: bool | None = None
     """Whether the router has a reasoning parser for this model, which its requests do not tell."""
     lora: str | Literal[False] | None = None
     """The adapter for the requests that name none, as the option `lora`."""
     lora_folders: tuple[Path, ...] = ()
     """The real paths of the folders from which a remote caller may load adapters."""
+    encode_hosts: Hosts | None = None
 
     @property
     def exposed(self) -> bool:
@@ -59,19 +62,21 @@ def parse_config(
     reasoning_parser: Any = None,
     lora: Any = None,
     lora_folders: Any = None,
+    encode_hosts: Any = None,
 ) -> WorkerConfig:
     if protocol not in PROTOCOLS:
         raise checks.invalid("protocol", " or ".join(map(repr, PROTOCOLS)), protocol)
     if role is not None and role not in ROLES:
-        raise checks.invalid("role", "None, 'prefill' or 'decode'", role)
+        raise checks.invalid("role", "None, 'prefill', 'decode' or 'encode'", role)
+    if protocol != "tokenspeed" and (role == "encode" or encode_hosts is not None):
+        what = "role='encode'" if role == "encode" else "encode_hosts"
+        raise InvalidRequestError(
+            f"{what} needs protocol='tokenspeed', the only one with encode workers."
+        )
     if not isinstance(served_name, str) or not served_name.strip():
         raise checks.invalid("served_name", "a name", served_name)
     if requests_per_second is not None:
         requests_per_second = checks.positive("requests_per_second", requests_per_second)
-    if prefill_hosts is not None:
-        if role != "decode":
-            raise InvalidRequestError("prefill_hosts has no effect unless role='decode'.")
-        prefill_hosts = frozenset(map(_peer, checks.items("prefill_hosts", prefill_hosts)))
     if reasoning_parser is not None:
         reasoning_parser = checks.flag("reasoning_parser", reasoning_parser)
     elif any(word in served_name.lower() for word in _PARSED_NAMES):
@@ -91,10 +96,11 @@ def parse_config(
         served_name=served_name,
         requests_per_second=requests_per_second,
         credentials=credentials,
-        prefill_hosts=prefill_hosts,
+        prefill_hosts=_hosts("prefill_hosts", prefill_hosts, role, "decode"),
         reasoning_parser=reasoning_parser,
         lora=lora,
         lora_folders=tuple(map(_folder, folders)),
+        encode_hosts=_hosts("encode_hosts", encode_hosts, role, "prefill"),
     )
 
 
@@ -121,8 +127,15 @@ def _folder(entry: Any) -> Path:
     return Path(path).resolve()
 
 
-def _peer(entry: Any) -> tuple[str, int | None]:
-    name = "Each of prefill_hosts"
+def _hosts(name: str, given: Any, role: Any, dialling_role: str) -> Hosts | None:
+    if given is None:
+        return None
+    if role != dialling_role:
+        raise InvalidRequestError(f"{name} has no effect unless role={dialling_role!r}.")
+    return frozenset(_peer(f"Each of {name}", entry) for entry in checks.items(name, given))
+
+
+def _peer(name: str, entry: Any) -> tuple[str, int | None]:
     if isinstance(entry, str) and (match := re.fullmatch(r"(\[.*\]|[^:]*):(\d{1,5})", entry)):
         return plain_host(name, match[1]), checks.integer("A port", int(match[2]), 1, 65_535)
     return plain_host(name, entry), None

@@ -97,6 +97,7 @@ def serve(
     reasoning_parser: bool | None = None,
     lora: str | Literal[False] | None = None,
     lora_folders: Sequence[str | os.PathLike[str]] | None = None,
+    encode_hosts: Sequence[str] | None = None,
 ) -> GrpcServer:
     """Listen on `port` from a new thread. Only the returned handle refers to `owner`."""
     require_extra()
@@ -114,6 +115,7 @@ def serve(
         reasoning_parser=reasoning_parser,
         lora=lora,
         lora_folders=lora_folders,
+        encode_hosts=encode_hosts,
     )
     runtime.engine.check_open()
     if config.exposed and credentials is None:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import grpc
 from smg_grpc_proto.generated import common_pb2
 
-from ..engine.engine import Engine
 from ..engine.scheduler.page_pool import BASE_ROOT, PUBLIC_SALT, PrefixRoot, hash_page
 from ..errors import EngineClosedError, QueueFullError
+from ..frontend.runtime import Runtime
 from .calls import Calls, send
 from .loras import WorkerLoras
 from .protocols import CallError
@@ -101,6 +101,34 @@ class _Reachable:
                     yield change._replace(lora_name=namespaces[change.salt])
 
 
+class _BeforeImages:
+    """Reports a prompt's pages only as far as its first image.
+
+    A router knows a page by its tokens alone. It would take all images of one size for the same,
+    and send them to one worker for a hit that none of them gets.
+    """
+
+    def __init__(self, placeholder: int) -> None:
+        self._placeholder = placeholder
+        self._reported: set[bytes] = set()
+
+    def select(self, changes: Iterable[_Change]) -> Iterator[_Change]:
+        reported = self._reported
+        for change in changes:
+            if change.kind == "cleared":
+                reported.clear()
+                yield change
+            elif change.kind == "removed":
+                if change.page_hash in reported:
+                    reported.remove(change.page_hash)
+                    yield change
+            elif self._placeholder not in change.tokens and (
+                change.parent == change.salt or change.parent in reported
+            ):
+                reported.add(change.page_hash)
+                yield change
+
+
 class _ByTokens:
     """Reports as one the pages that have the same tokens after the same prefix.
 
@@ -138,8 +166,9 @@ class KVEvents:
     Every subscription starts with all that is cached, so no history needs to be kept.
     """
 
-    def __init__(self, engine: Engine, calls: Calls, loras: WorkerLoras) -> None:
-        self._engine = engine
+    def __init__(self, runtime: Runtime, calls: Calls, loras: WorkerLoras) -> None:
+        self._engine = runtime.engine
+        self._placeholder = None if runtime.vision is None else runtime.vision.rules.token_id
         self._loras = loras
         self._calls = calls
         self._subscribers = 0
@@ -163,6 +192,7 @@ class KVEvents:
     async def _forward(self, backlog: _Backlog, context: Any) -> None:
         event_ids, numbers = itertools.count(1), itertools.count(1)
         by_tokens = _ByTokens() if self._engine.lookahead else None
+        before_images = None if self._placeholder is None else _BeforeImages(self._placeholder)
         reachable = _Reachable()
         while True:
             while not (backlog.changes or self._calls.draining):
@@ -174,6 +204,8 @@ class KVEvents:
             count = min(len(backlog.changes), _BATCH_CHANGES)
             taken = (backlog.changes.popleft() for _ in range(count))
             changes = reachable.select(taken, self._loras.namespaces())
+            if before_images is not None:
+                changes = before_images.select(changes)
             if not (events := _events(by_tokens.merge(changes) if by_tokens else changes)):
                 continue
             for event in events:

@@ -12,6 +12,8 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from smg_grpc_proto.generated import common_pb2
+
 from ..errors import InvalidRequestError
 from ..frontend.runtime import Runtime
 
@@ -70,6 +72,7 @@ class ModelInfoExporter:
         defaults = {"temperature": 0.0, **runtime.info.sampling_defaults}
         context = runtime.engine.sizes.step.max_model_len
         labels = config.id2label if runtime.info.score_head else {}
+        sees = runtime.vision is not None
         return {
             "model_path": self._served_name,
             "served_model_name": self._served_name,
@@ -80,6 +83,11 @@ class ModelInfoExporter:
             "model_type": model_type,
             "architectures": architectures,
             "model_dtype": str(runtime.dtype).removeprefix("torch."),
+            "supports_vision": sees,
+            "supports_multimodal": sees,
+            "supported_modalities": [common_pb2.IMAGE] if sees else [],
+            # The router's default of bfloat16 would round the pixels, which no local call does.
+            "multimodal_encoder_dtype": "float32" if sees else "",
             "max_context_length": context,
             "max_req_input_len": context - 1,
             "vocab_size": runtime.engine.vocab_size,
@@ -132,6 +140,8 @@ class ModelInfoExporter:
             "config.json": runtime.info.config.to_json_string(),
             "generation_config.json": json.dumps(ends),
         }
+        if runtime.vision is not None:
+            files["preprocessor_config.json"] = runtime.vision.processor_config()
         if (template := runtime.chat_processor.chat_template) is not None:
             files["chat_template.jinja"] = self._for_any_router(template)
         return files

@@ -102,7 +102,7 @@ def with_status(handler: Handler) -> Handler:
         except Exception as error:
             if context.done():  # The caller has gone.
                 return None
-            code, details = _status(error)
+            code, details = status_of(error)
         # Outside `except`, so that a peer that does not read keeps none of the handler's frames.
         await context.abort(code, details.encode()[:_MAX_DETAIL_BYTES].decode(errors="ignore"))
         return None
@@ -110,7 +110,7 @@ def with_status(handler: Handler) -> Handler:
     return guarded
 
 
-def _status(error: Exception) -> tuple[grpc.StatusCode, str]:
+def status_of(error: Exception) -> tuple[grpc.StatusCode, str]:
     if isinstance(error, CallError):
         return error.code, str(error)
     for kind, code in _STATUS_OF.items():

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..chat.formats import harmony
@@ -14,11 +14,10 @@ from ..errors import InvalidRequestError
 from ..frontend.runtime import Runtime, make_engine_request
 from ..options import given_options, resolve_sampling
 from ..utils import checks
+from .images import AbsentImage, has_images, read_images
 from .protocols import Protocol
 
 _UNSUPPORTED = {
-    "mm_inputs": "images, video and audio",
-    "encode_bootstrap_info": "images, video and audio",
     "input_embeds": "input embeddings",
     "custom_logit_processor": "serialised logit processors",
     "custom_params": "custom parameters",
@@ -50,12 +49,17 @@ class Generation:
     """A stream holds a sample's tokens back until there are this many."""
     sent_ends: Mapping[int | str | None, int]
     """For each end token that the router would show as text, the one that it is sent instead."""
+    absent_images: tuple[AbsentImage, ...]
+    """Those that came without pixels. `engine_request` lacks them, and must not be run as it is."""
+    encode_rooms: Sequence[Any]
+    """The items of `encode_bootstrap_info`, which say where to fetch those images."""
 
 
 def is_quick(request: Any) -> bool:
     """Whether `read_generate` is brief enough for the event loop."""
     constrained = request.sampling_params.WhichOneof("constraint") is not None
-    return not constrained and len(request.tokenized.input_ids) <= _QUICK_TOKENS
+    is_long = len(request.tokenized.input_ids) > _QUICK_TOKENS
+    return not (constrained or is_long or has_images(request))
 
 
 def read_generate(
@@ -104,10 +108,16 @@ def read_generate(
         adapter=adapter,
     )
     runtime.engine.check_fits(engine_request)
+    images, absent_images = read_images(runtime, request, engine_request.prompt)
+    if images:
+        engine_request = replace(engine_request, images=images)
+        runtime.engine.check_fits(engine_request)
+    encoding = _value(request, "encode_bootstrap_info")
     chunk_tokens = checks.integer("stream_interval", getattr(params, "stream_interval", 0))
     return Generation(
         *(protocol, request.request_id, engine_request, prompt, logprobs_from, reasons),
         *(chunk_tokens, _sent_ends(runtime, set(params.stop_token_ids))),
+        *(absent_images, encoding.items if encoding else ()),
     )
 
 

@@ -16,6 +16,7 @@ import grpc
 from grpc_reflection.v1alpha import reflection
 
 from ..frontend.runtime import Runtime
+from . import images
 from .config import WorkerConfig, address
 from .service import Service
 from .tls import split_credentials
@@ -107,6 +108,8 @@ class ServerThread:
 def _options(runtime: Runtime) -> list[tuple[str, int]]:
     # A request has up to five bytes a token, and perhaps the prompt's text and a grammar.
     message_bytes = _BASE_MESSAGE_BYTES + 16 * runtime.engine.sizes.step.max_model_len
+    if runtime.vision is not None:
+        message_bytes += images.MAX_REQUEST_BYTES
     return [
         ("grpc.so_reuseport", 0),
         ("grpc.max_receive_message_length", min(message_bytes, 2**31 - 1)),

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import hashlib
+from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
@@ -13,11 +15,15 @@ from smg_grpc_proto.generated import common_pb2
 
 from ..batch.classification import classify
 from ..batch.scoring import PromptReader, embed_ids
+from ..errors import InvalidRequestError
 from ..frontend.runtime import Runtime
+from . import images
 from .calls import Calls, send
 from .config import WorkerConfig
 from .disagg.base import DisaggRole
+from .disagg.budget import Budget
 from .disagg.decode import DecodeRole
+from .disagg.encode import ENCODER, EncodeRole
 from .disagg.prefill import PrefillRole
 from .disagg.wire import Bootstrap
 from .kv_events import KVEvents
@@ -47,14 +53,19 @@ class Service:
         self._loras = WorkerLoras(self._engine, config, self._protocol)
         limit = self._engine.sizes.step.max_num_seqs + runtime.settings.max_waiting
         self.calls = Calls(limit, config.requests_per_second)
+        self._image_budget = Budget(images.MAX_HELD_BYTES)
         self._role: DisaggRole | None = None
         if config.role == "prefill":
-            self._role = PrefillRole(runtime, self.calls)
+            self._role = PrefillRole(runtime, self.calls, config)
         elif config.role == "decode":
             self._role = DecodeRole(runtime, self.calls, config)
+        elif config.role == "encode":
+            self._role = EncodeRole(runtime, self.calls)
         self._status = Status(runtime, config, self._protocol, self.calls, self._role)
         self._health = health_pb2.DESCRIPTOR.services_by_name["Health"]
         self.names = [self._protocol.service.full_name, self._health.full_name]
+        if config.role == "encode":
+            self.names.append(ENCODER.full_name)
 
     def prepare(self) -> None:
         """Export the tokenizer before the port opens, since the router does not wait for long."""
@@ -74,7 +85,7 @@ class Service:
             "HealthCheck": status.health_check,
             "GetServerInfo": status.server_info,
             "GetLoads": status.loads,
-            "SubscribeKvEvents": KVEvents(self._engine, self.calls, self._loras).subscribe,
+            "SubscribeKvEvents": KVEvents(self._runtime, self.calls, self._loras).subscribe,
             "LoadLoRAAdapter": self._loras.load,
             "UnloadLoRAAdapter": self._loras.unload,
             "ListLoadedLoRAAdapters": self._loras.list_loaded,
@@ -95,27 +106,36 @@ class Service:
             await self._role.close()
 
     async def generate(self, request: Any, context: Any) -> None:
-        async with self.calls.open(request.request_id):
+        async with self._open(request):
             pairing = self._role_for(request)
+            self._check_encode_rooms(request, is_paired=pairing is not None)
             if pairing is not None:
                 role, bootstrap = pairing
                 generation = await self._read_without_silence(request, context)
                 await role.generate(generation, bootstrap, context)
                 return
             generation = await self._read(request)
+            if generation.absent_images:
+                raise InvalidRequestError(
+                    "mm_inputs: encoder_input is missing, and the request is not part of a pair."
+                )
             await self.calls.wait_for_turn()
             # Headers come after every check: once the router has them, it answers with HTTP 200.
             output_queue = self._engine.submit(generation.engine_request)
             await Responder(generation).relay(output_queue, context, send_headers=True)
 
     async def embed(self, request: Any, context: Any) -> Any:
-        async with self.calls.open(request.request_id):
+        async with self._open(request):
             refuse_unsupported(request)
-            ids = list(request.tokenized.input_ids)
+            ids, sent = list(request.tokenized.input_ids), ()
+            if images.has_images(request):
+                if self._runtime.info.score_head is not None:
+                    raise InvalidRequestError("mm_inputs is set, but a classifier takes no images.")
+                sent, _ = await asyncio.to_thread(images.read_images, self._runtime, request, ids)
             await self.calls.wait_for_turn()
             reader = PromptReader(self._runtime, self._lora, None)
             if self._runtime.info.score_head is None:
-                vector = await embed_ids(self._runtime, ids, adapter=reader.adapter)
+                vector = await embed_ids(self._runtime, ids, adapter=reader.adapter, images=sent)
             else:  # The router's /v1/classify takes this call's answer for the logits.
                 (vector,) = await classify(reader, [ids])
         return self._protocol.build(
@@ -143,6 +163,24 @@ class Service:
             end = start + _ZIP_PIECE_BYTES
             sha256 = hashlib.sha256(bundle).hexdigest() if end >= len(bundle) else ""
             await send(context, common_pb2.GetTokenizerChunk(data=bundle[start:end], sha256=sha256))
+
+    @contextlib.asynccontextmanager
+    async def _open(self, request: Any) -> AsyncIterator[None]:
+        """Track a call, and count its images, which stay in memory until it ends."""
+        async with self.calls.open(request.request_id):
+            with contextlib.ExitStack() as cleanup:
+                if images.has_images(request):
+                    size = await asyncio.to_thread(request.mm_inputs.ByteSize)
+                    cleanup.callback(self._image_budget.take(size).release)
+                yield
+
+    def _check_encode_rooms(self, request: Any, *, is_paired: bool) -> None:
+        rooms = getattr(request, "encode_bootstrap_info", None)
+        if rooms and rooms.items and not (is_paired and isinstance(self._role, PrefillRole)):
+            raise InvalidRequestError(
+                "encode_bootstrap_info is set, but only the prefill worker of a pair fetches "
+                "images from encode workers."
+            )
 
     async def _read(self, request: Any) -> Generation:
         adapter = self._loras.for_request(request)
@@ -176,7 +214,4 @@ class Service:
                 f"{field} is set, but this worker has no role. Serve it with role='prefill' or "
                 "role='decode'.",
             )
-        given = getattr(request, field)
-        return self._role, Bootstrap(
-            given.bootstrap_host, given.bootstrap_port, given.bootstrap_room
-        )
+        return self._role, Bootstrap.of(getattr(request, field))

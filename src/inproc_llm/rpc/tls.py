@@ -1,4 +1,4 @@
-"""A worker's credentials: for its own port, and for dialling prefill workers."""
+"""A worker's credentials: for its own port, and for dialling those that it fetches from."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a prefill and a decode worker have in common."""
+"""What the encode, prefill and decode roles have in common."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .wire import Bootstrap
 
 
 class DisaggRole(ABC):
-    """The prefill or the decode role: serves requests that the router sends to a worker pair."""
+    """A worker's part in the requests that the router splits among several workers."""
 
     def __init__(self, runtime: Runtime, calls: Calls) -> None:
         self._runtime = runtime
@@ -30,7 +30,7 @@ class DisaggRole(ABC):
     @property
     @abstractmethod
     def transfers(self) -> int:
-        """The number of KV transfers that are waiting for the peer or are in transit."""
+        """The number of transfers that are waiting for the peer or are in transit."""
 
     @property
     @abstractmethod
@@ -53,8 +53,11 @@ class DisaggRole(ABC):
         The router gives up on a prefill worker that sends no message for three seconds, and it
         aborts a decode worker only after that worker has sent a message.
         """
+        self._check_awake()
+        empty = generation.protocol.empty_chunk(generation.id)
+        await self._calls.wait_for_turn(lambda: send(context, empty))
+
+    def _check_awake(self) -> None:
         self._engine.check_open()
         if self._engine.asleep:
             raise CallError(grpc.StatusCode.UNAVAILABLE, "The engine is asleep.")
-        empty = generation.protocol.empty_chunk(generation.id)
-        await self._calls.wait_for_turn(lambda: send(context, empty))

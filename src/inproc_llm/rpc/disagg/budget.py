@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 
+from ...errors import QueueFullError
+
 
 class Share:
     """A reservation of bytes in a `Budget`. The bytes may be used once `granted` is done."""
@@ -34,6 +36,16 @@ class Budget:
         share = Share(self, size)
         self._waiting[share] = None
         self._grant()
+        return share
+
+    def take(self, size: int) -> Share:
+        """A share for images that have already arrived, and so can only be kept or refused."""
+        share = self.ask(size)
+        if not share.granted.done():
+            share.release()
+            raise QueueFullError(
+                f"The worker already holds {self.used / 2**20:,.0f} MiB of images. Try again later."
+            )
         return share
 
     def release(self, share: Share) -> None:

@@ -7,18 +7,28 @@ import contextlib
 import dataclasses
 import reprlib
 import time
+from functools import partial
 from typing import Any
 
 import grpc
 
-from ...engine.types import EngineOutput, EngineRequest, FinishInfo, RawLogprob, RemotePrefill
+from ...engine.types import (
+    EngineOutput,
+    EngineRequest,
+    FinishInfo,
+    PromptImage,
+    RawLogprob,
+    RemotePrefill,
+)
+from ...errors import InvalidRequestError
 from ...frontend.runtime import Runtime
 from ..calls import Calls
 from ..config import WorkerConfig
+from ..images import check_places, placeholder_id
 from ..protocols import CallError
 from ..requests import Generation
 from ..responses import Responder
-from . import wire
+from . import image_wire, wire
 from .base import DisaggRole
 from .budget import Budget, Share
 from .peers import Peers
@@ -34,11 +44,14 @@ class DecodeRole(DisaggRole):
 
     Host memory for the transfer is reserved only after prefill has finished, and is released when
     the engine admits the request. So no memory is held while a request waits in a peer's queue.
+
+    Decode has no pixels. It learns a prompt's images from the transfer, and cannot run it instead.
     """
 
     def __init__(self, runtime: Runtime, calls: Calls, config: WorkerConfig) -> None:
         super().__init__(runtime, calls)
-        self._peers = Peers(config)
+        self._peers = Peers(wire.CACHE, config.prefill_hosts, config)
+        self._placeholder = placeholder_id(runtime)
         self._layout = KVLayout(runtime)
         self._budget = Budget(self._layout.budget_bytes)
         self._fetching = 0
@@ -72,7 +85,8 @@ class DecodeRole(DisaggRole):
             sampling=dataclasses.replace(generation.engine_request.sampling, prompt_logprobs=None),
             inspect_from=len(generation.engine_request.prompt),
         )
-        responder = Responder(dataclasses.replace(generation, engine_request=engine_request))
+        generation = dataclasses.replace(generation, engine_request=engine_request)
+        responder = Responder(generation)
         await self._accept(generation, context)
         if engine_request.sampling.max_tokens == 0:
             nothing = FinishInfo("length", None, 0, 0, 0, 0.0, 0.0, None, None)
@@ -84,51 +98,47 @@ class DecodeRole(DisaggRole):
         with contextlib.ExitStack() as cleanup:
             self._fetching += 1
             try:
-                fetch_request = {"room": bootstrap.room, "request_id": generation.id}
-                remote_prefill = await self._fetch_or_fall_back(
-                    target, fetch_request, engine_request, cleanup
+                engine_request = await self._fetch_or_fall_back(
+                    target, bootstrap.room, generation, cleanup
                 )
             finally:
                 self._fetching -= 1
-            output_queue = self._engine.submit(
-                dataclasses.replace(engine_request, remote_prefill=remote_prefill)
-            )
-            await responder.relay(output_queue, context)
+            await responder.relay(self._engine.submit(engine_request), context)
 
     async def _fetch_or_fall_back(
-        self,
-        target: str,
-        fetch_request: dict[str, Any],
-        engine_request: EngineRequest,
-        cleanup: contextlib.ExitStack,
-    ) -> RemotePrefill | None:
+        self, target: str, room: int, generation: Generation, cleanup: contextlib.ExitStack
+    ) -> EngineRequest:
         try:
-            async with self._peers.call(target) as call:
-                try:
-                    # A write that crosses a refusal makes gRPC lose the refusal's status.
-                    await wire.receive(call)
-                    await wire.send_json(call, format=wire.FORMAT, **fetch_request)
-                    return await self._fetch(call, engine_request, cleanup)
-                except (grpc.RpcError, asyncio.InvalidStateError):  # The call has ended.
-                    raise CallError(await call.code(), await call.details()) from None
+            async with self._peers.fetch(target, room, generation.id, images=True) as call:
+                return await self._fetch(call, generation, cleanup)
         except CallError as error:
             if error.code == grpc.StatusCode.FAILED_PRECONDITION:
                 raise
-            if error.code == grpc.StatusCode.UNIMPLEMENTED:
-                raise wire.mismatched(f"{target} is not served with role='prefill'") from None
             reason = f"{target} gave {error.code.name}: {error}"
         cleanup.close()
         await asyncio.sleep(_ABORT_SECONDS)
+        engine_request = generation.engine_request
+        # On the SGLang service, only the ids show that the prompt may have images.
+        if self._placeholder in engine_request.prompt and not engine_request.images:
+            raise CallError(
+                grpc.StatusCode.UNAVAILABLE,
+                "The prompt's transfer failed, and a decode worker cannot run a prompt with images "
+                f"itself, for want of their pixels. {reason}",
+            )
         self._engine.note_failed_transfer(reason)
-        return None
+        return engine_request
 
     async def _fetch(
-        self, call: Any, engine_request: EngineRequest, cleanup: contextlib.ExitStack
-    ) -> RemotePrefill:
+        self, call: Any, generation: Generation, cleanup: contextlib.ExitStack
+    ) -> EngineRequest:
         header = await wire.receive_json(call, layout=dict, prompt=str, first_tokens=list)
+        engine_request = generation.engine_request
         engine, prompt, adapter = self._engine, engine_request.prompt, engine_request.adapter
-        weights_id = engine.weights_id
-        _check_pair(header, self._layout.describe(adapter), prompt)
+        weights_id, updates_before = engine.weights_id, engine.num_weight_updates
+        wire.CACHE.check_same(header["layout"], self._layout.describe(adapter))
+        if header["prompt"] != wire.prompt_hash(prompt):
+            raise wire.CACHE.mismatched("they were sent different prompts for one room")
+        images = await self._images(header, generation, call)
         # An adapter cannot be replaced on both workers at the same instant, so this is a fallback.
         if adapter is not None and header.get("adapter") != adapter.digest:
             raise CallError(
@@ -147,7 +157,7 @@ class DecodeRole(DisaggRole):
         share = self._budget.ask(sum(self._layout.sizes(len(prompt), windows=agreed["windows"])))
         cleanup.callback(share.release)
         await wire.beat_until(share.granted, call)
-        lookup = asyncio.wrap_future(engine.find_local_prefix(prompt, adapter))
+        lookup = asyncio.wrap_future(engine.find_local_prefix(prompt, adapter, images))
         cleanup.callback(lookup.cancel)
         await wire.beat_until(lookup, call)
         local_hit = lookup.result()
@@ -160,30 +170,42 @@ class DecodeRole(DisaggRole):
         self._fetched_bytes += sum(sizes)
         self._fetch_seconds += time.monotonic() - started
 
-        loop = asyncio.get_running_loop()
-        return RemotePrefill(
-            local_hit,
-            entries,
-            first_tokens,
-            is_current=lambda: engine.weights_id == weights_id,
-            on_spent=lambda: _release_threadsafe(loop, share),
-        )
+        def is_current() -> bool:
+            # An update of the tower alone leaves the decoder's id as it is.
+            updated = engine.num_weight_updates != updates_before
+            return engine.weights_id == weights_id and not (images and updated)
+
+        on_spent = partial(_release_threadsafe, asyncio.get_running_loop(), share)
+        remote_prefill = RemotePrefill(local_hit, entries, first_tokens, is_current, on_spent)
+        return dataclasses.replace(engine_request, remote_prefill=remote_prefill, images=images)
+
+    async def _images(
+        self, header: dict[str, Any], generation: Generation, call: Any
+    ) -> tuple[PromptImage, ...]:
+        """The images with which prefill ran the prompt. An older prefill worker takes none."""
+        described, request = header.get("images", []), generation.engine_request
+        if type(described) is not list:
+            raise wire.broken("its images are no list")
+        images = tuple(map(image_wire.read, described))
+        places = [image.spans for image in images]
+        told = [image.spans for image in generation.absent_images or request.images]
+        if told and told != places:
+            raise wire.CACHE.mismatched("they were sent different images for one room")
+        if images:
+            tower = asyncio.ensure_future(asyncio.to_thread(image_wire.tower, self._runtime))
+            await wire.beat_until(tower, call)
+            wire.CACHE.check_same(header["layout"], tower.result())
+            assert self._placeholder is not None
+            try:
+                check_places(places, request.prompt, self._placeholder)
+            except InvalidRequestError:
+                raise wire.broken("its images do not fit the prompt") from None
+        return images
 
 
 def _release_threadsafe(loop: asyncio.AbstractEventLoop, share: Share) -> None:
     with contextlib.suppress(RuntimeError):  # The server has stopped.
         loop.call_soon_threadsafe(share.release)
-
-
-def _check_pair(header: dict[str, Any], layout: dict[str, str], prompt: list[int]) -> None:
-    for name, ours in layout.items():
-        if (theirs := header["layout"].get(name)) != ours:
-            raise wire.mismatched(
-                f"the {name} is {theirs!s:.200} on the first and {ours:.200} on the second. "
-                "Load the same model with the same settings on both"
-            )
-    if header["prompt"] != wire.prompt_hash(prompt):
-        raise wire.mismatched("they were sent different prompts for one room")
 
 
 def _first_tokens(

@@ -1,7 +1,8 @@
-"""A decode worker's connections to prefill workers, whose addresses come with each request."""
+"""A worker's connections to those that it fetches from, whose addresses come with each request."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -10,7 +11,7 @@ from typing import Any
 import grpc
 
 from ...utils import checks
-from ..config import WorkerConfig, address, plain_host
+from ..config import Hosts, WorkerConfig, address, plain_host
 from ..protocols import CallError
 from ..tls import split_credentials
 from . import wire
@@ -27,29 +28,51 @@ _OPTIONS = [
 
 
 class Peers:
-    """A cache of gRPC channels to prefill workers, with the check of `prefill_hosts`."""
+    """A cache of gRPC channels to peers, with the check of `prefill_hosts` or `encode_hosts`."""
 
-    def __init__(self, config: WorkerConfig) -> None:
-        self._allowed = config.prefill_hosts
+    def __init__(self, link: wire.Link, allowed: Hosts | None, config: WorkerConfig) -> None:
+        self._link = link
+        self._allowed = allowed
         _, self._credentials = split_credentials(config)
         self._channels: dict[str, grpc.aio.Channel] = {}  # Least recently used first.
         self._users: Counter[grpc.aio.Channel] = Counter()
 
     def target(self, bootstrap: Bootstrap) -> str:
-        """The address to dial. Raises if it is malformed, or is not among `prefill_hosts`."""
+        """The address to dial. Raises if it is malformed, or is not allowed."""
         host = plain_host("bootstrap_host", bootstrap.host)
         port = checks.integer("bootstrap_port", bootstrap.port, 1, 65_535)
         if self._allowed is not None and self._allowed.isdisjoint([(host, port), (host, None)]):
-            details = f"{address(host, port)} is not among this decode worker's prefill_hosts."
-            raise CallError(grpc.StatusCode.PERMISSION_DENIED, details)
+            raise CallError(
+                grpc.StatusCode.PERMISSION_DENIED,
+                f"{address(host, port)} is not among this {self._link.fetcher} worker's "
+                f"{self._link.source}_hosts.",
+            )
         return address(host, port)
 
     @contextlib.asynccontextmanager
-    async def call(self, target: str) -> AsyncIterator[Any]:
-        """An open transfer, which is cancelled on leaving."""
+    async def fetch(
+        self, target: str, room: int, request_id: str, **fields: Any
+    ) -> AsyncIterator[Any]:
+        """A transfer that has asked for a room. It fails with `CallError`, and ends on leaving."""
+        async with self._call(target) as call:
+            try:
+                # A write that crosses a refusal makes gRPC lose the refusal's status.
+                await wire.receive(call)
+                await wire.send_json(
+                    call, format=wire.FORMAT, room=room, request_id=request_id, **fields
+                )
+                yield call
+            except (grpc.RpcError, asyncio.InvalidStateError):  # The call has ended.
+                if (code := await call.code()) == grpc.StatusCode.UNIMPLEMENTED:
+                    reason = f"{target} is not served with role={self._link.source!r}"
+                    raise self._link.mismatched(reason) from None
+                raise CallError(code, await call.details()) from None
+
+    @contextlib.asynccontextmanager
+    async def _call(self, target: str) -> AsyncIterator[Any]:
         channel = self._channels[target] = self._channels.pop(target, None) or self._dial(target)
         self._users[channel] += 1
-        call = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")()
+        call = channel.stream_stream(f"/{self._link.service}/{wire.METHOD}")()
         try:
             yield call
         finally:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
-import time
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,18 +12,19 @@ from typing import Any
 import grpc
 
 from ...engine.limits import pages_for
-from ...engine.types import EngineOutput, EngineRequest
-from ...errors import QueueFullError
+from ...engine.types import EngineOutput, EngineRequest, ImageNotCachedError
 from ...frontend.runtime import Runtime
 from .. import calls
 from ..calls import Calls, send
-from ..health import stuck_because
-from ..protocols import CallError, with_status
+from ..config import WorkerConfig
+from ..protocols import CallError
 from ..requests import Generation
 from ..responses import Responder
-from . import wire
+from . import image_wire, wire
 from .base import DisaggRole
-from .budget import Budget, Share
+from .budget import Budget
+from .encoders import Encoders, RemoteImages
+from .rooms import Room, Rooms
 from .wire import Bootstrap, KVLayout
 
 
@@ -36,36 +37,20 @@ class _KVPayload:
     entries: list[memoryview]
 
 
-class _Room:
-    """Pairs a request's Generate call from the router with its Fetch call from decode.
-
-    Either call may arrive first.
-    """
-
-    def __init__(self, key: tuple[int, str]) -> None:
-        loop = asyncio.get_running_loop()
-        self.key = key
-        self.has_prefill = False
-        self.wanted: asyncio.Future[None] = loop.create_future()
-        """Done once the decode worker has asked for the payload."""
-        self.settled: asyncio.Future[None] = loop.create_future()
-        """Done once the payload is ready, or it is known that there will be none."""
-        self.payload: _KVPayload | None = None
-        self.share: Share | None = None
-        self.expiry: asyncio.TimerHandle | None = None
-
-
 class PrefillRole(DisaggRole):
     """The prefill role: runs a prompt once host memory is reserved for its KV payload.
 
     The memory comes from one of two budgets. One is kept for requests whose decode worker has
     already asked. Their payloads are always fetched, so that budget always drains, even when the
     other is full of payloads for peers that are late or dead.
+
+    Memory for an encode worker's vectors is reserved last, and is repaid once the prompt has run.
     """
 
-    def __init__(self, runtime: Runtime, calls: Calls) -> None:
+    def __init__(self, runtime: Runtime, calls: Calls, config: WorkerConfig) -> None:
         super().__init__(runtime, calls)
-        self._rooms: dict[tuple[int, str], _Room] = {}
+        self._rooms: Rooms[_KVPayload] = Rooms(wire.CACHE, self._engine, calls)
+        self._encoders = Encoders(runtime, config)
         self._layout = KVLayout(runtime)
         self._for_any = Budget(self._layout.budget_bytes)
         self._for_wanted = Budget(self._layout.budget_bytes)
@@ -76,10 +61,10 @@ class PrefillRole(DisaggRole):
 
     @property
     def held_bytes(self) -> int:
-        return self._for_any.used + self._for_wanted.used
+        return self._for_any.used + self._for_wanted.used + self._encoders.budget.used
 
     def metrics(self) -> dict[str, Any]:
-        ready = sum(room.payload is not None for room in self._rooms.values())
+        ready = sum(room.payload is not None for room in self._rooms)
         return {
             "mode": "prefill",
             "prefill_prealloc_queue_reqs": len(self._rooms) - ready,
@@ -87,34 +72,41 @@ class PrefillRole(DisaggRole):
         }
 
     def handlers(self) -> list[grpc.GenericRpcHandler]:
-        fetch = grpc.stream_stream_rpc_method_handler(with_status(self._fetch))
-        return [grpc.method_handlers_generic_handler(wire.SERVICE, {wire.METHOD: fetch})]
+        return [wire.CACHE.handler(self._fetch)]
 
     async def close(self) -> None:
-        for room in list(self._rooms.values()):
-            self._close(room)
+        for room in self._rooms:
+            self._rooms.close(room)
+        await self._encoders.close()
 
     async def generate(self, generation: Generation, bootstrap: Bootstrap, context: Any) -> None:
-        responder, engine_request = Responder(generation), generation.engine_request
-        if engine_request.sampling.max_tokens == 0:
-            # Decode has nothing to do, and fetches nothing.
+        request, remote = generation.engine_request, self._encoders.images_of(generation)
+        async with contextlib.AsyncExitStack() as cleanup:
+            # With no tokens to make, decode has nothing to do, and fetches nothing.
+            room = None
+            if request.sampling.max_tokens != 0:
+                room = self._rooms.claim(bootstrap.room, generation.id)
+                cleanup.callback(self._close_if_empty, room)
             await self._accept(generation, context)
-            await responder.relay(self._engine.submit(engine_request), context)
-            return
-        room = self._room(bootstrap.room, generation.id)
-        if room.has_prefill:
-            raise _taken(room)
-        room.has_prefill = True
-        try:
-            await self._accept(generation, context)
-            outputs = await self._prefill(engine_request, room)
-        finally:
-            # A finished payload stays for decode, even if the router cancels or aborts this call.
-            if room.payload is None:
-                self._close(room)
-        await responder.send(outputs, context)
+            if remote is not None:
+                images = await cleanup.enter_async_context(remote.connect())
+                request = dataclasses.replace(request, images=images)
+            if room is None:
+                outputs = await self._run(request, remote)
+            else:
+                outputs = await self._prefill(request, remote, room)
+        await Responder(generation).send(outputs, context)
 
-    async def _prefill(self, engine_request: EngineRequest, room: _Room) -> list[EngineOutput]:
+    def _close_if_empty(self, room: Room[_KVPayload]) -> None:
+        """A finished payload stays for decode, even if the router cancels or aborts its call."""
+        if room.payload is None:
+            self._rooms.close(room)
+
+    async def _prefill(
+        self, engine_request: EngineRequest, remote: RemoteImages | None, room: Room[_KVPayload]
+    ) -> list[EngineOutput]:
+        if engine_request.images:
+            await _meet_decode(room)
         await self._reserve(room, sum(self._layout.sizes(len(engine_request.prompt))))
         sampling = dataclasses.replace(engine_request.sampling, max_tokens=1)
         engine_request = dataclasses.replace(
@@ -122,10 +114,9 @@ class PrefillRole(DisaggRole):
         )
         adapter = engine_request.adapter
         layout, updates_before = self._layout.describe(adapter), self._engine.num_weight_updates
-        output_queue = self._engine.submit(engine_request)
-        outputs: list[EngineOutput] = []
-        while more := await output_queue.receive():
-            outputs += more
+        if engine_request.images:
+            layout |= await asyncio.to_thread(image_wire.tower, self._runtime)
+        outputs = await self._run(engine_request, remote)
         outputs.sort(key=lambda output: output.sample)
         assert outputs[0].finish_info is not None
         entries = outputs[0].finish_info.exported_cache
@@ -140,6 +131,7 @@ class PrefillRole(DisaggRole):
                 "layout": layout,
                 "prompt": wire.prompt_hash(engine_request.prompt),
                 "adapter": adapter and adapter.digest,
+                "images": [image_wire.describe(image) for image in engine_request.images],
                 "windows": True,
                 "head": self._layout.head,
                 "first_tokens": [
@@ -147,57 +139,40 @@ class PrefillRole(DisaggRole):
                 ],
             }
             room.payload = _KVPayload(header, len(engine_request.prompt), entries)
-            room.settled.set_result(None)
-            if not room.wanted.done():
-                loop = asyncio.get_running_loop()
-                room.expiry = loop.call_later(calls.STALL_SECONDS, self._close, room)
+            self._rooms.settle(room)
         return outputs
 
-    async def _reserve(self, room: _Room, size: int) -> None:
+    async def _run(self, request: EngineRequest, remote: RemoteImages | None) -> list[EngineOutput]:
+        if remote is None:
+            return await self._outputs(request)
+        async with remote.reserve(request):
+            # The hit may be evicted before the request runs, or lack its recurrent state.
+            with contextlib.suppress(ImageNotCachedError):
+                return await self._outputs(await remote.with_vectors(request, skip_cached=True))
+            return await self._outputs(await remote.with_vectors(request, skip_cached=False))
+
+    async def _outputs(self, request: EngineRequest) -> list[EngineOutput]:
+        output_queue = self._engine.submit(request)
+        outputs: list[EngineOutput] = []
+        while more := await output_queue.receive():
+            outputs += more
+        return outputs
+
+    async def _reserve(self, room: Room[_KVPayload], size: int) -> None:
         """Wait until either budget grants `size` bytes, or until decode has given up."""
         for budget, or_until in ((self._for_any, [room.wanted]), (self._for_wanted, [])):
             if room.settled.done():
                 return
             room.share = share = budget.ask(size)
-            futures = [share.granted, room.settled, *or_until]
+            futures: list[asyncio.Future[Any]] = [share.granted, room.settled, *or_until]
             await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
             if share.granted.done():
                 return
             share.release()
 
     async def _fetch(self, _: Any, context: Any) -> None:
-        await send(context, wire.HEARTBEAT)
-        fetch_request = await wire.receive_json(context, format=int, room=int, request_id=str)
-        if fetch_request["format"] != wire.FORMAT:
-            raise wire.mismatched(
-                f"they speak transfer formats {wire.FORMAT} and {fetch_request['format']}. "
-                "Install the same version on both"
-            )
-        room = self._room(fetch_request["room"], fetch_request["request_id"])
-        if room.wanted.done():
-            raise _taken(room)
-        room.wanted.set_result(None)
-        if room.expiry is not None:
-            room.expiry.cancel()
-        arrived_at = time.monotonic()
-        try:
-            await wire.beat_until(
-                room.settled, context, lambda: self._check_can_finish(room, arrived_at)
-            )
-            if room.payload is None:
-                raise CallError(grpc.StatusCode.NOT_FOUND, "The prefill ended without a result.")
-            await self._hand_over(room.payload, context)
-        finally:
-            self._close(room)
-
-    def _check_can_finish(self, room: _Room, arrived_at: float) -> None:
-        if stuck := stuck_because(self._engine):
-            raise CallError(grpc.StatusCode.UNAVAILABLE, stuck)
-        if not room.has_prefill:
-            self._calls.check_serving()
-            if time.monotonic() - arrived_at > calls.STALL_SECONDS:
-                details = f"No prefill request came within {calls.STALL_SECONDS:g} seconds."
-                raise CallError(grpc.StatusCode.NOT_FOUND, details)
+        async with self._rooms.fetch(await self._rooms.greet(context), context) as payload:
+            await self._hand_over(payload, context)
 
     async def _hand_over(self, payload: _KVPayload, context: Any) -> None:
         await wire.send_json(context, **payload.header)
@@ -217,31 +192,18 @@ class PrefillRole(DisaggRole):
         for piece in wire.pieces(tails):
             await send(context, piece)
 
-    def _room(self, number: int, request_id: str) -> _Room:
-        # The router draws numbers at random and does not check them, so the id is part of the key.
-        key = (number, request_id)
-        if key not in self._rooms:
-            self._calls.check_serving()
-            if len(self._rooms) >= 2 * self._calls.limit:
-                raise QueueFullError(
-                    f"{len(self._rooms):,} transfers wait for their peer. Try again later, or "
-                    "raise max_waiting."
-                )
-            self._rooms[key] = _Room(key)
-        return self._rooms[key]
 
-    def _close(self, room: _Room) -> None:
-        if self._rooms.get(room.key) is room:
-            del self._rooms[room.key]
-        room.payload = None
-        if room.share is not None:
-            room.share.release()
-        if room.expiry is not None:
-            room.expiry.cancel()
-        if not room.settled.done():
-            room.settled.set_result(None)
+async def _meet_decode(room: Room[_KVPayload]) -> None:
+    """Wait for a decode worker that knows about images.
 
-
-def _taken(room: _Room) -> CallError:
-    details = f"Room {room.key[0]} is already in use for request {room.key[1]!r}."
-    return CallError(grpc.StatusCode.ALREADY_EXISTS, details)
+    An older one would take the placeholders for text, with or without the transfer. The router
+    shows the client nothing until prefill is done, so failing here keeps that reply from it.
+    """
+    await asyncio.wait([room.wanted], timeout=calls.STALL_SECONDS)
+    if not room.wanted.done():
+        details = f"No decode worker asked for the prompt within {calls.STALL_SECONDS:g} seconds."
+        raise CallError(grpc.StatusCode.UNAVAILABLE, details)
+    if room.wanted.result().get("images") is not True:
+        error = wire.CACHE.mismatched("the second knows nothing of images. Upgrade it")
+        room.refusal = error.code, str(error)
+        raise error

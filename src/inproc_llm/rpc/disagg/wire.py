@@ -1,7 +1,7 @@
-"""The messages of a KV transfer, and the check that two workers' caches are compatible.
+"""The messages of a transfer, and the check that two workers' caches are compatible.
 
-A transfer is one call on the prefill worker's port, with a stream each way. "The transfer" in
-docs/disaggregation.md lists its messages in order.
+A transfer is one call on the port of the worker that has the data, with a stream each way. "The
+transfer" in docs/disaggregation.md lists its messages in order.
 """
 
 from __future__ import annotations
@@ -22,24 +22,57 @@ from ...engine.models.base import CacheSpec
 from ...engine.types import Adapter
 from ...frontend.runtime import Runtime
 from .. import calls
-from ..protocols import CallError
+from ..protocols import CallError, Handler, with_status
 
 FORMAT = 1
 SERVICE = "inproc_llm.KvTransfer"
 METHOD = "Fetch"
 PIECE_BYTES = 1 << 20
 HEARTBEAT = b"."
+MAX_BUDGET_BYTES = 2 << 30
 _BEATS_BEFORE_STALL = 10
-_MAX_BUDGET_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
 class Bootstrap:
-    """The prefill worker's address and the room, which the router sends to both workers."""
+    """The address to fetch from and the room there, which the router sends to both workers."""
 
     host: str
     port: int
     room: int
+
+    @classmethod
+    def of(cls, message: Any) -> Bootstrap:
+        return cls(message.bootstrap_host, message.bootstrap_port, message.bootstrap_room)
+
+
+@dataclass(frozen=True)
+class Link:
+    """One kind of transfer: its service, the role that serves it, and the role that fetches."""
+
+    service: str
+    source: str
+    fetcher: str
+
+    def handler(self, fetch: Handler) -> grpc.GenericRpcHandler:
+        method = grpc.stream_stream_rpc_method_handler(with_status(fetch))
+        return grpc.method_handlers_generic_handler(self.service, {METHOD: method})
+
+    def mismatched(self, what: str) -> CallError:
+        details = f"The {self.source} and {self.fetcher} workers do not match: {what}."
+        return CallError(grpc.StatusCode.FAILED_PRECONDITION, details)
+
+    def check_same(self, sent: dict[str, Any], facts: dict[str, str]) -> None:
+        for name, ours in facts.items():
+            if (theirs := sent.get(name)) != ours:
+                raise self.mismatched(
+                    f"the {name} is {theirs!s:.200} on the first and {ours:.200} on the second. "
+                    "Load the same model with the same settings on both"
+                )
+
+
+CACHE = Link(SERVICE, "prefill", "decode")
+VECTORS = Link("inproc_llm.VectorTransfer", "encode", "prefill")
 
 
 class KVLayout:
@@ -51,7 +84,7 @@ class KVLayout:
         self.head = layout.head and f"{layout.head} {_shapes(layout.head_parts)}"
         """Equal on two engines if the keys and values of one's trained head serve the other's."""
         whole_cache = self.sizes(runtime.engine.sizes.max_pages * PAGE_SIZE, windows=False)
-        self.budget_bytes = min(sum(whole_cache), _MAX_BUDGET_BYTES)
+        self.budget_bytes = min(sum(whole_cache), MAX_BUDGET_BYTES)
 
     def describe(self, adapter: Adapter | None) -> dict[str, str]:
         """The facts to compare. Causes come first: another dtype also changes the weights' id."""
@@ -108,11 +141,6 @@ def prompt_hash(prompt: list[int]) -> str:
 
 def broken(what: str) -> CallError:
     return CallError(grpc.StatusCode.DATA_LOSS, f"The transfer is broken: {what}.")
-
-
-def mismatched(what: str) -> CallError:
-    details = f"The prefill and decode workers do not match: {what}."
-    return CallError(grpc.StatusCode.FAILED_PRECONDITION, details)
 
 
 async def _next_message(stream: Any) -> bytes | None:
