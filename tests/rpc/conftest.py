@@ -60,6 +60,14 @@ def lose_patience(monkeypatch):
 
 
 @pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """A tiny Qwen3-VL, which makes questions about pictures."""
+    from tests.rpc.pictures import Seeing
+
+    return Seeing(tmp_path_factory.mktemp("seeing"))
+
+
+@pytest.fixture(scope="session")
 def endless_folder(tmp_path_factory):
     """A tiny model with so long a context that no test sees a request reach it."""
     folder = tmp_path_factory.mktemp("endless")

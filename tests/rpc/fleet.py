@@ -131,7 +131,7 @@ class Router:
 
 
 @contextlib.contextmanager
-def router(workers=(), *flags, prefill=(), decode=(), harmony=False):
+def router(workers=(), *flags, prefill=(), decode=(), encode=(), harmony=False):
     """`smg launch` over anything with a `.port`, once it is ready."""
 
     def url(worker):
@@ -139,7 +139,10 @@ def router(workers=(), *flags, prefill=(), decode=(), harmony=False):
 
     command = [sys.executable, "-m", "smg.cli", "launch"]
     command += ["--log-level", "warn", "--worker-startup-check-interval", 1, *flags]
-    command += ["--worker-urls", *map(url, workers)] if workers else ["--pd-disaggregation"]
+    mode = "--epd-disaggregation" if encode else "--pd-disaggregation"
+    command += ["--worker-urls", *map(url, workers)] if workers else [mode]
+    for worker in encode:
+        command += ["--encode", url(worker), worker.port]
     for worker in prefill:
         command += ["--prefill", url(worker), worker.port]
     for worker in decode:
@@ -154,7 +157,7 @@ def router(workers=(), *flags, prefill=(), decode=(), harmony=False):
         env["TIKTOKEN_ENCODINGS_BASE"] = str(o200k_directory()) if harmony else scratch
         with running(command, env=env, stdout=sys.__stderr__) as process:
             found, deadline = Router(port), time.monotonic() + 120
-            while not found.ready(len(workers) + len(prefill) + len(decode)):
+            while not found.ready(len(workers) + len(prefill) + len(decode) + len(encode)):
                 assert process.poll() is None and time.monotonic() < deadline, "no router"
                 time.sleep(0.1)
             with found.openai:

@@ -95,6 +95,7 @@ def test_flags_reach_the_llm_and_its_server(monkeypatch, tmp_path):
         "prefill_hosts": ["a", "b:2"],
         "reasoning_parser": None,
         "lora_folders": [str(tmp_path)],
+        "encode_hosts": None,
     }
 
 
@@ -104,6 +105,7 @@ def test_flags_reach_the_llm_and_its_server(monkeypatch, tmp_path):
         ("--port 70000", "port"),
         ("--grace -1", "--grace"),
         ("--prefill-hosts a", "role='decode'"),
+        ("--role encode", "protocol='tokenspeed'"),
         ("--max-running 0", "max_running"),
         (f"--tls-key {__file__}", "--tls-cert"),
     ],

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,10 +14,11 @@ import torch
 from smg_grpc_proto.generated import common_pb2
 from torch import Tensor
 
-from ..engine.types import PromptImage
+from ..engine.types import EngineRequest, PromptImage
 from ..engine.vision import Vision
 from ..errors import InvalidRequestError
 from ..frontend.runtime import Runtime
+from ..options import SamplingParams
 
 MAX_REQUEST_BYTES = 1 << 30
 """For the images of one request. A megapixel is 24 MB of Qwen's patches."""
@@ -69,7 +70,7 @@ def has_images(request: Any) -> bool:
 
 
 def read_images(
-    runtime: Runtime, request: Any, prompt: Sequence[int] | None
+    runtime: Runtime, request: Any, prompt: list[int] | None
 ) -> tuple[tuple[PromptImage, ...], tuple[AbsentImage, ...]]:
     """A request's images: all with their pixels, or all without. Too slow for an event loop.
 
@@ -83,7 +84,8 @@ def read_images(
     is_itemized = "items" in sent.DESCRIPTOR.fields_by_name
     try:
         places = (_item_places if is_itemized else _batch_places)(sent, vision.rules.token_id)
-        check_places(places, prompt, vision.rules.token_id)
+        if prompt is not None:
+            _check_places(runtime, vision, places, prompt)
         if not is_itemized:
             return tuple(_read(vision, sent, "pixel_values", places)), ()
         items = list(zip(sent.items, places, strict=True))
@@ -95,22 +97,15 @@ def read_images(
         raise InvalidRequestError(f"mm_inputs: {error}") from None
 
 
-def check_places(
-    places: Iterable[tuple[range, ...]], prompt: Sequence[int] | None, token_id: int
+def _check_places(
+    runtime: Runtime, vision: Vision, places: list[tuple[range, ...]], prompt: list[int]
 ) -> None:
-    end = 0
-    for number, spans in enumerate(places):
-        if not spans or not all(spans):
-            raise InvalidRequestError(f"Image {number} has no placeholders, or an empty run.")
-        for span in spans:
-            where = f"Image {number} has placeholders at {span.start:,} to {span.stop - 1:,}"
-            if span.start < end:
-                raise InvalidRequestError(f"{where}, which is not after the ones before them.")
-            if prompt is not None and prompt[span.start : span.stop].count(token_id) != len(span):
-                raise InvalidRequestError(
-                    f"{where}, but the prompt has no run of {token_id} there."
-                )
-            end = span.stop
+    """The engine's own check, before any pixel is copied. Any grid of the right size will do."""
+    outlines = tuple(
+        PromptImage(b"", spans, (1, sum(map(len, spans))) if vision.rules.has_grid else None)
+        for spans in places
+    )
+    runtime.engine.check_fits(EngineRequest(prompt, SamplingParams(max_tokens=0), images=outlines))
 
 
 def _batch_places(sent: Any, token_id: int) -> list[tuple[range, ...]]:
@@ -166,8 +161,8 @@ def _read(
         layout, spans = vision.check_inputs(inputs), places[number]
         if layout.num_rows != (num_rows := sum(map(len, spans))):
             raise InvalidRequestError(
-                f"The image at {spans[0].start:,} has {num_rows:,} placeholders, but its pixels "
-                f"give {layout.num_rows:,} vectors."
+                f"An image has {num_rows:,} placeholders, but its pixels give "
+                f"{layout.num_rows:,} vectors."
             )
         if not inputs["pixel_values"].isfinite().all():
             raise InvalidRequestError(f"{pixel_field} holds NaN or infinity.")
@@ -181,10 +176,10 @@ def _split(message: Any, pixel_field: str, count: int) -> list[dict[str, Tensor]
     for name, sent in message.model_specific_tensors.items():
         if "video" in name:
             raise InvalidRequestError(f"{name:.80} is set, but this worker does not support video.")
-        # A tower takes a mask or positions in any type, but not in one that torch cannot index by.
         tensor = _tensor(name, sent, _INDEX_DTYPES | _PIXEL_DTYPES)
         if len(tensor) != count:
             raise InvalidRequestError(f"{name:.80} has {len(tensor):,} rows for {count:,} images.")
+        # torch has hardly any operations on uint32.
         tensor = tensor.long() if tensor.dtype == torch.uint32 else tensor
         others[_TRANSFORMERS_NAMES.get(name, name)] = tensor
     # Qwen's images lie end to end, with a row for each patch. Others have a row for each image.

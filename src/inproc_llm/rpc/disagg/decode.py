@@ -20,11 +20,10 @@ from ...engine.types import (
     RawLogprob,
     RemotePrefill,
 )
-from ...errors import InvalidRequestError
 from ...frontend.runtime import Runtime
 from ..calls import Calls
 from ..config import WorkerConfig
-from ..images import check_places, placeholder_id
+from ..images import placeholder_id
 from ..protocols import CallError
 from ..requests import Generation
 from ..responses import Responder
@@ -187,19 +186,14 @@ class DecodeRole(DisaggRole):
         if type(described) is not list:
             raise wire.broken("its images are no list")
         images = tuple(map(image_wire.read, described))
-        places = [image.spans for image in images]
         told = [image.spans for image in generation.absent_images or request.images]
-        if told and told != places:
+        if told and told != [image.spans for image in images]:
             raise wire.CACHE.mismatched("they were sent different images for one room")
         if images:
             tower = asyncio.ensure_future(asyncio.to_thread(image_wire.tower, self._runtime))
             await wire.beat_until(tower, call)
             wire.CACHE.check_same(header["layout"], tower.result())
-            assert self._placeholder is not None
-            try:
-                check_places(places, request.prompt, self._placeholder)
-            except InvalidRequestError:
-                raise wire.broken("its images do not fit the prompt") from None
+            self._engine.check_fits(dataclasses.replace(request, images=images))
         return images
 
 

@@ -145,9 +145,9 @@ class EncodeRole(DisaggRole):
             await wire.beat_until(encoding, context)
         finally:
             encoding.cancel()
-        if encoding.cancelled() or self._engine.num_weight_updates != updates_before:
-            raise CallError(grpc.StatusCode.ABORTED, "The tower was changed or put to sleep.")
         vectors = encoding.result()
+        if self._engine.num_weight_updates != updates_before:
+            raise CallError(grpc.StatusCode.ABORTED, "The weights were replaced meanwhile.")
         data = await asyncio.to_thread(lambda: vectors.reshape(-1).view(torch.uint8).numpy().data)
         await wire.send_json(context, dtype=str(vectors.dtype))
         for piece in wire.pieces([data]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import reprlib
 import sys
 from typing import Any
@@ -41,22 +42,20 @@ def describe(image: PromptImage) -> list[Any]:
 
 
 def read(described: Any) -> PromptImage:
-    """The image that a peer has described. Its place is still to be checked against the prompt."""
-
-    def is_pair(value: Any) -> bool:
-        return (
-            type(value) is list and [type(n) is int and 0 <= n < 2**32 for n in value] == [True] * 2
-        )
-
+    """The image that a peer has described. The engine checks that it fits the prompt."""
     match described:
-        case [str(digest), list(spans), grid] if all(map(is_pair, spans)) and (
-            grid is None or is_pair(grid)
+        case [str(digest), list(spans), grid] if (
+            re.fullmatch(r"([0-9a-f]{2})+", digest)
+            and all(map(_is_pair, spans))
+            and (grid is None or _is_pair(grid))
         ):
-            try:
-                known = bytes.fromhex(digest)
-            except ValueError:
-                known = b""
-            image = PromptImage(known, tuple(range(*span) for span in spans), grid and tuple(grid))
-            if known and (grid is None or grid[0] * grid[1] == image.num_rows):
-                return image
+            places = tuple(range(*span) for span in spans)
+            return PromptImage(bytes.fromhex(digest), places, grid and tuple(grid))
     raise wire.broken(f"{reprlib.repr(described)} describes no image")
+
+
+def _is_pair(value: Any) -> bool:
+    match value:
+        case [int(first), int(second)]:
+            return 0 <= first < 2**33 and 0 <= second < 2**33
+    return False
