@@ -164,8 +164,6 @@ def _read(
                 f"An image has {num_rows:,} placeholders, but its pixels give "
                 f"{layout.num_rows:,} vectors."
             )
-        if not inputs["pixel_values"].isfinite().all():
-            raise InvalidRequestError(f"{pixel_field} holds NaN or infinity.")
         yield PromptImage(_digest(inputs), spans, layout.grid, partial(inputs_of, number))
 
 

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import grpc
 from google.protobuf.message_factory import GetMessageClass
 
+from ..engine.image_encoder import ImageNotCachedError
 from ..errors import (
     EngineAsleepError,
     EngineClosedError,
@@ -32,6 +33,7 @@ _STATUS_OF = {
     QueueFullError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     EngineClosedError: grpc.StatusCode.UNAVAILABLE,
     EngineAsleepError: grpc.StatusCode.UNAVAILABLE,
+    ImageNotCachedError: grpc.StatusCode.UNAVAILABLE,
     LLMError: grpc.StatusCode.INTERNAL,
 }
 

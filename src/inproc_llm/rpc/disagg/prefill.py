@@ -11,8 +11,9 @@ from typing import Any
 
 import grpc
 
+from ...engine.image_encoder import ImageNotCachedError
 from ...engine.limits import pages_for
-from ...engine.types import EngineOutput, EngineRequest, ImageNotCachedError
+from ...engine.types import EngineOutput, EngineRequest
 from ...frontend.runtime import Runtime
 from .. import calls
 from ..calls import Calls, send
