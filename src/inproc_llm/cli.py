@@ -137,7 +137,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--graphs", choices=("lazy", "load", "none"))
     add("--chat-template", type=Path, metavar="FILE")
     add("--chat-format")
-    add("--fetch-images", action="store_true")
     add("--mm-processor-kwargs", type=json.loads, metavar="JSON")
     add("--prefix-cache", action=argparse.BooleanOptionalAction)
     add("--trust-remote-code", action="store_true")
