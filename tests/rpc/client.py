@@ -83,7 +83,7 @@ def fails_with(code, text=""):
     with pytest.raises(grpc.RpcError) as caught:
         yield
     assert caught.value.code().name == code, caught.value.details()
-    assert text in caught.value.details()
+    assert text in caught.value.details(), caught.value.details()
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from tests.tiny_vision import picture
 pytestmark = pytest.mark.slow
 
 PATIENT = ("--policy", "round_robin", "--worker-wedge-secs", 0)
-OPTIONS = {"max_tokens": 20, "logprobs": True, "top_logprobs": 2, "extra_body": LETTERS}
+OPTIONS = {"max_tokens": 30, "logprobs": True, "top_logprobs": 2, "extra_body": LETTERS}
 
 
 def content(*pictures):
@@ -32,7 +32,7 @@ def content(*pictures):
 
 def assert_answers_as_in_process(gateway, llm, parts):
     messages = [{"role": "user", "content": parts}]
-    local = llm.sync.chat(messages, max_tokens=20, logprobs=2, **LETTERS)
+    local = llm.sync.chat(messages, max_tokens=30, logprobs=2, **LETTERS)
     remote = gateway.chat(messages, **OPTIONS)
     assert remote.usage.prompt_tokens == local.usage.prompt_tokens
     assert remote.choices[0].message.content == local.text
@@ -65,6 +65,10 @@ def test_a_fleet_answers_as_in_process_and_holds_nothing_after_a_burst(
         questions = [content(picture(seed), picture(0, 64, 128)) for seed in range(1, 5)]
         texts = [assert_answers_as_in_process(gateway, llm, parts) for parts in questions]
         assert len(set(texts)) == len(texts)
+        # The router splits a pair's samples into requests only if the prompt has no image.
+        twice = gateway.chat([{"role": "user", "content": questions[0]}], n=2, **OPTIONS)
+        assert [choice.message.content for choice in twice.choices] == [texts[0]] * 2
+        assert_answers_as_in_process(gateway, llm, content(picture(5), picture(5)))
 
         def one(number):
             if number % 3:
@@ -85,6 +89,20 @@ def test_a_fleet_answers_as_in_process_and_holds_nothing_after_a_burst(
     assert encoded[0] >= 5 and not any(encoded[1:])
     if len(workers) > 1:
         assert_no_prompt_was_computed(workers[-1])
+
+
+def test_a_trio_tries_again_when_a_decode_worker_refuses(connect, make_llm, seeing):
+    """The router then gives the next attempt the same rooms, and does not send the images again."""
+    llm = make_llm(seeing.folder)
+    encoder, prefill, *decoders = (
+        connect(make_llm(seeing.folder), "tokenspeed", role=role, served_name=MODEL)
+        for role in ("encode", "prefill", "decode", "decode")
+    )
+    with router((), *PATIENT, encode=[encoder], prefill=[prefill], decode=decoders) as gateway:
+        decoders[0].llm.sync.sleep()
+        for seed in range(4):
+            assert_answers_as_in_process(gateway, llm, content(picture(seed)))
+        assert_hold_nothing(encoder, prefill, *decoders)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])

@@ -10,8 +10,9 @@ import grpc
 import pytest
 
 from inproc_llm import InvalidRequestError
-from inproc_llm.rpc import images
+from inproc_llm.rpc import health, images
 from inproc_llm.rpc.disagg import wire
+from inproc_llm.rpc.disagg.prefill import PrefillRole
 from tests.conftest import wait_until
 from tests.rpc.client import completions, fails_with, held
 from tests.rpc.fleet import refusing_port
@@ -129,6 +130,48 @@ def test_an_encoder_that_is_gone_fails_the_request(trio, seeing, patient):
         for call, text in ((first, "encode worker"), (second, "pixels")):
             with fails_with("UNAVAILABLE", text):
                 list(call)
+
+
+def test_an_encoder_that_is_stuck_fails_the_request(trio, seeing, lose_patience):
+    workers, question = trio(), seeing.question(1)
+    lose_patience()
+    with held(workers.encoder.llm):
+        first, second = question.start_pair(*workers.pair, question.encode(workers.encoder))
+        wait_until(lambda: workers.prefill.stats()["transfer_bytes"])
+        # The workers share this limit, so the stuck step is made to look old instead.
+        engine = workers.encoder.llm._runtime.engine
+        engine.busy_since -= health.STUCK_SECONDS
+        with fails_with("UNAVAILABLE", "stuck"):
+            list(first)
+        second.cancel()
+
+
+def test_a_request_that_decode_never_joins_leaves_its_rooms_for_the_next_attempt(trio, seeing):
+    workers, question = trio(), seeing.question(1)
+    assert workers.ask(question) == question.answer
+    rooms = question.encode(workers.encoder)
+    info = {"encode_bootstrap_info": bootstrap_info(rooms)}
+    first = question.start(workers.prefill, False, room=new_room(workers.prefill), **info)
+    next(first)
+    time.sleep(0.1)  # Time in which it must not dial.
+    first.cancel()
+    assert_hold_nothing(workers.prefill)
+    assert question.ask_pair(*workers.pair, rooms)[0].output_ids == question.answer
+
+
+def test_vectors_from_before_an_update_do_not_pass_for_the_new_towers(trio, seeing, monkeypatch):
+    workers, question = trio(), seeing.question(1)
+    name, weight = next(iter(seeing.model.model.visual.named_parameters(prefix="model.visual")))
+    reserve = PrefillRole._reserve
+
+    async def update_first(*given):
+        for worker in workers.pair:
+            await worker.llm.update_weights({name: weight + 1})
+        await reserve(*given)
+
+    monkeypatch.setattr(PrefillRole, "_reserve", update_first)
+    with fails_with("FAILED_PRECONDITION", "the vision tower is"):
+        workers.ask(question)
 
 
 def test_the_client_hears_why_the_encoder_refused(trio, seeing, patient, monkeypatch):

@@ -142,7 +142,7 @@ class EncodeRole(DisaggRole):
         await wire.receive_json(context, vectors=bool)
         encoding = asyncio.wrap_future(self._engine.encode_image(offer.image))
         try:
-            await wire.beat_until(encoding, context)
+            await wire.beat_until(encoding, context, self._rooms.check_not_stuck)
         finally:
             encoding.cancel()
         vectors = encoding.result()

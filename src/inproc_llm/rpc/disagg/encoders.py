@@ -102,12 +102,14 @@ class RemoteImages:
         self._runtime = runtime
         self._budget = budget
         self._pulls = pulls
+        self.tower: dict[str, str] = {}
+        """Once connected, the facts of the tower that makes the vectors."""
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[tuple[PromptImage, ...]]:
         """The images without their vectors. Leaving ends the calls, and so closes the rooms."""
-        tower = await asyncio.to_thread(image_wire.tower, self._runtime)
-        tasks = [pull.start(tower) for pull in self._pulls]
+        self.tower = await asyncio.to_thread(image_wire.tower, self._runtime)
+        tasks = [pull.start(self.tower) for pull in self._pulls]
         try:
             yield tuple([await pull.described() for pull in self._pulls])
         finally:

@@ -20,7 +20,7 @@ def tower(runtime: Runtime) -> dict[str, str]:
     """The facts that two workers must share to agree on an image. The first call reads files."""
     vision = runtime.vision
     return {
-        "model type": runtime.info.config.model_type,
+        "vision model type": runtime.info.config.model_type,
         "dtype": str(runtime.dtype),
         "byte order": sys.byteorder,
         "vision tower": "missing" if vision is None else vision.identity,

@@ -89,6 +89,10 @@ class PrefillRole(DisaggRole):
                 room = self._rooms.claim(bootstrap.room, generation.id)
                 cleanup.callback(self._close_if_empty, room)
             await self._accept(generation, context)
+            # This comes before the encode workers' rooms are opened, which can be done only once.
+            # If decode refuses the request, the router tries another pair with the same rooms.
+            if room is not None and (request.images or remote is not None):
+                await _meet_decode(room)
             if remote is not None:
                 images = await cleanup.enter_async_context(remote.connect())
                 request = dataclasses.replace(request, images=images)
@@ -106,8 +110,6 @@ class PrefillRole(DisaggRole):
     async def _prefill(
         self, engine_request: EngineRequest, remote: RemoteImages | None, room: Room[_KVPayload]
     ) -> list[EngineOutput]:
-        if engine_request.images:
-            await _meet_decode(room)
         await self._reserve(room, sum(self._layout.sizes(len(engine_request.prompt))))
         sampling = dataclasses.replace(engine_request.sampling, max_tokens=1)
         engine_request = dataclasses.replace(
@@ -115,7 +117,9 @@ class PrefillRole(DisaggRole):
         )
         adapter = engine_request.adapter
         layout, updates_before = self._layout.describe(adapter), self._engine.num_weight_updates
-        if engine_request.images:
+        if remote is not None:  # This worker's own tower may have been updated since.
+            layout |= remote.tower
+        elif engine_request.images:
             layout |= await asyncio.to_thread(image_wire.tower, self._runtime)
         outputs = await self._run(engine_request, remote)
         outputs.sort(key=lambda output: output.sample)

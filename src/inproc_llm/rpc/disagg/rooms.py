@@ -120,9 +120,13 @@ class Rooms(Generic[T]):
         finally:
             self.close(room)
 
-    def _check_can_finish(self, room: Room[T], arrived_at: float) -> None:
+    def check_not_stuck(self) -> None:
+        """A peer waits for as long as it gets heartbeats, so each must follow this check."""
         if stuck := stuck_because(self._engine):
             raise CallError(grpc.StatusCode.UNAVAILABLE, stuck)
+
+    def _check_can_finish(self, room: Room[T], arrived_at: float) -> None:
+        self.check_not_stuck()
         if not room.is_claimed:
             self._calls.check_serving()
             if time.monotonic() - arrived_at > calls.STALL_SECONDS:
