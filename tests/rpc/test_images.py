@@ -2,14 +2,16 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
 from inproc_llm.rpc import images
+from tests.adapters import save_adapter
 from tests.rpc.client import completions, fails_with, held
-from tests.rpc.pictures import tensor
+from tests.rpc.pictures import TOKENS, tensor
 from tests.rpc.test_reports import Mirror
 from tests.tiny import random_prompt
 from tests.tiny_vision import IMAGE_TOKEN
@@ -53,6 +55,37 @@ def test_an_embedding_sees_its_image(connect, make_llm, seeing):
     torch.testing.assert_close(found, state / state.norm(), atol=1e-4, rtol=0)
 
 
+def test_a_message_is_copied_once_for_all_its_images(connect, make_llm, seeing, monkeypatch):
+    worker, question = connect(make_llm(seeing.folder)), seeing.question(1, 2, 3, 4, 5)
+    split, copies = images._split, []
+    monkeypatch.setattr(images, "_split", lambda *given: copies.append(1) or split(*given))
+    assert question.ask(worker).output_ids == question.answer
+    assert len(copies) == 2  # One for the checks, and one for the tower.
+
+
+def test_an_adapter_that_changes_the_tower_takes_images_as_the_model(
+    connect, make_llm, seeing, tmp_path
+):
+    adapted = save_adapter(tmp_path, seeing.model, base=seeing.folder, target_modules=["qkv"])
+    question = seeing.question(1)
+    options = {"max_new_tokens": TOKENS, "do_sample": False, "eos_token_id": -1}
+    answer = adapted.generate(**question.inputs, **options)[0, len(question.ids) :].tolist()
+    worker = connect(make_llm(tmp_path))
+    assert question.ask(worker).output_ids == answer != question.answer
+    fields = {"tokenized": {"input_ids": question.ids}, "mm_inputs": question.mm_inputs("sglang")}
+    assert worker.ask("Embed", **fields).prompt_tokens == len(question.ids)
+
+
+def test_without_the_processors_settings_text_is_still_served(connect, make_llm, seeing, tmp_path):
+    folder = shutil.copytree(seeing.folder, tmp_path / "model")
+    (folder / "preprocessor_config.json").write_text("{")
+    worker = connect(make_llm(folder))
+    assert not worker.ask("GetModelInfo").supports_vision
+    assert worker.complete(random_prompt(5)).completion_tokens == 8
+    with fails_with("INVALID_ARGUMENT", "preprocessor_config.json"):
+        seeing.question(1).ask(worker)
+
+
 def _set(path, value):
     def change(sent):
         *parents, last = path.split()
@@ -74,7 +107,11 @@ def _bad_tensors(pixels, grids, field):
         (_set(f"{pixels} shape", [48, 768]), "48 rows"),
         (_set(pixels, tensor(torch.zeros(24, 7), field)), "pixel_values"),
         (_set(pixels, tensor(nans, field)), "NaN"),
-        (_set(f"{grids} image_grid_thw", tensor(torch.tensor([[1, 2**40, 6]]), field)), "grid"),
+        (_set(f"{grids} image_grid_thw", tensor(torch.tensor([[1, 3, 8]]), field)), "grid"),
+        (
+            _set(f"{grids} image_grid_thw", tensor(torch.tensor([[1, 2**40, 6]]), field)),
+            f"takes ({6 * 2**40}, 1536)",
+        ),
         (_set(f"{grids} image_grid_thw", tensor(torch.ones(2, 3).long(), field)), "2 rows for 1"),
         (_set(f"{grids} patches_per_image", tensor(torch.tensor([-1]), field)), "24 rows"),
         (_set(f"{grids} video_grid_thw", tensor(torch.ones(1, 3).long(), field)), "video"),

@@ -14,7 +14,7 @@ import torch
 from smg_grpc_proto.generated import common_pb2
 from torch import Tensor
 
-from ..engine.types import EngineRequest, PromptImage
+from ..engine.types import Adapter, EngineRequest, PromptImage
 from ..engine.vision import Vision
 from ..errors import InvalidRequestError
 from ..frontend.runtime import Runtime
@@ -70,7 +70,7 @@ def has_images(request: Any) -> bool:
 
 
 def read_images(
-    runtime: Runtime, request: Any, prompt: list[int] | None
+    runtime: Runtime, request: Any, prompt: list[int] | None, adapter: Adapter | None = None
 ) -> tuple[tuple[PromptImage, ...], tuple[AbsentImage, ...]]:
     """A request's images: all with their pixels, or all without. Too slow for an event loop.
 
@@ -85,7 +85,7 @@ def read_images(
     try:
         places = (_item_places if is_itemized else _batch_places)(sent, vision.rules.token_id)
         if prompt is not None:
-            _check_places(runtime, vision, places, prompt)
+            _check_places(runtime, vision, places, prompt, adapter)
         if not is_itemized:
             return tuple(_read(vision, sent, "pixel_values", places)), ()
         items = list(zip(sent.items, places, strict=True))
@@ -98,14 +98,19 @@ def read_images(
 
 
 def _check_places(
-    runtime: Runtime, vision: Vision, places: list[tuple[range, ...]], prompt: list[int]
+    runtime: Runtime,
+    vision: Vision,
+    places: list[tuple[range, ...]],
+    prompt: list[int],
+    adapter: Adapter | None,
 ) -> None:
     """The engine's own check, before any pixel is copied. Any grid of the right size will do."""
     outlines = tuple(
         PromptImage(b"", spans, (1, sum(map(len, spans))) if vision.rules.has_grid else None)
         for spans in places
     )
-    runtime.engine.check_fits(EngineRequest(prompt, SamplingParams(max_tokens=0), images=outlines))
+    sampling = SamplingParams(max_tokens=0)
+    runtime.engine.check_fits(EngineRequest(prompt, sampling, adapter=adapter, images=outlines))
 
 
 def _batch_places(sent: Any, token_id: int) -> list[tuple[range, ...]]:
@@ -153,9 +158,16 @@ def _read(
             f"{pixel_field} is missing. This worker takes images as the router preprocesses them."
         )
 
-    # gRPC holds the message until the call ends, so a copy is made only while the tower needs it.
+    # gRPC holds the message until the call ends, so a copy is made only once the tower needs it.
+    # That copies all of the message's images, so it is kept for those that the tower takes next.
+    ahead: dict[int, Mapping[str, Tensor]] = {}
+
     def inputs_of(number: int) -> Mapping[str, Tensor]:
-        return _split(message, pixel_field, len(places))[number]
+        if number not in ahead:
+            ahead.update(enumerate(_split(message, pixel_field, len(places))[number:], number))
+        for passed in range(number):
+            ahead.pop(passed, None)
+        return ahead.pop(number)
 
     for number, inputs in enumerate(_split(message, pixel_field, len(places))):
         layout, spans = vision.check_inputs(inputs), places[number]

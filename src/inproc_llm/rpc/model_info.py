@@ -14,7 +14,7 @@ from typing import Any
 
 from smg_grpc_proto.generated import common_pb2
 
-from ..errors import InvalidRequestError
+from ..errors import InvalidRequestError, LLMError
 from ..frontend.runtime import Runtime
 
 logger = logging.getLogger(__name__)
@@ -57,6 +57,12 @@ class ModelInfoExporter:
         self._lock = threading.Lock()
         self._folder: Path | None = None
         self._bundle = b""
+        self._why_no_images: str | None = None
+
+    def check_takes_images(self) -> None:
+        """A router that was not told how to prepare images would do it by its own defaults."""
+        if self._why_no_images is not None:
+            raise InvalidRequestError(self._why_no_images)
 
     def model_info(self) -> dict[str, Any]:
         """The fields of GetModelInfo. The first call writes files, which takes seconds."""
@@ -72,11 +78,12 @@ class ModelInfoExporter:
         defaults = {"temperature": 0.0, **runtime.info.sampling_defaults}
         context = runtime.engine.sizes.step.max_model_len
         labels = config.id2label if runtime.info.score_head else {}
-        sees = runtime.vision is not None
+        folder = self._export()
+        sees = runtime.vision is not None and self._why_no_images is None
         return {
             "model_path": self._served_name,
             "served_model_name": self._served_name,
-            "tokenizer_path": str(self._export()),
+            "tokenizer_path": str(folder),
             "is_generation": runtime.info.generates,
             "id2label_json": json.dumps(labels) if labels else "",
             "num_labels": len(labels),
@@ -141,7 +148,11 @@ class ModelInfoExporter:
             "generation_config.json": json.dumps(ends),
         }
         if runtime.vision is not None:
-            files["preprocessor_config.json"] = runtime.vision.processor_config()
+            try:
+                files["preprocessor_config.json"] = runtime.vision.processor_config()
+            except LLMError as error:
+                self._why_no_images = f"This worker serves only text. {error}"
+                logger.warning(self._why_no_images)
         if (template := runtime.chat_processor.chat_template) is not None:
             files["chat_template.jinja"] = self._for_any_router(template)
         return files

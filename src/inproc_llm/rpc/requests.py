@@ -108,7 +108,7 @@ def read_generate(
         adapter=adapter,
     )
     runtime.engine.check_fits(engine_request)
-    images, absent_images = read_images(runtime, request, engine_request.prompt)
+    images, absent_images = read_images(runtime, request, engine_request.prompt, adapter)
     engine_request = replace(engine_request, images=images)
     encoding = _value(request, "encode_bootstrap_info")
     chunk_tokens = checks.integer("stream_interval", getattr(params, "stream_interval", 0))

@@ -128,12 +128,14 @@ class Service:
         async with self._open(request):
             refuse_unsupported(request)
             ids, sent = list(request.tokenized.input_ids), ()
+            reader = PromptReader(self._runtime, self._lora, None)
             if images.has_images(request):
                 if self._runtime.info.score_head is not None:
                     raise InvalidRequestError("mm_inputs is set, but a classifier takes no images.")
-                sent, _ = await asyncio.to_thread(images.read_images, self._runtime, request, ids)
+                sent, _ = await asyncio.to_thread(
+                    images.read_images, self._runtime, request, ids, reader.adapter
+                )
             await self.calls.wait_for_turn()
-            reader = PromptReader(self._runtime, self._lora, None)
             if self._runtime.info.score_head is None:
                 vector = await embed_ids(self._runtime, ids, adapter=reader.adapter, images=sent)
             else:  # The router's /v1/classify takes this call's answer for the logits.
@@ -170,6 +172,7 @@ class Service:
         async with self.calls.open(request.request_id):
             with contextlib.ExitStack() as cleanup:
                 if images.has_images(request):
+                    self._exporter.check_takes_images()
                     size = await asyncio.to_thread(request.mm_inputs.ByteSize)
                     cleanup.callback(self._image_budget.take(size).release)
                 yield
