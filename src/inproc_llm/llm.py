@@ -82,7 +82,11 @@ class LLM:
     @captures_arguments
     @lists_keywords(GenerateOptions, ChatOptions)
     async def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Reply:
-        """Answer a string, or a list of OpenAI-style messages."""
+        """Answer a string, or a list of OpenAI-style messages.
+
+        A message's content may hold images, as parts: `{"type": "image", "image": x}`, where `x`
+        is a PIL image, a file's bytes, a `Path` or a data URL.
+        """
         return await self._heartbeat.during(self._answer(messages, options, chat=True))
 
     @captures_arguments
@@ -176,6 +180,7 @@ class LLM:
             tools,
             max_rounds=max_rounds,
             calls_per_second=calls_per_second,
+            sees_images=self._runtime.vision is not None,
             **given_options(options, chat=True),
         )
         return await self._heartbeat.during(rounds)

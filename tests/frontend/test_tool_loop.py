@@ -17,6 +17,7 @@ import numpy
 import pandas
 import pydantic
 import pytest
+from PIL import Image
 
 from inproc_llm.chat import functions
 from inproc_llm.chat.functions import Function
@@ -27,6 +28,7 @@ from inproc_llm.frontend.tool_loop import run_tools
 from inproc_llm.results import Choice, Reply, Timing, ToolCall, Usage
 from inproc_llm.utils.throttle import Throttle
 from tests.chat.support import Chat, small_tokenizer
+from tests.tiny import byte_tokenizer, random_model
 
 
 def google(city: str, days: int = 1):
@@ -206,6 +208,40 @@ def test_blocked_functions_leave_the_loops_own_threads_free():
 
     reply = Model([("wait", {})] * count + [("wait_async", {})]).run([wait, wait_async])
     assert results(reply) == ["seen"] * count + ["null"]
+
+
+def test_a_file_that_a_tool_shows_is_read_before_the_next_call_writes_it(tmp_path):
+    def shoot(word: str):
+        if word:
+            (tmp_path / "shot.png").write_text(word)
+        return [{"type": "image", "path": tmp_path / ("shot.png" if word else "gone.png")}]
+
+    model = Model(*([("shoot", {"word": word})] for word in ("one", "two", "")))
+    *shots, missing = results(model.run([shoot], sees_images=True))
+    assert shots == [[{"type": "image", "image": file}] for file in (b"one", b"two")]
+    assert "gone.png' cannot be read" in missing
+
+
+@pytest.mark.parametrize(
+    "hit", [{"name": "ubuntu"}, {"url": "cat.png"}, {"path": "cat.png"}, {"image": 3}, {}]
+)
+def test_data_of_the_type_image_stays_data(hit):
+    def search():
+        return [{"type": "image", **hit}]
+
+    [result] = results(Model([("search", {})]).run([search], sees_images=True))
+    assert json.loads(result) == search()
+
+
+def test_a_model_that_takes_only_text_gets_an_images_description(make_llm):
+    plot = Image.new("RGB", (3, 2))
+
+    def draw():
+        return plot
+
+    llm = make_llm(random_model(max_position_embeddings=1024), tokenizer=byte_tokenizer())
+    reply = llm.sync.run_tools("Go.", [draw], tool_choice=draw, max_tokens=80)
+    assert results(reply) == [json.dumps(str(plot))]
 
 
 def test_faults_go_back_to_the_model():

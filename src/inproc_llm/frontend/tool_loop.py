@@ -11,17 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ..chat import limits
-from ..chat.formats.tool_results import result_text
 from ..chat.functions import Function
-from ..chat.images.parts import is_image_part
-from ..chat.messages import is_parts
 from ..chat.tools import later_choice
 from ..errors import InvalidRequestError, ToolLoopError
 from ..results import Message, Reply, ToolCall
 from ..utils import checks
-from ..utils.pillow import is_pillow_image
-from ..utils.snapshots import snapshot
 from ..utils.throttle import Throttle
+from .tool_content import encodable, to_content
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +33,7 @@ async def run_tools(
     *,
     max_rounds: int = 8,
     calls_per_second: float | None = None,
+    sees_images: bool = False,
     **options: Any,
 ) -> Reply:
     """Chat until a reply has no tool calls, and return it. A reply's calls run concurrently."""
@@ -57,7 +54,7 @@ async def run_tools(
     for _ in range(max_rounds):
         if not reply.tool_calls:
             break
-        results = await _Round(functions, throttle).run(reply.tool_calls)
+        results = await _Round(functions, throttle, sees_images).run(reply.tool_calls)
         reply = await chat([*(reply.messages or ()), *results], tools=tools, **options)
     if reply.tool_calls:
         names = ", ".join(call.name for call in reply.tool_calls)
@@ -69,24 +66,6 @@ async def run_tools(
     return reply
 
 
-def _as_content(result: Any) -> str | list[Any]:
-    """What a function returned, as a message's content. Its images are shown as images."""
-    if is_parts(result) and any(map(is_image_part, result)):
-        return list(snapshot(result))
-    images: list[Any] = []
-    text = result_text(result, images)
-    if not images:
-        return text
-    texts = [] if is_pillow_image(result) else [{"type": "text", "text": _encodable(text)}]
-    # The next call may draw on the same image again.
-    return [*texts, *({"type": "image", "image": snapshot(image)} for image in images)]
-
-
-def _encodable(text: str) -> str:
-    """File names and the like can hold lone surrogates, which no tokenizer takes."""
-    return text.encode(errors="backslashreplace").decode()
-
-
 class _ExitError(Exception):
     """Carries a tool's exit to the caller's task. From any other, it would stop the event loop."""
 
@@ -94,9 +73,12 @@ class _ExitError(Exception):
 class _Round:
     """Runs one reply's calls."""
 
-    def __init__(self, functions: dict[str, Function], throttle: Throttle | None) -> None:
+    def __init__(
+        self, functions: dict[str, Function], throttle: Throttle | None, sees_images: bool
+    ) -> None:
         self._functions = functions
         self._throttle = throttle
+        self._sees_images = sees_images
         # The event loop's default executor encodes prompts, and slow tools must not hold that up.
         self._threads = ThreadPoolExecutor(_MOST_THREADS, "inproc-llm-tool")
 
@@ -119,7 +101,7 @@ class _Round:
         except Exception as error:
             logger.info("The tool %s failed.", call.name, exc_info=True)
             content = f"Error: {type(error).__name__}: {error}"
-        content = _encodable(content) if isinstance(content, str) else content
+        content = encodable(content) if isinstance(content, str) else content
         return {"role": "tool", "tool_call_id": call.id, "content": content}
 
     async def _content(self, call: ToolCall) -> str | list[Any]:
@@ -135,7 +117,7 @@ class _Round:
         result = bound() if inspect.iscoroutinefunction(bound) else await self._in_thread(bound)
         if inspect.isawaitable(result):
             result = await result
-        return _as_content(result)
+        return to_content(result, sees_images=self._sees_images)
 
     async def _in_thread(self, function: Callable[[], Any]) -> Any:
         context = contextvars.copy_context()

@@ -108,6 +108,13 @@ def test_images_follow_results_that_are_put_in_the_order_of_their_calls(name):
     assert sizes(chat, prompt) == [A.size, B.size, C.size]
 
 
+def test_a_tools_image_gets_a_users_turn_where_the_template_would_drop_it():
+    chat, moved = chat_of("gemma4"), text("[The image follows.]")
+    given = with_results([image(A)], [text("Here:"), image(B)])
+    expected = [*with_results([moved], [text("Here:"), moved]), user(image(A), image(B))]
+    assert chat.prompt(given).token_ids == expected_ids(chat, expected)
+
+
 @every_template
 def test_an_image_in_a_system_message_is_shown_or_refused(name):
     chat = chat_of(name)
@@ -115,7 +122,7 @@ def test_an_image_in_a_system_message_is_shown_or_refused(name):
     if name in ("idefics3", "smolvlm"):
         assert sizes(chat, chat.prompt(messages)) == [A.size, B.size]
     else:
-        with pytest.raises(InvalidRequestError, match="role 'system'. Move it to a user message"):
+        with pytest.raises(InvalidRequestError, match=r"role 'system'. Move it to a user"):
             chat.prompt(messages)
 
 
@@ -132,7 +139,7 @@ def test_an_image_that_the_template_drops_is_refused():
     messages = [user(image(A)), {"role": "assistant", "content": "Red."}, user(image(B))]
     with pytest.raises(InvalidRequestError, match="shows 1 images where the messages have 2"):
         chat_of().prompt(messages, chat_template=only_last)
-    with pytest.raises(InvalidRequestError, match="no place for an image .* role 'user'"):
+    with pytest.raises(InvalidRequestError, match=r"no place for an image .* role 'user'"):
         chat_of().prompt(messages, chat_template="{{ messages[0].content }}")
     with pytest.raises(InvalidRequestError, match=r"content\[0\] is an image.*no vision tower"):
         small_chat("qwen3").prompt(messages)

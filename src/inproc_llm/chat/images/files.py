@@ -25,7 +25,7 @@ def read_file(source: bytes | os.PathLike[str] | str, *, is_base64: bool, fetch:
         data = _from_disk(Path(source))
     elif isinstance(source, bytes):
         data = _from_base64(source.decode("latin-1")) if is_base64 else source
-    elif source[:5].lower() == "data:":
+    elif is_data_url(source):
         data = _from_data_url(source)
     elif is_base64:
         data = _from_base64(source)
@@ -43,6 +43,10 @@ def read_file(source: bytes | os.PathLike[str] | str, *, is_base64: bool, fetch:
         data = _from_disk(Path(source))
     _check_size(len(data))
     return data
+
+
+def is_data_url(text: str) -> bool:
+    return text[:5].lower() == "data:"
 
 
 def _check_size(size: int) -> None:

@@ -31,6 +31,12 @@ def has_image(text: str) -> bool:
     return _IMAGE in text
 
 
+def take_images(text: str, stand_in: str) -> tuple[str, list[str]]:
+    """The text with `stand_in` for each image, and the images' marks."""
+    pieces = text.split(_IMAGE)
+    return stand_in.join(pieces[::2]), [image_mark(int(number)) for number in pieces[1::2]]
+
+
 def to_parts(text: str) -> list[dict[str, Any]]:
     """The parts again. An image part holds the image's number."""
     parts: list[dict[str, Any]] = []

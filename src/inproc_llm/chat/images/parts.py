@@ -31,9 +31,12 @@ class ImagePart:
     def as_given(self) -> dict[str, Any]:
         """The part for a next turn. A Pillow image has become a file, which takes less memory."""
         if isinstance(self.source, ImageCopy):
-            detail = {"detail": "low"} if self.is_low_detail else {}
-            return {"type": "image", "image": self.source.content, **detail}
+            return self.holding(self.source.content)
         return {k: dict(v) if isinstance(v, Mapping) else v for k, v in self.given.items()}
+
+    def holding(self, file: bytes) -> dict[str, Any]:
+        """The part with its image's file in it."""
+        return {"type": "image", "image": file} | ({"detail": "low"} if self.is_low_detail else {})
 
 
 def is_image_part(part: Any) -> bool:

@@ -15,6 +15,8 @@ from ..prompt import PlacedImage
 from ..tokenizer.encoder import sealed
 from .template import Template
 
+_MOVED = "[The image follows.]"
+
 
 class Rendered(NamedTuple):
     """A prompt's ids, those that truncation keeps, and the images among the latter."""
@@ -28,6 +30,8 @@ def with_parts(
     messages: list[Message], template: Template, marker: str
 ) -> tuple[list[Message], list[int]]:
     """The messages with lists of parts again, and the numbers of their images, in order."""
+    if template.image_text("tool", marker) is None:
+        messages = _results_images_apart(messages)
     shaped, numbers = [], []
     for given in messages:
         message = dict(given)
@@ -49,6 +53,22 @@ def with_parts(
             message["content"] = marks.as_lines(content)
         shaped.append(message)
     return shaped, numbers
+
+
+def _results_images_apart(messages: list[Message]) -> list[Message]:
+    """The images of each round of results, moved to a user's turn after it."""
+    moved: list[Message] = []
+    for is_result, turns in itertools.groupby(messages, lambda one: one["role"] == "tool"):
+        taken: list[str] = []
+        for message in turns:
+            if is_result:
+                text, images = marks.take_images(message["content"], _MOVED)
+                message = {**message, "content": text}
+                taken += images
+            moved.append(message)
+        if taken:
+            moved.append({"role": "user", "content": marks.joined(taken)})
+    return moved
 
 
 def mark_places(text: str, marker: str, numbers: Sequence[int]) -> str:
