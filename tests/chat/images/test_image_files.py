@@ -1,6 +1,7 @@
 """Images as users have them give the clean file's pixels, and bad ones a clear error."""
 
 import base64
+import io
 import json
 import os
 import pickle
@@ -137,6 +138,25 @@ def test_a_photo_is_turned_upright(chat, kind, tmp_path):
         assert_shows(chat, image(opened), CLEAN)
         opened.load()
         assert_shows(chat, image(opened), CLEAN)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_jpeg_is_turned_as_its_tag_says(chat, orientation):
+    file = saved(CLEAN, "JPEG", exif=turned(orientation))
+    rows = np.asarray(Image.open(io.BytesIO(file)))
+    rows = rows.swapaxes(0, 1) if orientation > 4 else rows
+    down, across = [(1, 1), (1, -1), (-1, -1), (-1, 1)][(orientation - 1) % 4]
+    assert_shows(chat, image(file), Image.fromarray(rows[::down, ::across]))
+
+
+@pytest.mark.parametrize("kind", ["PNG", "WEBP"])
+def test_faulty_tags_do_not_spoil_good_pixels(chat, kind):
+    # The rotation, and a resolution that is text where it should be a fraction.
+    tags = struct.pack(">HHIH2x", 274, 3, 1, 6) + struct.pack(">HHI4s", 282, 2, 3, b"72")
+    exif = b"Exif\0\0MM\0*" + struct.pack(">IH", 8, 2) + tags + bytes(4)
+    sideways = Image.fromarray(np.rot90(np.asarray(CLEAN)))
+    assert_shows(chat, image(saved(sideways, kind, exif=exif, lossless=True)), CLEAN)
+    assert_shows(chat, image(saved(CLEAN, kind, exif=b"Exif\0\0nonsense", lossless=True)), CLEAN)
 
 
 def test_a_cameras_jpeg_with_a_second_frame_is_its_first(chat):

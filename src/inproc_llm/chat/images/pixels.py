@@ -51,7 +51,11 @@ def to_rgb(image: Image.Image) -> Image.Image:
             "or 16 bits."
         )
     with _reporting_damage():
-        ImageOps.exif_transpose(image, in_place=True)
+        image.load()
+        # Pillow turns the pixels and then writes the other tags anew, which fails if a camera gave
+        # one the wrong type. Tags that cannot be read at all mean no rotation, as in a viewer.
+        with contextlib.suppress(Exception):
+            ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I;16"):
             # Pillow would clip these at 255. It keeps the high byte of 16-bit colours, as here.
             image = image.convert("I").point(lambda value: value / 256).convert("L")
