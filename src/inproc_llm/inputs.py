@@ -118,5 +118,10 @@ def check_one_input(content: Any, *, chat: bool) -> None:
     if not chat and isinstance(first, Mapping) and "role" in first:
         raise InvalidRequestError("prompt is a list of messages: call `chat` instead.")
     if not chat and isinstance(content, Mapping):
+        if content.keys() & {"multi_modal_data", "pixel_values"}:
+            raise InvalidRequestError(
+                "prompt is a dict with images, but `generate` takes only text or token ids. Call "
+                "`chat`, with each image as a part {'type': 'image', 'image': ...} of a message."
+            )
         for key in sorted(content.keys() & {"input_ids", "prompt", "prompt_token_ids"}):
             raise InvalidRequestError(f"prompt is a dict: give its {key!r} alone, for one prompt.")

@@ -66,7 +66,7 @@ class ChatProcessor:
         chat_template: str | Path | None = None,
         chat_format: str = "auto",
         sight: Sight | None = None,
-        why_no_images: str = "it has no vision tower",
+        why_no_images: str | None = None,
         fetch_images: bool = False,
     ) -> None:
         names = ("auto", "template", *formats.FORMATS)
@@ -105,7 +105,7 @@ class ChatProcessor:
         self._mask_writer = MaskWriter(self._compiler)
         self._declarations = Declarations()
         self._image_reader = None if sight is None else ImageReader(sight, fetch=fetch_images)
-        self._why_no_images = why_no_images
+        self._why_no_images = why_no_images or "This model takes only text: it has no vision tower."
 
     def encode_chat(
         self, messages: Any, given: Mapping[str, Any], sampling: SamplingParams
@@ -261,10 +261,7 @@ class ChatProcessor:
         if not parts:
             return None
         if self._image_reader is None:
-            raise InvalidRequestError(
-                f"{parts[0].name} is an image, but this model takes only text: "
-                f"{self._why_no_images.rstrip('.')}."
-            )
+            raise InvalidRequestError(f"{parts[0].name} is an image. {self._why_no_images}")
         return self._image_reader.sight.marker
 
     def _render(

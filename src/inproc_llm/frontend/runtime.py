@@ -35,6 +35,8 @@ from .output_processor import OutputProcessor
 # Up to this many characters, encoding takes less time than the trip to a thread.
 _QUICK_CHARACTERS = 8192
 _MAX_CHAINED_ERRORS = 16
+# More than one batch call takes, so that its slow servers hold up no other call's images.
+_MOST_IMAGE_THREADS = 64
 # These may compile a grammar or a template, or build the tables for one.
 _SLOW_OPTIONS = frozenset({"response_format", "regex", "grammar", "one_of"}) | (
     ChatOptions.__optional_keys__ - GenerateOptions.__optional_keys__
@@ -97,7 +99,7 @@ class Runtime:
         self.advice = Advice(self.info, self.chat_processor, sizes.step.max_model_len)
         self._request_numbers = itertools.count()
         # A slow server or a large file must not hold up the event loop's own threads.
-        self._image_threads = ThreadPoolExecutor(thread_name_prefix="inproc-llm-image")
+        self._image_threads = ThreadPoolExecutor(_MOST_IMAGE_THREADS, "inproc-llm-image")
         self.pace = 2 * sizes.step.max_num_seqs
         """How many samples a batch call keeps submitted: enough to fill the engine twice."""
         self.on_close: list[Callable[[], object]] = []
@@ -195,7 +197,11 @@ class Runtime:
         self.engine.check_open()
         self.check_generates()
         if parsed.chat and has_images(parsed.content):
-            return await asyncio.wrap_future(self._image_threads.submit(self.encode, parsed))
+            try:
+                return await asyncio.wrap_future(self._image_threads.submit(self.encode, parsed))
+            except RuntimeError:
+                self.engine.check_open()  # Another thread may just have closed the pool.
+                raise
         harmony = parsed.chat and self.chat_processor.format_name == "harmony"
         if (
             harmony
@@ -247,6 +253,8 @@ class Runtime:
                 self.on_close.pop()()
         finally:
             self.engine.close()
+            if not self.engine.forked:
+                self._image_threads.shutdown(wait=False)
 
 
 def make_engine_request(prompt: Prompt, sampling: SamplingParams, **details: Any) -> EngineRequest:

@@ -24,6 +24,8 @@ T = TypeVar("T")
 # Facts are a few kilobytes, and a PNG may be many megabytes.
 _REMEMBERED_FACTS = 1024
 _REMEMBERED_PNGS = 4
+# Many threads may wait for servers, but one that decodes may hold hundreds of megabytes.
+_MOST_DECODING = 4
 
 
 class _Facts(NamedTuple):
@@ -73,6 +75,7 @@ class ImageReader:
         self._fetch = fetch
         self._facts = _Recent[_Facts](_REMEMBERED_FACTS)
         self._pngs = _Recent[bytes](_REMEMBERED_PNGS)
+        self._decoding = threading.Semaphore(_MOST_DECODING)
 
     def read(self, parts: Sequence[ImagePart]) -> list[Picture]:
         if not all(map(importlib.util.find_spec, ("PIL", "httpx") if self._fetch else ("PIL",))):
@@ -86,26 +89,30 @@ class ImageReader:
         return pictures
 
     def _picture(self, part: ImagePart) -> Picture:
-        from . import pixels
-
-        file, decoded = self._file(part)
-
-        def examine() -> _Facts:
-            whole = pixels.decode(file) if decoded is None else decoded
-            image = pixels.at_detail(whole, part.is_low_detail)
-            return _Facts(pixels.digest(image), image.size, pixels.thumbnail(image))
-
-        facts = self._facts.get((hashlib.sha256(file).digest(), part.is_low_detail), examine)
+        source = part.source
+        if not isinstance(source, ImageCopy):
+            source = read_file(source, is_base64=part.is_base64, fetch=self._fetch)
+        with self._decoding:
+            file, facts = self._examine(source, part.is_low_detail)
         layout = self.sight.layout(*facts.size)
         return Picture(facts.digest, layout, facts.thumbnail, file, part.is_low_detail)
 
-    def _file(self, part: ImagePart) -> tuple[bytes, Image | None]:
-        """An image's file, and its pixels if they are at hand."""
+    def _examine(self, source: ImageCopy | bytes, is_low_detail: bool) -> tuple[bytes, _Facts]:
         from . import pixels
 
-        source = part.source
-        if not isinstance(source, ImageCopy):
-            return read_file(source, is_base64=part.is_base64, fetch=self._fetch), None
+        file, decoded = self._file(source) if isinstance(source, ImageCopy) else (source, None)
+
+        def facts() -> _Facts:
+            whole = pixels.decode(file) if decoded is None else decoded
+            image = pixels.at_detail(whole, is_low_detail)
+            return _Facts(pixels.digest(image), image.size, pixels.thumbnail(image))
+
+        return file, self._facts.get((hashlib.sha256(file).digest(), is_low_detail), facts)
+
+    def _file(self, source: ImageCopy) -> tuple[bytes, Image | None]:
+        """A Pillow image's file, and its pixels if they are at hand."""
+        from . import pixels
+
         if isinstance(content := source.content, bytes):
             return content, None
         # The rows of a batch may share the copy, each on a thread of its own.
