@@ -47,6 +47,12 @@ class HeldTower:
     def unload(self):
         self.unloaded += 1
 
+    def check_update(self, tensors):
+        return {}
+
+    def close(self):
+        pass
+
 
 @pytest.fixture
 def start(tiny_folder):
@@ -242,3 +248,39 @@ def test_images_that_do_not_agree_with_the_prompt_are_refused(start, rules, chan
     asked = dataclasses.replace(request(image(1)), images=(image(1, **changes),))
     with pytest.raises(InvalidRequestError, match=message):
         engine.submit(asked)
+
+
+def test_only_an_image_with_pixels_can_be_encoded(start):
+    engine, _ = start()
+    with pytest.raises(InvalidRequestError, match="has no pixels"):
+        engine.encode_image(image(1, inputs=None))
+    torch.testing.assert_close(engine.encode_image(image(1)).result(), vectors_of(1, 40))
+
+
+def limit_steps(engine, most):
+    """Steps of more than `most[0]` rows run out of memory. Returns the sizes that did."""
+    runner, refused = engine._core.runner, []
+    launch = runner.launch_forward
+
+    def limited(scheduled, inspections):
+        if scheduled.num_tokens > most[0]:
+            refused.append(scheduled.num_tokens)
+            raise MemoryError
+        return launch(scheduled, inspections)
+
+    runner.launch_forward = limited
+    return refused
+
+
+def test_short_of_memory_a_two_way_image_gets_a_step_of_its_own(start):
+    engine, _ = start(ImageRules(PLACEHOLDER, two_way="all"), prefix_cache=False)
+    asked, most = request(image(1)), [40]
+    wanted = tokens(engine.submit(asked))
+    refused = limit_steps(engine, most)
+    assert tokens(engine.submit(asked)) == wanted
+    assert refused == [48]
+    most[0] = 39
+    too_large, smaller = engine.submit(asked), engine.submit(request(image(2, rows=39)))
+    with pytest.raises(LLMError, match="Out of memory, even for one image of 40 tokens"):
+        tokens(too_large)
+    assert len(tokens(smaller)) == 6

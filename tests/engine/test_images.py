@@ -1,43 +1,30 @@
 """Each family that sees images against transformers, with every other feature of the engine."""
 
-import asyncio
+import contextlib
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from inproc_llm import DraftModel
+from inproc_llm import DraftModel, InvalidRequestError
 from inproc_llm.engine.image_encoder import ImageEncoder
 from inproc_llm.engine.loader.load import load_model
 from inproc_llm.settings import Settings
+from tests import tiny_vision
 from tests.adapters import random_adapter
-from tests.engine.support import ALONE, BACKENDS, Foresight, outcome
+from tests.engine.support import ALONE, Foresight, outcome, together
+from tests.engine.vision.chats import GREEDY, SHORT, assert_is_transformers, chat
+from tests.families import rewrite, save_family
 from tests.pretend_gpu import Rig, put_on_gpu, tokens_of
 from tests.spec.heads import add_mtp
 from tests.tiny_vision import (
     IMAGE_TOKEN,
     oracle_image_logprobs,
     oracle_inputs,
-    picture,
     save_tiny_vision,
 )
 
 FAMILIES = ["idefics3", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "gemma4_causal"]
-# transformers would take a placeholder in a reply for an image's.
-BYTES = list(range(256))
-GREEDY = {"max_tokens": 24, "logprobs": 0, "allowed_token_ids": BYTES}
-
-
-def chat(*parts):
-    """Each part is text, or the arguments of a picture."""
-    content = [
-        {"type": "text", "text": part}
-        if isinstance(part, str)
-        else {"type": "image", "image": picture(*part)}
-        for part in parts
-    ]
-    return [{"role": "user", "content": content}]
-
-
 CHATS = [
     chat((1, 160, 96), "What is it?"),
     chat("Compare ", (2, 64, 190), " with the one that follows: ", (1, 160, 96), "."),
@@ -69,20 +56,7 @@ def crowded(family, replies):
 
 
 def run_all(llm, chats=CHATS, **options):
-    async def run():
-        return await asyncio.gather(*(llm.chat(one, **GREEDY | options) for one in chats))
-
-    return asyncio.run(run())
-
-
-def assert_is_transformers(folder, oracle, messages, reply):
-    inputs = oracle_inputs(folder, messages)
-    assert reply.prompt_token_ids == inputs["input_ids"][0].tolist()
-    expected = oracle_image_logprobs(oracle, inputs, reply.token_ids)
-    best = expected[len(reply.prompt_token_ids) - 1 : -1, BYTES].max(-1)
-    assert reply.token_ids == best.indices.tolist()
-    found = torch.tensor([entry.logprob for entry in reply.logprobs])
-    torch.testing.assert_close(found, best.values, atol=1e-3, rtol=0)
+    return together(llm, [llm.chat(one, **GREEDY | options) for one in chats])
 
 
 def foresight(replies):
@@ -97,8 +71,14 @@ def foresight(replies):
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [
+        *((family, "auto") for family in FAMILIES),
+        ("qwen3_vl", "reference"),
+        ("gemma3", "reference"),
+    ],
+)
 def test_a_mixed_chunked_preempted_batch_with_drafts_is_transformers(
     family, backend, checkpoints, make_llm
 ):
@@ -115,8 +95,10 @@ def test_a_mixed_chunked_preempted_batch_with_drafts_is_transformers(
     (preempted,) = run_all(llm, CHATS[1:2], **longer)
     assert outcome(preempted)[1:] == outcome(preempted)[:-1]
     assert_is_transformers(folder, oracle, CHATS[1], preempted)
+    _, again = (llm.sync.chat(CHATS[1], **SHORT) for _ in range(2))
+    assert_is_transformers(folder, oracle, CHATS[1], again)
     stats = llm.stats()
-    assert min(stats.preemptions, stats.cached_tokens, stats.accepted_tokens) > 0
+    assert min(stats.preemptions, again.usage.cached_tokens, stats.accepted_tokens) > 0
     assert stats.accepted_tokens < stats.drafted_tokens
     assert stats.images_encoded == 4
     if stats.backend == "cpu" and not family.startswith("gemma"):
@@ -140,8 +122,10 @@ def test_a_prefix_hit_may_end_inside_a_two_way_image(family, checkpoints, make_l
 def test_a_draft_model_and_a_head_change_no_token(checkpoints, make_llm, tmp_path):
     folder, _ = checkpoints("qwen3_5")
     expected = [reply.choices for reply in run_all(make_llm(folder, **ALONE))]
+    save_family(tmp_path / "text", "qwen3_5_text")
+    head = {f"mtp.{name}": tensor for name, tensor in add_mtp(tmp_path / "text").items()}
     save_tiny_vision(tmp_path, "qwen3_5")
-    add_mtp(tmp_path)
+    rewrite(tmp_path, load_file(tmp_path / "model.safetensors") | head, lambda config: config)
     drafter = DraftModel(checkpoints("qwen3_vl")[0])
     for llm in (
         make_llm(tmp_path, draft_tokens=3, max_batch_tokens=24),
@@ -158,26 +142,27 @@ def test_adapters_and_the_base_share_steps_with_images(checkpoints, make_llm):
     llm = make_llm(folder, max_batch_tokens=24)
     run_all(llm, CHATS[:1])
     llm.sync.load_lora("tuned", adapted)
-
-    async def both():
-        calls = (llm.chat(CHATS[1], lora=lora, **GREEDY) for lora in ("tuned", False))
-        return await asyncio.gather(*calls)
-
-    for model, reply in zip((adapted, oracle), asyncio.run(both()), strict=True):
+    both = together(llm, [llm.chat(CHATS[1], lora=lora, **GREEDY) for lora in ("tuned", False)])
+    for model, reply in zip((adapted, oracle), both, strict=True):
         assert_is_transformers(folder, model, CHATS[1], reply)
 
 
 def test_prompt_logprobs_and_hidden_states_see_the_images(checkpoints, make_llm):
     folder, oracle = checkpoints("qwen3_vl")
     llm = make_llm(folder, max_batch_tokens=24)
-    reply = llm.sync.chat(CHATS[1], max_tokens=0, prompt_logprobs=0, hidden_states=[-1])
+    reply = llm.sync.chat(CHATS[1], max_tokens=0, prompt_logprobs=0, hidden_states=[0, 1, -1])
     inputs = oracle_inputs(folder, CHATS[1])
     expected = oracle_image_logprobs(oracle, inputs)[:-1].gather(1, inputs["input_ids"].T[1:])
     found = torch.tensor([[entry.logprob] for entry in reply.prompt_logprobs[1:]])
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
-    with torch.no_grad():
-        states = oracle.model(**inputs).last_hidden_state[0]
-    torch.testing.assert_close(reply.hidden_states[-1], states, atol=1e-3, rtol=0)
+    # transformers' own list leaves out the DeepStack vectors that are added between layers.
+    states = []
+    with torch.no_grad(), contextlib.ExitStack() as hooks:
+        for layer in oracle.model.language_model.layers:
+            hooks.enter_context(layer.register_forward_pre_hook(lambda _, x: states.append(x[0])))
+        states.append(oracle.model(**inputs).last_hidden_state)
+    for layer, found in reply.hidden_states.items():
+        torch.testing.assert_close(found, states[layer][0], atol=1e-3, rtol=0)
 
 
 def test_lookup_never_drafts_a_placeholder(checkpoints, make_llm):
@@ -212,3 +197,19 @@ def test_overlapped_steps_and_graphs_give_the_same_tokens(
     assert [tokens_of(one.receive_blocking()) for one in output_queues] == expected
     assert (rig.gpu.log.count("capture") > captures) == (graphs == "lazy")
     images.close(RuntimeError())
+
+
+def test_a_placeholder_may_lie_outside_the_vocabulary(make_llm, tmp_path, monkeypatch):
+    """As in a Gemma 3 whose embedding is not padded."""
+    spec, last = tiny_vision.FAMILIES["gemma3"], IMAGE_TOKEN + 2
+    swapped = {"image_token_index": last, "eoi_token_index": IMAGE_TOKEN}
+    monkeypatch.setattr(spec, "tokens", spec.tokens[::-1])
+    monkeypatch.setattr(spec, "outer", spec.outer | swapped)
+    monkeypatch.setattr(tiny_vision, "IMAGE_TOKEN", last)
+    oracle = save_tiny_vision(tmp_path, "gemma3", vocab_size=last)
+    llm = make_llm(tmp_path)
+    reply = llm.sync.chat(CHATS[0], **SHORT)
+    assert_is_transformers(tmp_path, oracle, CHATS[0], reply)
+    assert len(llm.sync.chat(CHATS[0], **SHORT, repetition_penalty=1.2).token_ids) == 3
+    with pytest.raises(InvalidRequestError, match="lies outside its vocabulary"):
+        llm.sync.chat(CHATS[0], prompt_logprobs=0)

@@ -293,7 +293,7 @@ class EngineCore:
     def _recover(self, scheduled: ScheduledStep, error: Exception) -> None:
         """After a launch that failed: if for want of memory, go on with steps of half the size."""
         rows = scheduled.output.num_tokens
-        if rows == 1 or not is_out_of_memory(error):
+        if not scheduled.can_shrink or not is_out_of_memory(error):
             self._fail_step(scheduled, error)
             return
         logger.warning("Out of memory in a step of %d tokens: going on with %d.", rows, rows // 2)
@@ -306,7 +306,9 @@ class EngineCore:
         logger.error("A step failed, and its requests with it.", exc_info=error)
         message = f"A step failed: {error!r}"
         if is_out_of_memory(error):
-            message = f"Out of memory, even for one token. {_FREE_MEMORY} ({error!r})"
+            rows = scheduled.output.num_tokens
+            least = "token" if rows == 1 or scheduled.can_shrink else f"image of {rows:,} tokens"
+            message = f"Out of memory, even for one {least}. {_FREE_MEMORY} ({error!r})"
         for seq in (*scheduled.decodes, *scheduled.others):
             if not seq.ended:
                 self.drop(seq.group.output_queue, LLMError(message))

@@ -28,7 +28,7 @@ from ..settings import Settings
 from .barrier import DrainBarrier
 from .core import EngineCore
 from .drafter import Drafter
-from .image_checks import check_images
+from .image_checks import check_images, check_scored_images
 from .image_encoder import ImageEncoder
 from .limits import PAGE_SIZE
 from .loader.load import LoadedModel
@@ -164,6 +164,8 @@ class Engine:
     def encode_image(self, image: PromptImage) -> Future[torch.Tensor]:
         """Only run the tower on an image's `inputs`. Cancelling the future stops that."""
         self._image_rules(self.loras.resolve(None))
+        if image.inputs is None:
+            raise InvalidRequestError("The image has no pixels to encode.")
         future: Future[torch.Tensor] = Future()
 
         def encode(core: EngineCore) -> None:
@@ -276,8 +278,9 @@ class Engine:
         """Refuse a request that could not run even alone."""
         check_request_fits(request, self.sizes, self.layer_count)
         if request.images:
-            step_tokens = self.sizes.step.max_num_batched_tokens
-            check_images(request, self._image_rules(request.adapter), self.hidden_size, step_tokens)
+            rules = self._image_rules(request.adapter)
+            check_images(request, rules, self.hidden_size, self.sizes.step.max_num_batched_tokens)
+            check_scored_images(request, rules, self.vocab_size)
 
     def _image_rules(self, adapter: Adapter | None) -> ImageRules:
         """Raises unless the model takes images with this adapter."""

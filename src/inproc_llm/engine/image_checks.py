@@ -30,6 +30,16 @@ def check_images(
         _check_shapes(number, image, rules, hidden_size)
 
 
+def check_scored_images(request: EngineRequest, rules: ImageRules, vocab_size: int) -> None:
+    """A placeholder that lies outside the vocabulary has no logit."""
+    is_scored = request.images[-1].spans[-1].stop - 1 > request.inspect_from
+    if is_scored and request.sampling.prompt_logprobs is not None and rules.token_id >= vocab_size:
+        raise InvalidRequestError(
+            "prompt_logprobs cannot be used with images here: this model's placeholder, "
+            f"{rules.token_id}, lies outside its vocabulary."
+        )
+
+
 def _check_two_way(number: int, span: range, prompt_length: int, step_tokens: int) -> None:
     if len(span) > step_tokens:
         raise InvalidRequestError(

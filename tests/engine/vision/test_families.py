@@ -1,14 +1,10 @@
 """Each family's placeholders, vectors and language model, against transformers'."""
 
-import json
-import random
-
 import pytest
 import torch
 
-from inproc_llm import LLM, InvalidRequestError
+from inproc_llm import LLM
 from inproc_llm.engine.loader.load import load_model
-from inproc_llm.engine.models.config import read_model_config
 from inproc_llm.settings import Settings
 from tests.tiny import assert_greedy_matches, random_prompt
 from tests.tiny_vision import FAMILIES, oracle_expansion, oracle_vectors, picture, save_tiny_vision

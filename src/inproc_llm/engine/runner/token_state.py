@@ -31,7 +31,8 @@ def initial_state(seq: NewSequence, vocab_size: int) -> tuple[array[int], array[
     """The entries for `Ops.fill_rows`, and those for the `Ops.scatter` after it."""
     sampling, row = seq.sampling, 2 * seq.slot
     prompt = seq.tokens[: seq.prompt_length] if sampling.repetition_penalty != 1 else ()
-    words = dict.fromkeys(prompt, rt.IN_PROMPT)
+    # An image's placeholder may lie outside the vocabulary.
+    words = dict.fromkeys((token for token in set(prompt) if token < vocab_size), rt.IN_PROMPT)
     for token, count in Counter(seq.tokens[seq.prompt_length :]).items():
         words[token] = words.get(token, 0) + count * rt.ONE_COUNT
     for token in seq.stop_tokens if sampling.min_tokens else ():

@@ -92,10 +92,16 @@ class RequestImages:
 
         A chunk may begin inside such a run: the cached rows before it have seen all of it.
         """
-        for span in (run.span for run in self._runs if self._is_two_way):
-            if span.start < end < span.stop:
-                return max(span.start, start)
-        return end
+        return max(self._two_way_run(end).start, start)
+
+    def shortest_chunk(self, start: int) -> int:
+        """The fewest rows that a chunk from `start` can have."""
+        return self._two_way_run(start + 1).stop - start
+
+    def _two_way_run(self, cut: int) -> range:
+        """The run that a cut before this position would part, or else an empty one there."""
+        spans = (run.span for run in self._runs if self._is_two_way)
+        return next((span for span in spans if span.start < cut < span.stop), range(cut, cut))
 
     def matters_to(self, chunk: range) -> bool:
         return any(

@@ -105,6 +105,13 @@ class ScheduledStep:
     discarded: set[Sequence] = field(default_factory=set)
     """Those whose rows went on from tokens that the host has since refused."""
 
+    @property
+    def can_shrink(self) -> bool:
+        """False for one token, and for an image's rows that must run together and are alone."""
+        chunks = ((seq, own.start) for seq, own in self.others.items() if own.start is not None)
+        fewest = next((seq.shortest_chunk(start) for seq, start in chunks), 1)
+        return self.output.num_tokens > fewest
+
     def num_pending(self, seq: Sequence) -> int:
         """The most tokens that this step will add to a sequence."""
         if seq in self.decodes:

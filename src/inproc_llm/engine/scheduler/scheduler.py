@@ -118,6 +118,11 @@ class Scheduler:
         if not decodes and not others:
             if in_flight is not None or not self._prefilling:
                 return None
+            oldest = next(iter(self._prefilling))
+            # Steps have shrunk for want of memory, but an image may still fit in one of its own.
+            if (rows := oldest.shortest_chunk(oldest.num_prefilled)) > self.step_tokens:
+                self._resize_steps(rows)
+                return self.schedule(plan, None)
             # Only prompts run, and the oldest lacks pages that the others hold.
             self._preempt(next(reversed(self.running)))
             return self.schedule(plan, None) if self.running else None

@@ -149,6 +149,10 @@ class Sequence:
         must_run_from = self.num_inspected if self.hidden_states or scores else math.inf
         return int(min(self.prefill_length - 1, must_run_from))
 
+    def shortest_chunk(self, start: int) -> int:
+        """One token, or more where an image's rows must run together."""
+        return self.group.images.shortest_chunk(start) if self.group.images else 1
+
     def append(self, token: int) -> None:
         """Add a sampled token, and finish if it ends the sample."""
         self.tokens.append(token)

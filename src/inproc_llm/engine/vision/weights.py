@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import threading
 from collections.abc import Callable
 from typing import Protocol
@@ -46,6 +45,7 @@ class TowerWeights:
         self._stored: Stored | None = stored
         """None once the modules have their weights."""
         self._modules: nn.ModuleDict | None = None
+        self._shapes: dict[str, Parameter] | None = None
         self._is_on_device = False
         self._updated: dict[str, Tensor] = {}
         """On the host: what updates have changed since the modules last ran."""
@@ -59,9 +59,9 @@ class TowerWeights:
 
     def check_update(self, given: str, name: str, tensor: Tensor) -> None:
         """`given` is the user's name for the weight."""
-        if name not in self._parameters:
+        if (parameter := self._parameters.get(name)) is None:
             raise InvalidRequestError(f"The model's vision tower has no weight named {given!r}.")
-        if problem := self._parameters[name].mismatch(given, tensor):
+        if problem := parameter.mismatch(given, tensor):
             raise InvalidRequestError(problem)
 
     def update(self, name: str, tensor: Tensor, digest: bytes) -> bool:
@@ -106,15 +106,18 @@ class TowerWeights:
                 self._is_on_device = False
 
     def close(self) -> None:
-        with self._lock:
-            self._stored, self._modules, self._edits, self._updated = _Closed(), None, None, {}
+        """It takes no lock, since in a forked child the lock's holder is gone."""
+        self._stored, self._modules, self._edits, self._updated = _Closed(), None, None, {}
 
-    @functools.cached_property
+    @property
     def _parameters(self) -> dict[str, Parameter]:
         """The shapes. They write nothing, so that they hold no weight."""
+        # Before Python 3.12 a `cached_property` has a lock of its own, which would cross with ours.
         with self._lock:
-            tensors = self._structure().state_dict()
-            return {name: Parameter(tuple(one.shape), id) for name, one in tensors.items()}
+            if self._shapes is None:
+                tensors = self._structure().state_dict()
+                self._shapes = {name: Parameter(tuple(x.shape), id) for name, x in tensors.items()}
+            return self._shapes
 
     @property
     def _nbytes(self) -> int:
