@@ -138,7 +138,7 @@ def test_an_encoder_that_is_stuck_fails_the_request(trio, seeing, lose_patience)
     with held(workers.encoder.llm):
         first, second = question.start_pair(*workers.pair, question.encode(workers.encoder))
         wait_until(lambda: workers.prefill.stats()["transfer_bytes"])
-        # The workers share this limit, so the stuck step is made to look old instead.
+        # All three workers share the limit, so the held step is made to look old instead.
         engine = workers.encoder.llm._runtime.engine
         engine.busy_since -= health.STUCK_SECONDS
         with fails_with("UNAVAILABLE", "stuck"):
@@ -184,13 +184,17 @@ def test_the_client_hears_why_the_encoder_refused(trio, seeing, patient, monkeyp
         rooms = [new_room(workers.encoder)]
         with fails_with(code, text):
             question.encode(workers.encoder, rooms, items)
-        with fails_with(code, text):
-            question.ask_pair(*workers.pair, rooms)
+        for _ in range(2):  # The client hears only of the router's last attempt.
+            with fails_with(code, text):
+                question.ask_pair(*workers.pair, rooms)
 
     assert_both_fail("INVALID_ARGUMENT", "shm handle", [bad])
     kept = question.encode(workers.encoder)
     assert_both_fail("RESOURCE_EXHAUSTED", "MiB of images")
     assert question.ask_pair(*workers.pair, kept)[0].output_ids == question.answer
+    assert_hold_nothing(*workers.all)
+    with fails_with("UNAVAILABLE", "An earlier attempt"):
+        question.ask_pair(*workers.pair, kept)
 
 
 def test_mix_ups_are_errors(trio, seeing, lose_patience):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +27,11 @@ ENCODER = tokenspeed_encoder_pb2.DESCRIPTOR.services_by_name["TokenSpeedEncoder"
 # An Encode call has an id of its own, which prefill is not told. Its room has 63 random bits.
 _NO_ID = ""
 _REMEMBERED_ROOMS = 4096
+_SPENT: tuple[grpc.StatusCode, str] = (
+    grpc.StatusCode.NOT_FOUND,
+    "An earlier attempt at this request closed the image's room, and then failed. The router's log "
+    "says why. Send the request again.",
+)
 
 
 @dataclass(frozen=True)
@@ -51,8 +55,9 @@ class EncodeRole(DisaggRole):
             )
         self._rooms: Rooms[_Offer] = Rooms(wire.VECTORS, self._engine, calls)
         self._budget = Budget(images.MAX_HELD_BYTES)
-        # The router aborts no Encode call, and one may come after prefill has given up.
-        self._left: deque[int] = deque(maxlen=_REMEMBERED_ROOMS)
+        # The rooms that prefill has left, each with its answer to a later fetch. An Encode call may
+        # come after that, and so may the router's retry, which does not send the image again.
+        self._left: dict[int, tuple[grpc.StatusCode, str]] = {}
 
     @property
     def transfers(self) -> int:
@@ -120,13 +125,19 @@ class EncodeRole(DisaggRole):
 
     async def _fetch(self, _: Any, context: Any) -> None:
         asked = await self._rooms.greet(context)
-        if asked["room"] in self._left:
-            raise CallError(grpc.StatusCode.NOT_FOUND, "The image's room has been closed.")
+        if (number := asked["room"]) in self._left:
+            raise CallError(*self._left[number])
+        answer = _SPENT
         try:
             async with self._rooms.fetch(asked, context) as offer:
                 await self._hand_over(offer, context)
+        except CallError as error:
+            answer = error.code, str(error)
+            raise
         finally:
-            self._left.append(asked["room"])
+            self._left[number] = answer
+            if len(self._left) > _REMEMBERED_ROOMS:
+                del self._left[next(iter(self._left))]
 
     async def _hand_over(self, offer: _Offer, context: Any) -> None:
         updates_before = self._engine.num_weight_updates
