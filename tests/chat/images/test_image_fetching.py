@@ -12,6 +12,7 @@ from PIL import Image
 from inproc_llm import InvalidRequestError
 from inproc_llm.chat import limits
 from tests.chat.seeing import image, saved, seeing_chat, user
+from tests.tiny_vision import save_tiny_vision
 
 PNG = saved(Image.new("RGB", (3, 2), "red"))
 OK = b"HTTP/1.0 200 OK\r\n"
@@ -65,6 +66,17 @@ def test_nothing_is_fetched_unless_that_is_turned_on(server, tmp_path):
     assert fetched(f"{server.url}/image") == fetched(str(tmp_path / "a.png")) == PNG
     with pytest.raises(InvalidRequestError, match=r"not an http\(s\) URL"):
         fetched((tmp_path / "a.png").as_uri())
+
+
+def test_a_batch_fetches_its_rows_and_a_dead_link_fails_alone(server, make_llm, tmp_path):
+    save_tiny_vision(tmp_path, "idefics3")
+    llm = make_llm(tmp_path, fetch_images=True)
+    rows = [[user(image(source))] for source in (PNG, f"{server.url}/gone", f"{server.url}/image")]
+    given, dead, linked = llm.sync.chat_batch(rows, max_tokens=4, return_exceptions=True)
+    assert linked.token_ids == given.token_ids and llm.stats().images_encoded == 1
+    assert isinstance(dead, InvalidRequestError) and "404" in str(dead)
+    assert linked.messages[0] == rows[2][0]
+    assert sorted(server.asked) == ["/gone", "/image"]
 
 
 def test_a_redirect_is_followed_without_its_body_also_inside_an_event_loop(server):

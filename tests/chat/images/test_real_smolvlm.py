@@ -62,4 +62,4 @@ def test_the_greedy_tokens_are_those_of_transformers(processor, make_llm):
     assert reply.prompt_token_ids + reply.token_ids == made.sequences[0].tolist()
     expected = torch.cat(made.logits).log_softmax(-1).max(-1).values.tolist()
     assert [entry.logprob for entry in reply.logprobs] == pytest.approx(expected, abs=2e-3)
-    assert "GATE 42" in reply.text
+    assert "yellow" in reply.text

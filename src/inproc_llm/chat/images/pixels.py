@@ -8,7 +8,7 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ...errors import InvalidRequestError
 from .. import limits
@@ -114,7 +114,7 @@ def _reporting_damage() -> Iterator[None]:
         yield
     except InvalidRequestError:
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InvalidRequestError(
             "It is not a PNG, JPEG, WebP, GIF, BMP or TIFF file, or its start is damaged. If "
             "Pillow can open it, give the PIL image."
