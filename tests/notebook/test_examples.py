@@ -17,6 +17,7 @@ SHOWN = {
     "speculation": ["{'off': True, 'lookup': True, 'draft model': True}", "drafts accepted"],
     "agent": ["'Rome'", "Stock(item='bolts', count=1742)", "There are 1742 bolts"],
     "grpo": ["<Figure", "'improved': True"],
+    "images": ["<img ", "red circle", "It is damaged", "shape='circle'", "'images encoded': 3"],
     "router": ["'routed': ", "Rome", "stopped"],
 }
 
