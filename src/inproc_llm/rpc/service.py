@@ -15,6 +15,7 @@ from smg_grpc_proto.generated import common_pb2
 
 from ..batch.classification import classify
 from ..batch.scoring import PromptReader, embed_ids
+from ..engine.types import PromptImage
 from ..errors import InvalidRequestError
 from ..frontend.runtime import Runtime
 from . import images
@@ -127,7 +128,8 @@ class Service:
     async def embed(self, request: Any, context: Any) -> Any:
         async with self._open(request):
             refuse_unsupported(request)
-            ids, sent = list(request.tokenized.input_ids), ()
+            ids = list(request.tokenized.input_ids)
+            sent: tuple[PromptImage, ...] = ()
             reader = PromptReader(self._runtime, self._lora, None)
             if images.has_images(request):
                 if self._runtime.info.score_head is not None:
