@@ -11,7 +11,7 @@ from inproc_llm import EngineClosedError, InvalidRequestError, LLMError
 from inproc_llm.engine.engine import Engine
 from inproc_llm.engine.loader.load import load_model
 from inproc_llm.engine.sizing import choose_sizes
-from inproc_llm.engine.types import EngineRequest, ImageRules, PromptImage
+from inproc_llm.engine.types import EngineRequest, ImageRules, PromptImage, RemotePrefill
 from inproc_llm.options import SamplingParams
 from inproc_llm.settings import Settings
 from tests.conftest import assert_idle, wait_until
@@ -284,3 +284,18 @@ def test_short_of_memory_a_two_way_image_gets_a_step_of_its_own(start):
     with pytest.raises(LLMError, match="Out of memory, even for one image of 40 tokens"):
         tokens(too_large)
     assert len(tokens(smaller)) == 6
+
+
+def test_a_transfer_that_cannot_be_used_falls_back_only_with_pixels(start, tiny_oracle):
+    engine, _ = start(prefix_cache=False)
+
+    def submit_stale(asked):
+        hit = engine.find_local_prefix(asked.prompt, None, asked.images).result()
+        stale = RemotePrefill(hit, [], [(0, None)], lambda: False, lambda: None)
+        return engine.submit(dataclasses.replace(asked, remote_prefill=stale))
+
+    with pytest.raises(LLMError, match=r"not given the prompt's images.* weights were replaced"):
+        tokens(submit_stale(request(image(1, inputs=None))))
+    assert engine.stats().transfer_fallbacks == 0
+    assert tokens(submit_stale(request(image(1)))) == expected(tiny_oracle, request(image(1)))
+    assert engine.stats().transfer_fallbacks == 1

@@ -6,9 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from inproc_llm import DraftModel, InvalidRequestError
+from inproc_llm import DraftModel, InvalidRequestError, UnsupportedModelError
 from inproc_llm.engine.image_encoder import ImageEncoder
 from inproc_llm.engine.loader.load import load_model
+from inproc_llm.engine.models.transformers_backend.model import TransformersModel
 from inproc_llm.settings import Settings
 from tests import tiny_vision
 from tests.adapters import random_adapter
@@ -16,7 +17,7 @@ from tests.engine.support import ALONE, Foresight, outcome, together
 from tests.engine.vision.chats import GREEDY, SHORT, assert_is_transformers, chat
 from tests.families import rewrite, save_family
 from tests.pretend_gpu import Rig, put_on_gpu, tokens_of
-from tests.spec.heads import add_mtp
+from tests.spec.heads import add_mtp, save_dflash, save_eagle3
 from tests.tiny_vision import (
     IMAGE_TOKEN,
     oracle_image_logprobs,
@@ -24,7 +25,6 @@ from tests.tiny_vision import (
     save_tiny_vision,
 )
 
-FAMILIES = ["idefics3", "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "gemma4_causal"]
 CHATS = [
     chat((1, 160, 96), "What is it?"),
     chat("Compare ", (2, 64, 190), " with the one that follows: ", (1, 160, 96), "."),
@@ -74,9 +74,10 @@ def foresight(replies):
 @pytest.mark.parametrize(
     ("family", "backend"),
     [
-        *((family, "auto") for family in FAMILIES),
-        ("qwen3_vl", "reference"),
-        ("gemma3", "reference"),
+        *((family, "auto") for family in ("idefics3", "qwen3_vl", "qwen3_5", "gemma3", "gemma4")),
+        pytest.param("gemma4_causal", "auto", marks=pytest.mark.slow),
+        pytest.param("qwen3_vl", "reference", marks=pytest.mark.slow),
+        pytest.param("gemma3", "reference", marks=pytest.mark.slow),
     ],
 )
 def test_a_mixed_chunked_preempted_batch_with_drafts_is_transformers(
@@ -134,6 +135,28 @@ def test_a_draft_model_and_a_head_change_no_token(checkpoints, make_llm, tmp_pat
         for _ in range(2):
             assert [reply.choices for reply in run_all(llm)] == expected
         assert llm.stats().drafted_tokens > 100 < llm.stats().cached_tokens
+
+
+@pytest.mark.parametrize("save_head", [save_eagle3, save_dflash])
+def test_a_trained_head_changes_no_token(save_head, checkpoints, make_llm, tmp_path):
+    folder, oracle = checkpoints("qwen3_vl")
+    head = DraftModel(save_head(tmp_path / "head", folder))
+    llm = make_llm(folder, speculate=head, draft_tokens=3, max_batch_tokens=24)
+    for messages, reply in zip(CHATS[:2], run_all(llm, CHATS[:2]), strict=True):
+        assert_is_transformers(folder, oracle, messages, reply)
+    assert llm.stats().drafted_tokens > 40
+
+
+def test_a_variant_that_the_decoder_lacks_sees_through_transformers_or_is_refused(
+    make_llm, tmp_path
+):
+    oracle = save_tiny_vision(tmp_path, "idefics3", hidden_act="gelu")
+    llm = make_llm(tmp_path, max_batch_tokens=11)
+    assert isinstance(llm._runtime.engine._core.model, TransformersModel)
+    assert_is_transformers(tmp_path, oracle, CHATS[1], llm.sync.chat(CHATS[1], **SHORT))
+    save_tiny_vision(tmp_path, "qwen3_vl", hidden_act="gelu")
+    with pytest.raises(UnsupportedModelError, match=r"only in this engine's own decoder.*gelu"):
+        make_llm(tmp_path)
 
 
 def test_adapters_and_the_base_share_steps_with_images(checkpoints, make_llm):

@@ -105,7 +105,7 @@ def test_a_trio_tries_again_when_a_decode_worker_refuses(connect, make_llm, seei
         assert_hold_nothing(encoder, prefill, *decoders)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4", "gemma4_unified"])
 def test_the_routers_other_families(connect, make_llm, tmp_path, protocol, family):
     Seeing(tmp_path, family)
     llm = make_llm(tmp_path)

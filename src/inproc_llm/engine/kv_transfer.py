@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .image_encoder import ImageNotCachedError
 from .limits import PAGE_SIZE, PAGED_GROUPS, CacheGroup, first_window_page, pages_for
 from .models.base import CacheSpec
 from .outputs import count_prompt
@@ -133,9 +134,15 @@ class KVTransfers:
             self._scheduler.requeue(seq)
             return
         if problem := self._write(seq, remote_prefill, local_hit):
-            self.fall_back(problem)
             remote_prefill.spend()
-            self._scheduler.requeue(seq)
+            if seq.group.images is None or seq.group.images.can_rerun:
+                self.fall_back(problem)
+                self._scheduler.requeue(seq)
+            else:
+                seq.error = ImageNotCachedError(
+                    "This worker was not given the prompt's images, and cannot use its "
+                    f"transferred cache: {problem} Send the request again."
+                )
             return
         remote_prefill.unplaced -= 1
         if not remote_prefill.unplaced:

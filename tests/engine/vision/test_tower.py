@@ -195,6 +195,25 @@ def test_a_quantised_checkpoint_sees(family, scheme, with_tower, make_llm, tmp_p
     assert_sees_as(make_llm(tmp_path, dtype="float32"), tmp_path, oracle.eval())
 
 
+@pytest.mark.parametrize(
+    ("lost", "reason"),
+    [("tower", "its weights include no vision tower"), ("processor", "processor was not found")],
+)
+def test_a_checkpoint_without_a_part_takes_text_and_says_why_it_is_blind(
+    lost, reason, make_llm, tmp_path
+):
+    tensors = save_tiny_vision(tmp_path, "qwen3_vl").state_dict()
+    if lost == "tower":
+        text = {name: one for name, one in tensors.items() if ".visual." not in name}
+        rewrite(tmp_path, text, lambda config: config)
+    else:
+        (tmp_path / "preprocessor_config.json").unlink()
+    llm = make_llm(tmp_path)
+    assert llm.sync.chat("Hi", max_tokens=1, ignore_eos=True).token_ids
+    with pytest.raises(InvalidRequestError, match=reason):
+        llm.sync.chat(ASKED)
+
+
 def test_dropping_the_llm_frees_the_tower_without_the_collector(qwen):
     with LLM(qwen[0], device="cpu") as llm:  # Some imports leave their callers' frames in a cycle.
         llm.sync.chat(ASKED, max_tokens=1)

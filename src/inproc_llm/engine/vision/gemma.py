@@ -157,10 +157,11 @@ class Gemma4Unified(Gemma4):
         ),
     }
 
-    def new_processor(self, settings: dict[str, Any]) -> Any:
-        """Its own needs torchvision. Gemma 4's does the same, if its patches are the large ones."""
-        sizes = {"patch_size": self._patches()[0], "pooling_kernel_size": 1}
-        return super().new_processor(settings | sizes)
+    def processor_settings(
+        self, stored: Mapping[str, Any], given: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Its own processor needs torchvision. Gemma 4's does the same with the large patches."""
+        return {**stored, **given, "patch_size": self._patches()[0], "pooling_kernel_size": 1}
 
     def build(self, config: Any) -> tuple[nn.Module, ...]:
         from transformers.models.gemma4_unified import modeling_gemma4_unified as code
