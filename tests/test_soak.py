@@ -9,6 +9,7 @@ import pytest
 from tests.families import save_family
 from tests.spec.heads import add_mtp, save_dflash, save_eagle3
 from tests.tiny import save_tiny
+from tests.tiny_vision import save_tiny_vision
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +52,14 @@ def test_adapters_on_int4_weights_end_well(tmp_path):
     save_tiny(tmp_path, hidden_size=192, intermediate_size=256)
     arguments = ["--model", tmp_path, "--quantize", "int4", "--rounds", 3, "--draft-tokens", 3]
     assert_all_has_happened(soak(*arguments, "--faults", 0.02, "--compare", 0.5))
+
+
+def test_images_end_well(tmp_path):
+    save_tiny_vision(tmp_path, "qwen3_vl")
+    arguments = ["--model", tmp_path, "--rounds", 3, "--draft-tokens", 3, "--faults", 0.02]
+    counts = soak(*arguments, "--compare", 0.5)
+    assert_all_has_happened(counts)
+    assert min(counts["compared with images"], counts["images_encoded"]) > 10
 
 
 def assert_all_has_happened(counts):

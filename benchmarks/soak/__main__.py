@@ -1,4 +1,4 @@
-"""Mixes random requests, cancellations, timeouts, adapters and injected faults on a small cache.
+"""Mixes random requests, images, cancellations, timeouts, adapters and faults on a small cache.
 
 It passes if no caller hangs, each call ends in a result or in an error that it had reason to
 expect, a sample of the results equals a solo run bit for bit, and memory, threads and tables
@@ -11,6 +11,7 @@ import argparse
 import asyncio
 import faulthandler
 import importlib.util
+import json
 import logging
 import os
 import random
@@ -24,6 +25,7 @@ from pathlib import Path
 from typing import Any
 
 from inproc_llm import LLM, DraftModel, EngineAsleepError, EngineClosedError, LLMError
+from inproc_llm.chat.images.reader import ImageReader
 from inproc_llm.engine.core import EngineCore
 
 from ..inputs import model_folder
@@ -31,7 +33,7 @@ from ..report import markdown_table, progress
 from . import faults
 from .adapters import Adapters, save_versions
 from .caller import Caller, RemoteError
-from .calls import CONTEXT, WAYS, Call, random_call
+from .calls import CONTEXT, IMAGE_WAYS, WAYS, Call, random_call
 from .footprint import Footprint
 
 _EVENT_LOOPS = 2
@@ -55,7 +57,7 @@ class Soak:
         self._results: list[tuple[Call, set[str | None], Any]] = []
         folder = model_folder(arguments.model)
         common: dict[str, Any] = {"device": "cpu", "kv_cache_tokens": CONTEXT}
-        common["quantize"] = arguments.quantize
+        common |= {"quantize": arguments.quantize, "mm_processor_kwargs": arguments.processor}
         crowded = LLM(
             folder,
             max_running=10,
@@ -67,6 +69,8 @@ class Soak:
             **common,
         )
         solo = LLM(folder, speculate=None, prefix_cache=False, **common)
+        if solo._runtime.vision is not None:
+            self._ways |= IMAGE_WAYS
         self.crowded, self.solo = (
             Caller(one, "grpc" in self._ways, scratch) for one in (crowded, solo)
         )
@@ -104,6 +108,8 @@ class Soak:
             if result not in alone:
                 self.problems.append(f"The result differs from the solo run: {call} {versions}")
             self.counts["compared with a solo run" + " of an adapter" * bool(versions)] += 1
+            if call.way in IMAGE_WAYS:
+                self.counts["compared with images"] += 1
 
     def idle_footprint(self) -> Footprint:
         llm = self.crowded.llm
@@ -113,6 +119,8 @@ class Soak:
         for runtime in (llm._runtime, self.solo.llm._runtime):
             if held := runtime.engine._call(_empty_caches, "accepted").result():
                 self.problems.append(f"The idle engine holds entries of the cache: {held}")
+            if (reader := runtime.chat_processor._image_reader) is not None:
+                runtime.chat_processor._image_reader = ImageReader(reader.sight, fetch=False)
             # The texts of tokens are kept once seen, so all are seen before anything is counted.
             for token in range(runtime.engine.vocab_size):
                 runtime.chat_processor.token_text(token)
@@ -186,13 +194,15 @@ class Soak:
 def _empty_caches(core: EngineCore) -> dict[str, int]:
     """How full they are varies from round to round, so whatever is left after this has leaked.
 
-    Returns how many entries are held in each cache group that has any.
+    Returns how many entries are held in each cache group that has any, and how many images.
     """
-    core.pool.forget_prefixes()
+    core.forget_prefixes()
     core.runner.recordings.clear()
     if core.drafter is not None:
         core.drafter.free_memory()
-    return {group: pool.used for group, pool in core.pools.items() if pool.used}
+    held: dict[str, int] = {group: pool.used for group, pool in core.pools.items()}
+    held["images"] = len(core.images._jobs) if core.images else 0
+    return {name: count for name, count in held.items() if count}
 
 
 def expect_progress() -> None:
@@ -207,6 +217,7 @@ def main() -> int:
     add("--draft", help="a draft model or a trained head, beside lookup drafts")
     add("--draft-tokens", type=int, help="fix the draft length, so that drafts always run")
     add("--quantize", help="as the setting of LLM, such as int4")
+    add("--processor", type=json.loads, help="mm_processor_kwargs, in JSON, for smaller images")
     add("--lora-share", type=float, default=0.4, help="of the calls that name an adapter")
     add("--rounds", type=int, default=8)
     add("--requests", type=int, default=250, help="in each round")
@@ -236,7 +247,10 @@ def _run(soak: Soak, arguments: argparse.Namespace) -> int:
     soak.solo.close()
     faulthandler.cancel_dump_traceback_later()
 
-    totals = ("steps", "preemptions", "cached_tokens", "drafted_tokens", "accepted_tokens")
+    totals = (
+        *("steps", "preemptions", "cached_tokens"),
+        *("drafted_tokens", "accepted_tokens", "images_encoded"),
+    )
     rows = [*sorted(soak.counts.items()), *((name, getattr(stats, name)) for name in totals)]
     print(markdown_table(["", "count"], ([name, str(count)] for name, count in rows)))
     print("\n".join(soak.problems) or "No problems.")

@@ -68,8 +68,14 @@ class Caller:
     async def generate(self, prompt: list[int], **options: Any) -> Any:
         return _essence(await self.llm.generate(prompt, **options))
 
-    async def chat(self, prompt: str, **options: Any) -> Any:
+    async def chat(self, prompt: Any, **options: Any) -> Any:
         return _essence(await self.llm.chat(prompt, **options))
+
+    image_chat = chat
+
+    async def left_image_stream(self, prompt: Any, **options: Any) -> None:
+        async for _ in self.llm.chat_stream(prompt, **options):
+            break
 
     async def blocking(self, prompt: list[int], **options: Any) -> Any:
         return _essence(await asyncio.to_thread(self.llm.sync.generate, prompt, **options))

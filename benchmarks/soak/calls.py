@@ -12,6 +12,8 @@ from torch import Tensor
 
 from inproc_llm import ContextLengthError, InvalidRequestError, LLMError
 
+from .pictures import with_a_damaged_picture, with_pictures
+
 CONTEXT = 384
 LORA_NAMES = ("first", "second", "third")
 WAYS = {
@@ -29,6 +31,8 @@ WAYS = {
     "openai_left_stream": 1,
 }
 """The methods of `Caller`, each with its weight."""
+IMAGE_WAYS = {"image_chat": 10, "left_image_stream": 1}
+"""Those for a model that sees."""
 # The longer ones reach a saved state, in their prompt or in their reply.
 _STEMS = (0, 16, 31, 64, 100)
 _SENTENCES = [
@@ -107,7 +111,7 @@ class Call:
 
 
 def random_call(rng: random.Random, ways: Mapping[str, float], lora_share: float) -> Call:
-    """`ways` is `WAYS`, or a part of it."""
+    """`ways` is from `WAYS` and `IMAGE_WAYS`."""
     (way,) = rng.choices(list(ways), list(ways.values()))
     call = _call_with_the_base(rng, way)
     if rng.random() < lora_share:
@@ -121,8 +125,12 @@ def _call_with_the_base(rng: random.Random, way: str) -> Call:
     # A few stems, so that prompts share pages, and tails that repeat, so that lookup drafts.
     stem = random.Random(rng.randrange(4)).choices(range(32, 127), k=rng.choice(_STEMS))
     prompt: Any = stem + rng.choices(range(32, 127), k=rng.randint(1, 6)) * rng.randint(1, 5)
-    if way == "chat" or way.startswith("openai"):
+    if way in ("chat", *IMAGE_WAYS) or way.startswith("openai"):
         prompt = " ".join(rng.choices(_SENTENCES, k=3))
+    if way in IMAGE_WAYS:
+        if rng.random() < 0.05:
+            return Call(way, with_a_damaged_picture(prompt), must_raise=InvalidRequestError)
+        prompt = with_pictures(rng, prompt)
     cancel_after = rng.expovariate(20) if way != "blocking" and rng.random() < 0.1 else None
     if way in ("score", "score_batch", "embed"):
         return Call(way, prompt, cancel_after=cancel_after)
