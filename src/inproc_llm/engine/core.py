@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ..errors import LLMError
 from ..settings import Settings
 from .drafter import DraftContext, Drafter
-from .image_encoder import ImageEncoder
+from .image_encoder import ImageEncoder, ImageNotCachedError
 from .kv_transfer import KVTransfers
 from .limits import CacheGroup
 from .lora_tracker import LoraTracker
@@ -67,8 +67,9 @@ class EngineCore:
         self.model = model
         self.drafter = drafter
         speculator = drafter.speculator if drafter else None
+        rules = images.rules if images else None
         self.runner = ModelRunner(
-            model, sizes.step, sizes.cache, settings.graphs, speculator, images and images.rules
+            model, sizes.step, sizes.cache, settings.graphs, speculator, rules
         )
         cache = self.runner.cache
         lookahead = speculator.lookahead if speculator else 0
@@ -229,7 +230,11 @@ class EngineCore:
         """Start the samples whose prompt another engine has run."""
         while (seq := self.scheduler.admit_remote_prefill(self._step_in_flight)) is not None:
             now = time.monotonic()
-            self.transfers.place(seq, now)
+            if problem := self.transfers.place(seq, now):
+                seq.error = ImageNotCachedError(
+                    "This worker was not given the prompt's images, and cannot use its "
+                    f"transferred cache: {problem} Send the request again."
+                )
             if seq.finish_reason or seq.error:
                 self._end(seq, now)
             elif seq.streams:

@@ -177,7 +177,7 @@ class Engine:
 
         def release(done: Future[torch.Tensor]) -> None:
             with contextlib.suppress(EngineClosedError):
-                self._call(lambda core: core.images and core.images.release(done))
+                self._call(lambda core: core.images.release(done) if core.images else None)
 
         with self._lock:
             self._call(encode)

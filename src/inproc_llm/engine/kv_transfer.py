@@ -15,7 +15,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .image_encoder import ImageNotCachedError
 from .limits import PAGE_SIZE, PAGED_GROUPS, CacheGroup, first_window_page, pages_for
 from .models.base import CacheSpec
 from .outputs import count_prompt
@@ -95,7 +94,10 @@ class KVTransfers:
         return [copy.view(-1).view(torch.uint8).numpy().data for copy in copies]
 
     def find_local_prefix(
-        self, prompt: list[int], adapter: Adapter | None, images: tuple[PromptImage, ...]
+        self,
+        prompt: list[int],
+        adapter: Adapter | None = None,
+        images: tuple[PromptImage, ...] = (),
     ) -> LocalPrefixHit:
         pools, savers = self._scheduler.cache.pools, self._savers
         first_in_window = self.layout.first_page("window", len(prompt))
@@ -123,33 +125,33 @@ class KVTransfers:
         self._totals["transfer_fallbacks"] += 1
         logger.warning("Computing a prompt here, for want of its transfer: %s", reason)
 
-    def place(self, seq: Sequence, now: float) -> None:
-        """Move a sample that was just admitted past its prompt, or else queue it to run that."""
+    def place(self, seq: Sequence, now: float) -> str | None:
+        """Move a sample that was just admitted past its prompt, or else queue it to run that.
+
+        One that lacks the images for that stays where it is, and the result says what went wrong.
+        """
         remote_prefill, seq.remote_prefill = seq.remote_prefill, None
         assert remote_prefill is not None
         if seq.error is not None:
-            return
+            return None
         # Its admission counted on the transfer for its window or its state.
         if (local_hit := remote_prefill.local_hit) is None:
             self._scheduler.requeue(seq)
-            return
+            return None
         if problem := self._write(seq, remote_prefill, local_hit):
             remote_prefill.spend()
-            if seq.group.images is None or seq.group.images.can_rerun:
-                self.fall_back(problem)
-                self._scheduler.requeue(seq)
-            else:
-                seq.error = ImageNotCachedError(
-                    "This worker was not given the prompt's images, and cannot use its "
-                    f"transferred cache: {problem} Send the request again."
-                )
-            return
+            if seq.group.images is not None and not seq.group.images.can_rerun:
+                return problem
+            self.fall_back(problem)
+            self._scheduler.requeue(seq)
+            return None
         remote_prefill.unplaced -= 1
         if not remote_prefill.unplaced:
             remote_prefill.spend()
         seq.cached_tokens = max(seq.cached_tokens, len(local_hit.pages) * PAGE_SIZE)
         self._scheduler.skip_prompt(seq)
         self._start(seq, *remote_prefill.first_tokens[seq.output.index], now)
+        return None
 
     def _write(
         self, seq: Sequence, remote_prefill: RemotePrefill, local_hit: LocalPrefixHit

@@ -41,8 +41,10 @@ def in_folder(files: ModelFiles) -> ReadSettings | None:
     return read if any(stamps.values()) else None
 
 
-def by_name(name: str, revision: str | None, token: Any) -> ReadSettings | None:
+def by_name(name: str | None, revision: str | None, token: Any) -> ReadSettings | None:
     """Those of a model in memory, from where it was loaded. None if it has no name."""
+    if not name:
+        return None
 
     def read() -> Mapping[str, Any]:
         try:
@@ -53,7 +55,7 @@ def by_name(name: str, revision: str | None, token: Any) -> ReadSettings | None:
                 "as `tokenizer=`."
             ) from error
 
-    return read if name else None
+    return read
 
 
 def _read(files: ModelFiles) -> Mapping[str, Any]:

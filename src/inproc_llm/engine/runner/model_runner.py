@@ -113,7 +113,7 @@ class ModelRunner:
         self._run_forward = partial(_forward, model, inputs, self.cache.tensors, self._hidden, aux)
         self._forward = Stage(self._run_forward, limits.max_num_batched_tokens)
         self.loras = LoraStore(adaptable_layers(model.weights), host_io, self._forward.max_rows)
-        self._images = image_rules and ImageInputs(image_rules, model, host_io, shape[0])
+        self._images = ImageInputs(image_rules, model, host_io, shape[0]) if image_rules else None
         self._variants = {_Variant(): self._forward}
         self.sampler = Sampler(model, limits, host_io, self._hidden, inputs, self._outputs)
         self._inspector = Inspector(model, limits, host_io)

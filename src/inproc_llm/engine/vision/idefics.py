@@ -49,7 +49,9 @@ class Idefics3(Family):
         else:
             rows = math.ceil(height / side)
             columns = math.ceil(int(rows * side * ratio) / side)
-        return self._layout(*((0, 0) if rows * columns == 1 else (rows, columns)), side)
+        if rows * columns == 1:
+            rows = columns = 0
+        return self._layout(rows, columns, side)
 
     def process(self, processor: Any, image: Any) -> dict[str, Tensor]:
         # One image's tiles are all of one size, so they need no padding and no mask.
