@@ -52,7 +52,8 @@ def conversations(image: Any, questions: list[str]) -> list[list[dict[str, Any]]
 
 def inproc(arguments: argparse.Namespace) -> Ask:
     options = {"do_image_splitting": arguments.split}
-    llm = LLM(arguments.model, device="cpu", mm_processor_kwargs=options)
+    # Replies that go on past their end repeat themselves, and lookup would draft that.
+    llm = LLM(arguments.model, device="cpu", speculate=None, mm_processor_kwargs=options)
     reply = {"max_tokens": arguments.tokens, "ignore_eos": True, "temperature": 0}
     return lambda png, questions: llm.sync.chat_batch(
         conversations(png, questions), progress=False, **reply
@@ -89,9 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.images", description=__doc__)
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    add(
-        "--split", action="store_true", help="cut the picture into tiles, the model's default"
-    )
+    add("--split", action="store_true", help="cut the picture into tiles, the model's default")
     add("--dtypes", nargs="+", default=["bfloat16", "float32"], help="of transformers")
     add("--questions", type=int, nargs="+", default=[1, 8], choices=range(1, len(QUESTIONS) + 1))
     add("--tokens", type=int, default=32, help="in each reply")

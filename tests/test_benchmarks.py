@@ -34,6 +34,7 @@ def printed(*arguments):
         ("benchmarks.batches", "| a row, resumed (µs) |"),
         ("benchmarks.constraints --model 135M", "| 3 at once (tokens/s) |"),
         ("benchmarks.startup --baseline=", "| SmolLM2-135M: first token (s) |"),
+        ("benchmarks.images", "| 1 question (s) |"),
         ("benchmarks.rollouts", "| rollouts (tokens/s) |"),
     ],
 )

@@ -100,7 +100,12 @@ _OPTIONS = {
     "guidance_scale token_healing watermarking_config dola_layers stop_regex repeat_last_n": _NONE,
     "device device_map dtype quantize backend max_context kv_cache_tokens max_running max_waiting "
     "max_batch_tokens prefix_cache graphs speculate draft_tokens chat_format tokenizer revision "
-    "token trust_remote_code gguf_file max_loras": "It is a setting: give it to LLM(...).",
+    "token trust_remote_code gguf_file max_loras mm_processor_kwargs fetch_images": (
+        "It is a setting: give it to LLM(...)."
+    ),
+    "image images image_data multi_modal_data pixel_values": (
+        "Put each image in a message's content, as {'type': 'image', 'image': ...}, for `chat`."
+    ),
     "max_model_len num_ctx": "Use the setting max_context of LLM.",
 }
 _SETTINGS = {
@@ -140,6 +145,8 @@ _SETTINGS = {
     "local_files_only": "Set the environment variable HF_HUB_OFFLINE=1.",
     "n_threads num_threads": "Set OMP_NUM_THREADS, or call torch.set_num_threads before loading.",
     "subfolder": "Give that folder's path as the model.",
+    "min_pixels max_pixels": "Give it in mm_processor_kwargs.",
+    "allowed_local_media_path": "Give an image as a Path, or use fetch_images=True.",
     "tokenizer_path tokenizer_revision tokenizer_mode": "Load the tokenizer, and pass tokenizer=.",
     "hf_overrides rope_scaling rope_theta config": f"{_NONE} Edit config.json in a model's folder.",
     "generation_config override_generation_config sampling_params": (

@@ -119,7 +119,7 @@ class Stream(_BaseStream):
         self._begin_reading()
         try:
             if self._processor is None and not self._closed:
-                prompt = await self._runtime.encode_off_loop(self._parsed)
+                prompt = await self._heartbeat.during(self._runtime.encode_off_loop(self._parsed))
                 if not self._closed:
                     self._start(prompt)
             if self._processor is not None and not self._pending and not self._closed:
