@@ -14,6 +14,7 @@ from inproc_llm.engine.loader.adapters import read_adapter
 from inproc_llm.engine.lora.dora import DoraGains
 from inproc_llm.engine.lora.layout import LoraLayout
 from inproc_llm.engine.runner import lora_store
+from inproc_llm.engine.runner.model_runner import _Variant
 from inproc_llm.engine.types import EngineRequest
 from inproc_llm.options import SamplingParams
 from tests.adapters import random_adapter
@@ -361,8 +362,12 @@ def test_overlapped_steps_in_graphs(model, adapters, oracles, tiny_oracle, monke
     rig = Rig(model, gpu, max_loras=2, graphs=graphs, max_batch_tokens=4, max_running=3)
     cases = [(None, tiny_oracle), *zip(adapters, oracles, strict=True)] * 2
     queues, replayer = [], rig.core.runner.replayers[0]
+
+    def adapted():
+        return rig.core.runner._variants.get(_Variant(adapters=True))
+
     for number, (adapter, _) in enumerate(cases):
-        before = {key for key in replayer._graphs if key[0] is not rig.core.runner._adapted}
+        before = {key for key in replayer._graphs if key[0] is not adapted()}
         queues.append(submit(rig, adapter, 4 + number % 3))  # The slots grow under running steps.
         assert before <= replayer._graphs.keys()
         captures = gpu.log.count("capture")
@@ -371,7 +376,7 @@ def test_overlapped_steps_in_graphs(model, adapters, oracles, tiny_oracle, monke
     rig.drain()
     for number, (queue, (_, oracle)) in enumerate(zip(queues, cases, strict=True)):
         assert_greedy(oracle, PROMPT[:5], tokens_of(queue.receive_blocking()), 4 + number % 3)
-    assert any(stage is rig.core.runner._adapted for stage, _ in replayer._graphs)
+    assert any(stage is adapted() for stage, _ in replayer._graphs)
 
 
 def test_a_transfer_counts_only_on_its_own_adapters_pages(model, adapters):
