@@ -12,12 +12,17 @@ from tests import transformers_families
 from tests.engine.models import test_decoder
 from tests.engine.models.test_decoder import CROWDED, PROMPTS, HalfRightDrafts, generate_together
 from tests.tiny import assert_greedy_matches, save_tiny
+from tests.tiny_vision import save_tiny_vision
 
 CHECKPOINTS = {
     "llama": save_tiny,
     "mistral": partial(save_tiny, model_type="mistral", sliding_window=9),
     "qwen2": partial(save_tiny, model_type="qwen2"),
     "qwen3": partial(save_tiny, model_type="qwen3", head_dim=16),
+    **{
+        family: partial(save_tiny_vision, family=family)
+        for family in ("idefics3", "smolvlm", "qwen3_vl", "qwen3_vl_moe")
+    },
     **test_decoder.CHECKPOINTS,
     **transformers_families.CHECKPOINTS,
 }
