@@ -16,7 +16,6 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -25,6 +24,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from inproc_llm import LLM
 
+from . import quantized
 from .inputs import SMOL, random_request
 from .report import Figures, Results, hardware, markdown_table, progress
 from .workloads import peak_resident_bytes
@@ -56,7 +56,6 @@ MID_MOE = {
     "head_dim": 128,
 }
 _QUICK = {"num_hidden_layers": 1, "vocab_size": 49_152}
-_PASSAGE_TOKENS = 512
 
 
 def save_random(folder: Path, shape: dict[str, Any]) -> int:
@@ -80,25 +79,8 @@ def save_random(folder: Path, shape: dict[str, Any]) -> int:
 
 
 def perplexity(quick: bool) -> str:
-    """On passages of Python's language reference, which comes with the interpreter."""
-    model, wanted = (SMOL["135M"], 1) if quick else (SMOL["360M"], 16)
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    encoded = (tokenizer.encode(text[:10_000]) for text in dict.fromkeys(topics.values()))
-    passages = [ids[:_PASSAGE_TOKENS] for ids in encoded if len(ids) >= _PASSAGE_TOKENS][:wanted]
-    scores, likeliest = {}, {}
-    for name, quantize in (("bf16", None), ("int8", "int8")):
-        progress(f"perplexity: {name}")
-        with LLM(model, dtype="bfloat16", quantize=quantize) as llm:
-            replies = [llm.sync.generate(ids, max_tokens=1, prompt_logprobs=1) for ids in passages]
-        entries = [entry for reply in replies for entry in reply.prompt_logprobs[1:]]
-        scores[name] = math.exp(-sum(entry.logprob for entry in entries) / len(entries))
-        likeliest[name] = [entry.top[0].token_id for entry in entries]
-    same = sum(a == b for a, b in zip(*likeliest.values(), strict=True)) / len(entries)
-    change = f"{scores['int8'] / scores['bf16'] - 1:+.2%}"
-    header = ["Perplexity", "bf16", "int8", "Change", "Same likeliest token"]
-    title = f"{model}, {len(entries):,} tokens"
-    cells = [title, *(f"{score:.3f}" for score in scores.values()), change, f"{same:.1%}"]
-    return markdown_table(header, [cells])
+    chosen = argparse.Namespace(model=None, quick=quick, formats=("bf16", "int8"), dtype="bfloat16")
+    return next(quantized.perplexity(chosen))
 
 
 def moe(quick: bool) -> str:
