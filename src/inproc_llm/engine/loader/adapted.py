@@ -9,21 +9,18 @@ import os
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from ...errors import ModelLoadError, UnsupportedModelError
 from ...settings import Settings
 from ..lora.peft import PeftAdapter, without_base_layer
+from ..models.stored import StoredMatrix
 from .adapters import CONFIG_FILE, adapter_from_files, adapter_from_model
 from .files import ModelFiles
 from .tokenizer import read_tokenizer
 from .wrappers import Renamed
-
-if TYPE_CHECKING:
-    from ..models.stored import StoredMatrix
-    from .sources import ModelSource
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +30,15 @@ _HEAD_WEIGHT = "lm_head.weight"
 _ADVICE = "To use another copy of the base, load that, and then call `load_lora`."
 # Where PEFT's wrappers keep the module that they stand in for.
 _WRAPPED = ("base_layer", "original_module", "token_adapter")
+
+
+class _Source(Protocol):
+    @property
+    def config(self) -> Any: ...
+
+    def tensors(self) -> Mapping[str, Tensor]: ...
+
+    def matrices(self) -> Mapping[str, StoredMatrix]: ...
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,7 @@ class AdaptedBase:
             return read_tokenizer(files, config, settings.trust_remote_code)
         return None
 
-    def tensors(self, base: ModelSource) -> Mapping[str, Tensor]:
+    def tensors(self, base: _Source) -> Mapping[str, Tensor]:
         """The base's, with a tensor for each head that it lacks. `adopt_adapter` does the rest."""
         own = base.tensors()
         added: dict[str, Any] = {n: t for n, t in self.peft.whole.items() if n.startswith("score.")}
@@ -87,13 +93,13 @@ class AdaptedBase:
             names[_HEAD_WEIGHT] = embedding
         return Renamed(ChainMap(added, own), names)  # type: ignore[arg-type]
 
-    def matrices(self, base: ModelSource) -> Mapping[str, StoredMatrix]:
+    def matrices(self, base: _Source) -> Mapping[str, StoredMatrix]:
         """The same for the base's quantised matrices."""
         own = base.matrices()
         embedding = self._source_of_head(base)
         return {**own, _HEAD_WEIGHT: own[embedding]} if embedding in own else own
 
-    def _source_of_head(self, base: ModelSource) -> str:
+    def _source_of_head(self, base: _Source) -> str:
         """The name of the tied embedding, if the head needs its own copy of that. Or else ""."""
         names, configs = (
             [*base.tensors(), *base.matrices()],
