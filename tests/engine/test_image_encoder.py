@@ -113,6 +113,18 @@ def test_text_goes_on_while_the_tower_works_and_questions_share_one_run(start, t
     assert tower.started == engine.stats().images_encoded == 1
 
 
+def test_requests_that_wait_for_the_tower_keep_no_slot_and_price_no_draft(start, tiny_oracle):
+    engine, tower = start(max_running=2)
+    tower.opened.clear()
+    questions = [request(image(seed), n=3) for seed in range(6)]
+    waiting = [engine.submit(question) for question in questions]
+    assert tokens(engine.submit(request(timeout=60))) == expected(tiny_oracle, request())
+    assert engine._call(lambda core: core.scheduler.num_prompt_tokens()).result() == 0
+    tower.opened.set()
+    assert list(map(tokens, waiting)) == [expected(tiny_oracle, one) for one in questions]
+    assert tower.started == 6
+
+
 def test_images_of_one_size_share_only_the_pages_before_them(start, tiny_oracle):
     engine, _ = start()
     for seed, cached in ((1, 0), (2, 16), (1, 64)):

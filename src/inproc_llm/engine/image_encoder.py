@@ -84,6 +84,9 @@ class ImageEncoder:
                 images.vectors[image.key] = vectors
         return seq in self._waiting
 
+    def is_waiting(self, seq: Sequence) -> bool:
+        return seq in self._waiting
+
     def encode(self, image: PromptImage, future: Future[Tensor]) -> None:
         """For a caller who wants only the vectors. It must `release` the future once it is done."""
         if not future.done() and (vectors := self._use(image, future).vectors) is not None:

@@ -14,9 +14,12 @@ class VectorSource(Protocol):
     def must_wait(self, seq: Sequence, cached_tokens: Callable[[Sequence], int]) -> bool:
         """Give a request the vectors for what follows its prefix hit, or else start on them."""
 
+    def is_waiting(self, seq: Sequence) -> bool:
+        """Whether it had to wait, and nothing has changed since."""
+
 
 class ImageSequences:
-    """A sequence that waits for the tower holds no page, and lets others pass."""
+    """A sequence that waits for the tower holds no page or slot, and lets others pass."""
 
     def __init__(self, source: VectorSource | None, cached_tokens: Callable[[Sequence], int]):
         self._source, self._cached_tokens = source, cached_tokens
@@ -27,6 +30,9 @@ class ImageSequences:
         if seq.group.images is None or self._source is None:
             return False
         return self._source.must_wait(seq, self._cached_tokens)
+
+    def is_waiting(self, seq: Sequence) -> bool:
+        return self._source is not None and self._source.is_waiting(seq)
 
     def add(self, seq: Sequence) -> None:
         if seq.group.images is not None:

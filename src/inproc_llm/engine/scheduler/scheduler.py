@@ -6,7 +6,7 @@ import heapq
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import filterfalse, islice
 
 from ..limits import PAGE_SIZE, StepLimits
 from .adapter_slots import AdapterSlots
@@ -25,6 +25,8 @@ from .sequence import Sequence
 
 # After running out of memory, twice the tokens are tried once this many steps have run.
 _STEPS_BEFORE_RETRY = 256
+# Each step looks at the sequences that wait for the tower, so it looks past only so many.
+_MOST_PASSED = 1024
 
 
 class Scheduler:
@@ -76,7 +78,8 @@ class Scheduler:
 
     def num_prompt_tokens(self) -> int:
         """About how many prompt tokens want to share the next step."""
-        admissible = islice(self.waiting, min(self.limits.max_num_seqs - len(self.running), 1))
+        first = islice(self.waiting, min(self.limits.max_num_seqs - len(self.running), 1))
+        admissible = filterfalse(self._images.is_waiting, first)
         return sum(len(seq.tokens) - seq.num_prefilled for seq in (*self._prefilling, *admissible))
 
     def schedule(self, plan: DraftPlan, in_flight: ScheduledStep | None) -> ScheduledStep | None:
@@ -154,7 +157,7 @@ class Scheduler:
 
         `schedule` leaves these alone: they decode at once, so they must get their drafts first.
         """
-        seq = self._next_to_admit()
+        seq = next(iter(self.waiting), None) if self._room > 0 else None
         if seq is None or seq.remote_prefill is None or self.adapters.must_wait(seq, self.waiting):
             return None
         return seq if self._visit_due(in_flight) and self._admit(seq) else None
@@ -273,26 +276,32 @@ class Scheduler:
         return ScheduledSeq(seq.slot, start, end - start, int(samples), token_ids, *next_token)
 
     def _prompts(self, admitted: list[Sequence], admit: bool) -> Iterator[Sequence]:
-        """Sequences with a prompt to run. Each newcomer is admitted only when it is asked for."""
-        yield from list(self._prefilling)
-        deferred = 0
-        while admit and (seq := self._next_to_admit(deferred)) and not seq.remote_prefill:
-            if (
-                self.adapters.must_wait(seq, self.waiting)
-                or self.cache.must_wait(seq)
-                or self._images.must_wait(seq)
-            ):
-                deferred += 1
-                continue
-            if not self._admit(seq):
-                return
-            admitted.append(seq)
-            yield seq
+        """Sequences with a prompt to run. Each newcomer is admitted only when it is asked for.
 
-    def _next_to_admit(self, deferred: int = 0) -> Sequence | None:
-        """The `deferred` first in line let others pass, but a slot stays free for each."""
-        room = min(len(self._free_slots), self.step_tokens - len(self.running))
-        return next(islice(self.waiting, deferred, None), None) if room > deferred else None
+        One that must wait lets others pass. A slot stays free for it, unless it waits for the
+        tower, which may have minutes of work before it.
+        """
+        yield from list(self._prefilling)
+        line: Iterator[Sequence] = iter(self.waiting)
+        deferred = at_tower = 0
+        while admit and self._room > deferred and at_tower < _MOST_PASSED:
+            if (seq := next(line, None)) is None or seq.remote_prefill:
+                return
+            if self.adapters.must_wait(seq, self.waiting) or self.cache.must_wait(seq):
+                deferred += 1
+            elif self._images.must_wait(seq):
+                at_tower += 1
+            elif self._admit(seq):
+                admitted.append(seq)
+                yield seq
+                line = islice(self.waiting, deferred + at_tower, None)
+            else:
+                return
+
+    @property
+    def _room(self) -> int:
+        """How many more sequences may run."""
+        return min(len(self._free_slots), self.step_tokens - len(self.running))
 
     def _admit(self, seq: Sequence) -> bool:
         if self._grow_slots(self._free_slots[0]) < self._free_slots[0]:
