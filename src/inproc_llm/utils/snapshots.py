@@ -93,6 +93,8 @@ def _rebuilt(item: Any, copies: Copies, images: Copies, depth: int) -> Any:
             with contextlib.suppress(Exception):
                 images[id(item)] = item, ImageCopy(item)
         return images.get(id(item), (item, item))[1]
+    if isinstance(item, memoryview) and item.format == "B":  # As a file that was uploaded.
+        return item.tobytes()
     if isinstance(item, set | bytearray | array) or hasattr(item, "__array__"):
         return copy.copy(item)
     return item

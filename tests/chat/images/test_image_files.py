@@ -235,6 +235,19 @@ def test_the_conversation_keeps_its_images_for_the_next_turn(chat, tmp_path):
     ]
 
 
+def test_a_view_of_memory_and_a_folders_entry_are_kept_so_that_they_pickle(chat, tmp_path):
+    (tmp_path / "a.png").write_bytes(PNG)
+    [entry] = os.scandir(tmp_path)
+    view = io.BytesIO(PNG).getbuffer()
+    prompt = chat.prompt([user(image(entry), image(view), image({"bytes": view}))])
+    messages = prompt.conversation({"role": "assistant", "content": "Noise."})
+    kept = [image(tmp_path / "a.png"), image(PNG), image({"bytes": PNG})]
+    assert pickle.loads(pickle.dumps(messages))[0]["content"] == kept
+    copied = snapshot(image(view))
+    view[:] = bytes(len(PNG))
+    assert copied == image(PNG)
+
+
 BAD_PARTS = {
     "it is damaged|It is damaged": image(PNG[:-40]),
     "is damaged, and": image(saved(CLEAN.resize((90, 90)), "JPEG")[:-200]),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ...errors import InvalidRequestError
@@ -32,7 +33,7 @@ class ImagePart:
         """The part for a next turn. A Pillow image has become a file, which takes less memory."""
         if isinstance(self.source, ImageCopy):
             return self.holding(self.source.content)
-        return {k: dict(v) if isinstance(v, Mapping) else v for k, v in self.given.items()}
+        return {key: _picklable(value) for key, value in self.given.items()}
 
     def holding(self, file: bytes) -> dict[str, Any]:
         """The part with its image's file in it."""
@@ -68,6 +69,15 @@ def read_part(name: str, part: Mapping[str, Any]) -> ImagePart:
         )
     [(key, source)] = fields.items()
     return ImagePart(name, _checked_source(name, source), key == "base64", detail == "low", part)
+
+
+def _picklable(value: Any) -> Any:
+    """A reply keeps the part, and neither a view of memory nor an `os.DirEntry` can be pickled."""
+    if isinstance(value, Mapping):
+        return {key: _picklable(inner) for key, inner in value.items()}
+    if isinstance(value, os.PathLike):
+        return Path(value)
+    return bytes(value) if isinstance(value, memoryview) else value
 
 
 def _without_none(fields: Mapping[str, Any]) -> dict[str, Any]:
