@@ -14,7 +14,8 @@ from inproc_llm.llm import Sync
 
 SETTINGS = """device device_map dtype quantize backend max_context kv_cache_tokens max_running
     max_waiting max_batch_tokens prefix_cache graphs speculate draft_tokens chat_template
-    chat_format tokenizer revision token trust_remote_code seed gguf_file max_loras"""
+    chat_format tokenizer revision token trust_remote_code seed gguf_file max_loras fetch_images
+    mm_processor_kwargs"""
 OPTIONS = """max_tokens max_completion_tokens min_tokens temperature top_p top_k min_p seed n
     presence_penalty frequency_penalty repetition_penalty logit_bias stop stop_token_ids ignore_eos
     skip_special_tokens include_stop timeout logprobs top_logprobs prompt_logprobs hidden_states
@@ -129,6 +130,7 @@ def test_the_defaults_of_the_settings():
         **dict.fromkeys(["device", "dtype", "backend", "speculate", "chat_format"], "auto"),
         "max_running": 256,
         "max_loras": 8,
+        "fetch_images": False,
         "max_waiting": 10_000,
         "prefix_cache": True,
         "graphs": "lazy",
