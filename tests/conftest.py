@@ -25,6 +25,12 @@ def device(pytestconfig):
 
 
 @pytest.fixture(scope="session")
+def exact_bits(device, pytestconfig):
+    """Whether an `any_device` test runs on the C kernels, whose rounding ignores the batch."""
+    return device == "cpu" and not pytestconfig.pluginmanager.has_plugin("tests.like_a_card")
+
+
+@pytest.fixture(scope="session")
 def real_weights(device):
     """On the CPU a missing hub is a failure. A machine with a card is often offline."""
     from huggingface_hub import snapshot_download

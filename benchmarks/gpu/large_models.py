@@ -46,8 +46,9 @@ def load_drawn(context: Context, **settings: Any) -> LLM:
     config = AutoConfig.for_model(**context.scale.large_models[context.model], dtype="bfloat16")
     config.save_pretrained(folder)
     new_tokenizer(min(config.vocab_size, 151_936) - 1).save_pretrained(folder)
-    # By a name of this kind, the loader knows that a checkpoint's MXFP4 is still packed.
-    save_file({"unused_blocks": torch.zeros(1)}, folder / "model.safetensors")
+    # By these names, the loader knows that a checkpoint's MXFP4 is packed, and that it has a head.
+    names = ("unused_blocks", "lm_head.weight")
+    save_file({name: torch.zeros(1) for name in names}, folder / "model.safetensors")
     torch.manual_seed(0)
     with mock.patch.object(Weights, "fill", _draw):
         llm: LLM = context.load(folder, **settings)

@@ -81,7 +81,7 @@ def foresight(replies):
     ],
 )
 def test_a_mixed_chunked_preempted_batch_with_drafts_is_transformers(
-    family, backend, checkpoints, make_llm
+    family, backend, checkpoints, make_llm, exact_bits
 ):
     folder, oracle = checkpoints(family)
     plain = make_llm(folder, **ALONE)
@@ -102,7 +102,7 @@ def test_a_mixed_chunked_preempted_batch_with_drafts_is_transformers(
     assert min(stats.preemptions, again.usage.cached_tokens, stats.accepted_tokens) > 0
     assert stats.accepted_tokens < stats.drafted_tokens
     assert stats.images_encoded == 4
-    if stats.backend == "cpu" and not family.startswith("gemma"):
+    if exact_bits and backend == "auto" and not family.startswith("gemma"):
         assert [reply.choices for reply in replies] == [reply.choices for reply in alone]
 
 

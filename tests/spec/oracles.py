@@ -5,8 +5,6 @@ a sequence's tokens and its draft so far to the logits of the next draft token, 
 """
 
 import functools
-import sys
-from unittest import mock
 
 import torch
 from transformers import LlamaConfig, Qwen3Config
@@ -15,12 +13,8 @@ from tests.spec.heads import MASK, add_mtp, draft_vocabulary
 
 
 def import_speculators():
-    # Only its training code needs this package, which is large.
-    sys.modules["datasets"] = mock.Mock(__spec__=None)
-    try:
-        import speculators.models.mtp.model_definitions
-    finally:
-        del sys.modules["datasets"]
+    import speculators.models.mtp.model_definitions
+
     return speculators
 
 

@@ -66,13 +66,13 @@ def awq_model(tmp_path_factory):
 
 @pytest.mark.any_device
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_each_scheme_gives_its_own_readers_logprobs(scheme, tmp_path, make_llm, device, caplog):
+def test_each_scheme_gives_its_own_readers_logprobs(scheme, tmp_path, make_llm, exact_bits, caplog):
     oracle = save_quantized(tmp_path, scheme, "qwen2", num_hidden_layers=1)
     assert_serves(make_llm(tmp_path, backend="reference"), oracle, PROMPTS[:1])
     llm = make_llm(tmp_path, prefix_cache=False, **CROWDED)
     together = assert_serves(llm, oracle)
     assert "unused" not in caplog.text
-    if device == "cpu":
+    if exact_bits:
         assert llm.stats().backend == "cpu"
         alone = llm.sync.generate(PROMPTS[2], **GREEDY)
         assert logprobs_of(alone) == logprobs_of(together[2])

@@ -40,14 +40,14 @@ def assert_batch_invariant(llm):
 
 @pytest.mark.any_device
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family(family, path, make_llm, device):
+def test_each_family(family, path, make_llm, exact_bits):
     oracle = tiny_gguf(path, family, "Q4_K_M")
     assert_serves(make_llm(path, dtype="float32", backend="reference"), oracle)
     llm = make_llm(path, dtype="float32", prefix_cache=False)
     assert_serves(llm, oracle)
-    if device == "cpu" and family not in ("mixtral", "qwen2_moe"):  # Those run torch's kernels too.
+    if exact_bits and family not in ("mixtral", "qwen2_moe"):  # Those run torch's kernels too.
         assert_batch_invariant(llm)
-    if device == "cpu" and family == "qwen3_moe":
+    if exact_bits and family == "qwen3_moe":
         assert_batch_invariant(make_llm(path, dtype="bfloat16", prefix_cache=False))
 
 
@@ -64,11 +64,11 @@ def test_transformers_reads_the_same_model(family, path, make_llm):
 
 
 @pytest.mark.any_device
-def test_every_type_in_one_file(path, make_llm, device):
+def test_every_type_in_one_file(path, make_llm, exact_bits):
     kinds = iter(TYPES * 2)
     oracle = tiny_gguf(path, "llama", lambda name: next(kinds), config={"attention_bias": True})
     assert_serves(make_llm(path, dtype="float32"), oracle)
-    if device == "cpu":  # In 16 bits the kernels round activations.
+    if exact_bits:  # In 16 bits the kernels round activations.
         assert_batch_invariant(make_llm(path, dtype="bfloat16", prefix_cache=False))
 
 
