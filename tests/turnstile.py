@@ -53,3 +53,13 @@ async def started(coroutine):
     task = asyncio.ensure_future(coroutine)
     await asyncio.sleep(0)
     return task
+
+
+async def gather_in_one_step(llm, calls):
+    """As `asyncio.gather`, but the engine gets all the requests between the same two steps."""
+    held, submitted = threading.Event(), threading.Event()
+    llm._runtime.engine._inbox.put(lambda barrier: (held.set(), submitted.wait(60)))
+    await until(held.is_set)
+    tasks = [await started(call) for call in calls]
+    submitted.set()
+    return await asyncio.gather(*tasks)

@@ -13,6 +13,7 @@ from inproc_llm.spec import heads
 from tests.families import save_family
 from tests.spec import oracles
 from tests.tiny import random_prompt
+from tests.turnstile import gather_in_one_step
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -92,7 +93,7 @@ def check_against(oracle, llm, seen, shared=32):
         options = {"temperature": 4.0, "max_tokens": 34, "ignore_eos": True, "seed": 1}
         # `top_k` keeps nearly every token, and is there to tell the requests apart.
         calls = (llm.generate(p, top_k=270 + n, **options) for n, p in enumerate(prompts))
-        return await asyncio.gather(*calls)
+        return await gather_in_one_step(llm, calls)
 
     replies, stats = asyncio.run(run()), llm.stats()
     assert 10 < stats.accepted_tokens < stats.drafted_tokens - 10
