@@ -50,7 +50,7 @@ CALLS = {
     "serve_grpc": (
         """port host='127.0.0.1' protocol='sglang' role=None served_name=None
         requests_per_second=None credentials=None prefill_hosts=None reasoning_parser=None
-        lora=None lora_folders=None""",
+        lora=None lora_folders=None encode_hosts=None""",
         "",
     ),
     "close": ("", ""),
@@ -71,7 +71,7 @@ MEMBERS = {
     "Score": "logprob token_logprobs is_greedy token_ids",
     "Stats": """running waiting kv_tokens_used kv_tokens_capacity backend steps prompt_tokens
         cached_tokens generated_tokens drafted_tokens accepted_tokens preemptions
-        transferred_tokens transfer_fallbacks""",
+        transferred_tokens transfer_fallbacks images_encoded""",
     "Stream": "reply display close aclose",
     "SyncStream": "reply display close",
     "GrpcServer": "wait stop running",
