@@ -101,14 +101,13 @@ class AdaptedBase:
 
     def _source_of_head(self, base: _Source) -> str:
         """The name of the tied embedding, if the head needs its own copy of that. Or else ""."""
-        names, configs = (
-            [*base.tensors(), *base.matrices()],
-            (base.config, base.config.get_text_config()),
-        )
+        configs = (base.config, base.config.get_text_config())
         is_tied = any(getattr(config, "tie_word_embeddings", False) for config in configs)
         has_score = any(name.startswith("score.") for name in self.peft.whole)
-        has_head = has_score or any(_module_of(name) in _HEADS for name in names)
-        if has_head or not (self._unties and is_tied):
+        if has_score or not (self._unties and is_tied):
+            return ""
+        names = [*base.tensors(), *base.matrices()]
+        if any(_module_of(name) in _HEADS for name in names):
             return ""
         return next((name for name in names if _module_of(name) in _EMBEDDINGS), "")
 
