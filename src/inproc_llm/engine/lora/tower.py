@@ -9,11 +9,10 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from ...errors import ModelLoadError
-from .edits import Edit, add_to, merge_matrix, replace_with
+from .edits import Edit, add_to, merge_matrix, replace_with, wide
 from .peft import LoraModule, PeftAdapter, without_base_layer
 
 TOWER_NAME = re.compile(r"(?<![^.])(visual|vision_\w+|embed_vision|multi_modal_\w+|connector)\.")
@@ -97,4 +96,4 @@ def _is_trained(module: LoraModule) -> bool:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", torch.float32, copy=True).contiguous()
+    return wide(tensor.detach()).contiguous()
